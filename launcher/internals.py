@@ -3,9 +3,13 @@
 `tests/training/test_internals.py` fails when an upgrade moves any of it.
 """
 
+import importlib
+import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from importlib.util import find_spec
+from itertools import product
 from typing import Any
 from unittest.mock import patch
 
@@ -18,6 +22,23 @@ COLLECTIVES = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
 
 def transformers_model(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "peft_config") else model
+
+
+def import_bitsandbytes() -> None:
+    """On a CPU with bf16, its import asks the hub for an inference kernel, which stalls a node that is offline."""
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # 8-bit layers also warn about a cast at every call.
+    with patch("kernels.get_kernel", side_effect=ImportError) if find_spec("kernels") else nullcontext():
+        importlib.import_module("bitsandbytes")
+
+
+@contextmanager
+def adapting(model: Any) -> Iterator[None]:
+    """peft imports bitsandbytes to see whether a layer is quantized, which takes seconds and 160 MB."""
+    with ExitStack() as stack:
+        if not getattr(model, "is_quantized", False):
+            for module, name in product(("tuners.lora.model", "utils.quantization_utils"), ("bnb", "bnb_4bit")):
+                stack.enter_context(patch(f"peft.{module}.is_{name}_available", lambda: False))
+        yield
 
 
 def sharding_on(device: str) -> AbstractContextManager[Any]:

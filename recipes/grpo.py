@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+import trl
 from datasets import Dataset
-from trl import GRPOConfig, GRPOTrainer
 
 from ftlaunch import internals
 from ftlaunch.compute.sampling import Sampling, sample
@@ -43,9 +43,11 @@ WARNINGS = {
     ),
 }
 
+internals.import_bitsandbytes()  # Before trl's trainer does.
 
-class GrpoRecipe(internals.GrpoHooks, Recipe, GRPOTrainer):  # type: ignore[misc]
-    arguments_type = GRPOConfig
+
+class GrpoRecipe(internals.GrpoHooks, Recipe, trl.GRPOTrainer):  # type: ignore[misc]
+    arguments_type = trl.GRPOConfig
     rewards: list[Reward]
 
     @classmethod
@@ -69,7 +71,7 @@ class GrpoRecipe(internals.GrpoHooks, Recipe, GRPOTrainer):  # type: ignore[misc
             "per_device_train_batch_size": context.config.batch_size // context.world,
             "beta": 0.0,  # set below: trl would load a reference model of its own
         }
-        args = GRPOConfig(**{"router_aux_loss_coef": 0.0, "disable_dropout": False, **arguments, **own})
+        args = trl.GRPOConfig(**{"router_aux_loss_coef": 0.0, "disable_dropout": False, **arguments, **own})
         recipe = cls(
             model=parts.model,
             reward_funcs=[

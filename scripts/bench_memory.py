@@ -74,7 +74,7 @@ def gpu_sizes(folder: Path) -> None:
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.distributed._tools.mem_tracker import MemTracker
 
-    from ftlaunch.compute.kernels import fuse_lora
+    from ftlaunch.compute.fused_lora import fuse_lora
     from ftlaunch.config.compose import load_config
     from ftlaunch.hardware.machine import Gpu, Machine, TorchBuild
     from ftlaunch.model.describe import describe_model

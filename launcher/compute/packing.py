@@ -1,11 +1,13 @@
 """Several examples in one row, with no padding, and with the tokens of a shared beginning computed once.
 
-Every layer but attention treats tokens one by one, so it runs on the distinct tokens. Attention alone sees whole
-examples again, gathered side by side, so no example can see another.
+Every layer but attention treats tokens one by one, so it runs on the distinct tokens. In attention no example can see
+another: a GPU gathers whole examples side by side, and a CPU gives each block of queries its own keys.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,10 @@ from numpy.typing import NDArray
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward, use_gqa_in_sdpa
 
+from ftlaunch.compute.block_attention import Block, block_attention
+
 ATTENTION = "ftlaunch_sdpa"
+BLOCK_DEVICES, BLOCK_QUERIES = ("cpu",), 128
 Tokens = NDArray[np.int64]
 
 
@@ -29,11 +34,42 @@ class Packing:
     """`places`, flat and on the device."""
     scatter: torch.Tensor
     """For each token of the row, its first place in `gather`."""
+    ends: Tokens
+    """For each token of the row, where the tokens that continue it end. Only those see it."""
+    _blocks: dict[int | None, list[Block]] = field(default_factory=dict)
+
+    def blocks(self, window: int | None) -> list[Block]:
+        if window not in self._blocks:
+            self._blocks[window] = [self._block(*span, window) for span in pairwise(self._block_edges())]
+        return self._blocks[window]
+
+    def _block_edges(self) -> list[int]:
+        """A long example is cut evenly, and short ones share a block."""
+        cuts = []
+        for start, stop in pairwise([0, *np.unique(self.ends).tolist()]):
+            pieces = math.ceil((stop - start) / BLOCK_QUERIES)
+            cuts += [start + (stop - start) * (piece + 1) // pieces for piece in range(pieces)]
+        edges = [0]
+        for cut, following in pairwise(cuts):
+            if following - edges[-1] > BLOCK_QUERIES:
+                edges.append(cut)
+        return [*edges, cuts[-1]]
+
+    def _block(self, start: int, stop: int, window: int | None) -> Block:
+        queries, keys = np.arange(start, stop)[:, None], np.flatnonzero(self.ends[:stop] > start)
+        sees = (keys <= queries) & (queries < self.ends[keys])
+        if window:
+            positions = self.positions[0].numpy()
+            sees &= positions[queries] - positions[keys] < window
+        seen = sees.any(0)
+        mask = np.where(sees.compress(seen, 1), np.float32(0), np.float32("-inf"))
+        return Block(slice(start, stop), torch.from_numpy(keys[seen]), torch.from_numpy(mask)[:, None])
 
 
 def pack(sequences: Sequence[Tokens], device: torch.device) -> Packing:
     longest = max(map(len, sequences))
     places = np.zeros((len(sequences), longest), dtype=np.int64)
+    ends = np.zeros(sum(map(len, sequences)), dtype=np.int64)
     tokens, positions, first_places = [], [], []
     size, previous = 0, None
     # In sorted order, an example shares its longest beginning with the one before it.
@@ -49,11 +85,13 @@ def pack(sequences: Sequence[Tokens], device: torch.device) -> Packing:
         positions.append(own)
         first_places.append(row * longest + own)
         size, previous = size + len(own), row
+        ends[places[row, : len(sequence)]] = size
 
     def joined(parts: Sequence[Tokens]) -> torch.Tensor:
         return torch.from_numpy(np.concatenate(parts)).to(device)
 
-    return Packing(joined(tokens)[None], joined(positions)[None], places, joined(list(places)), joined(first_places))
+    gather, scatter = joined(list(places)), joined(first_places)
+    return Packing(joined(tokens)[None], joined(positions)[None], places, gather, scatter, ends[:size])
 
 
 def _sdpa(
@@ -73,8 +111,12 @@ def _attend(
     packing: Packing | None = options.pop("packing", None)
     if packing is None:
         return _sdpa(module, query, key, value, mask, options), None
-    examples, longest = packing.places.shape
     mask, window = None, options.get("sliding_window")
+    if query.device.type in BLOCK_DEVICES and not options.get("dropout"):
+        scale = options.get("scaling") or query.shape[-1] ** -0.5
+        query, key, value = query.squeeze(0), key.squeeze(0), value.squeeze(0)
+        return block_attention(query, key, value, packing.blocks(window), scale)[None], None
+    examples, longest = packing.places.shape
     if window and longest > window:
         mask = torch.ones(1, 1, longest, longest, dtype=torch.bool, device=query.device).tril().triu(1 - window)
     if examples == 1:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import ModelOutput
 
-from ftlaunch.compute.kernels import head_log_probs
+from ftlaunch.compute.fused_head import head_log_probs
 from ftlaunch.compute.packing import ATTENTION, Tokens, pack
 from ftlaunch.data.store import IGNORED
 

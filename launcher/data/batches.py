@@ -48,8 +48,19 @@ def seed_of(*numbers: int) -> int:
 
 def split_by_budget(lengths: Sequence[int], most_examples: int, most_tokens: int, packed: bool) -> list[list[int]]:
     """Groups positions into micro-batches, longest first: memory runs out early, and little is padded."""
+    parts = _first_fit(lengths, most_examples, most_tokens, most_tokens * (PACKED_PADDING_ALLOWANCE if packed else 1))
+    if packed and len(parts) > 1:
+        # As many passes of even size need less memory than full ones and a remainder.
+        for budget in range(sum(lengths) // len(parts), most_tokens, max(1, most_tokens // 32)):
+            if len(even := _first_fit(lengths, most_examples, budget, most_tokens * PACKED_PADDING_ALLOWANCE)) <= len(
+                parts
+            ):
+                return even
+    return parts
+
+
+def _first_fit(lengths: Sequence[int], most_examples: int, most_tokens: int, most_padded: float) -> list[list[int]]:
     parts: list[list[int]] = []
-    most_padded = most_tokens * (PACKED_PADDING_ALLOWANCE if packed else 1)
     for position in sorted(range(len(lengths)), key=lambda each: -lengths[each]):
         for part in parts:
             tokens = lengths[position] + sum(lengths[member] for member in part)

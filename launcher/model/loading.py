@@ -1,6 +1,6 @@
 """Loads weights where a plan wants them, and attaches the adapter."""
 
-import logging
+import gc
 import re
 from typing import Any
 
@@ -24,10 +24,13 @@ def load_weights(
 ) -> Any:
     trust = config.model.trust_remote_code
     model_config = read_model_config(folder, trust)
-    if quantization != "none" and not getattr(model_config, "quantization_config", None):
-        options["quantization_config"] = _quantization(quantization, dtype, empty_model(folder, trust))
+    if quantization != "none":
+        internals.import_bitsandbytes()
+        if not getattr(model_config, "quantization_config", None):
+            options["quantization_config"] = _quantization(quantization, dtype, empty_model(folder, trust))
+    # Otherwise transformers fetches kernels from the hub, and swaps layers at every `train()` and `eval()`.
     model, report = model_class(model_config).from_pretrained(
-        folder, dtype=dtype, trust_remote_code=trust, output_loading_info=True, **options
+        folder, dtype=dtype, trust_remote_code=trust, output_loading_info=True, use_kernels=False, **options
     )
     if missing := sorted(report["missing_keys"]):
         message = f"{len(missing)} weights of the model are not in its files ({missing[0]}, ...) and would be random"
@@ -35,6 +38,12 @@ def load_weights(
     if quantization != "none":
         _prepare_quantized(model, quantization)
     return model
+
+
+def free_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 def load_for_training(folder: str, config: Config, plan: Plan, device: torch.device, *, trainable: bool) -> Any:
@@ -98,7 +107,6 @@ def _prepare_quantized(model: Any, kind: str) -> None:
     for layer in layers:
         # Otherwise the first evaluation on an AVX512-BF16 CPU repacks the layer for good, and no gradient passes it.
         layer.support_avx512bf16_for_cpu = False
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # 8-bit layers warn about a cast at every call.
 
 
 def freeze_all_but_text(model: Any) -> Any:
@@ -120,7 +128,8 @@ def add_adapter(model: Any, config: Config, token_ids: list[int]) -> Any:
         target_modules=sorted(lora_targets(model, lora)),
         trainable_token_indices=trainable_token_indices(model, token_ids),
     )
-    adapted = get_peft_model(model, settings)
+    with internals.adapting(model):
+        adapted = get_peft_model(model, settings)
     for weight in adapted.parameters():
         if weight.requires_grad:
             weight.data = weight.data.float()

@@ -6,8 +6,10 @@ from dataclasses import astuple, dataclass
 from ftlaunch.planning.plan import Plan, Situation
 
 GIB = 2**30
-FUSED_HEAD_ELEMENTS = 2**24
-"""The fused head computes this many logits at a time."""
+FUSED_HEAD_ELEMENTS = {"cuda": 2**25, "mps": 2**24, "cpu": 2**23 - 2**16}
+"""The fused head computes this many logits at a time. From 32 MiB, glibc would map fresh pages for each chunk."""
+MOST_KEPT_KEYS = 512
+"""On a CPU, attention over up to this many keys is kept for the backward pass; longer is computed again."""
 QUANTIZED_BYTES = {"8bit": 1.01, "4bit": 0.52}
 # The CUDA context with its workspaces; on a CPU, the interpreter with its libraries.
 RUNTIME_BYTES = {"cuda": 0.8 * GIB, "mps": 0.6 * GIB, "cpu": 0.52 * GIB}
@@ -126,7 +128,7 @@ def _logits(situation: Situation, plan: Plan, width: int) -> float:
     labels = min(tokens, workload.longest_labels * min(plan.micro_batch_size, math.ceil(tokens / workload.typical)))
     head_is_frozen = config.lora.enabled and not config.tokenizer.add_tokens
     if config.train.fast and head_is_frozen and plan.strategy in ("single", "ddp") and not shape.scaled_logits:
-        return min(labels * shape.vocab_size, FUSED_HEAD_ELEMENTS) * (4 + width)
+        return min(labels * shape.vocab_size, FUSED_HEAD_ELEMENTS[plan.device]) * (4 + width)
     head_gradient = 0 if config.lora.enabled else 4 * shape.vocab_size * shape.hidden
     return labels * shape.vocab_size * (8 + width) + head_gradient
 

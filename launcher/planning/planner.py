@@ -11,7 +11,7 @@ from ftlaunch.planning.plan import Memory, Plan, Situation, Strategy
 from ftlaunch.planning.rules import check_settings, check_strategy, requested_processes
 
 # Tokens per pass beyond which a device gets no faster.
-SATURATING_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 512}
+SATURATING_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 1024}
 HEADROOM = 0.95
 NARROWEST_THREADED = 128
 """Below this hidden size, a matrix product is over before a second thread has woken."""
@@ -113,6 +113,8 @@ def _base_plan(situation: Situation, strategy: Strategy, processes: int) -> Plan
     backend, environment, _ = choices.choose_backend(situation) if processes > 1 else (None, {}, "")
     if machine.device == "cuda" and machine.os == "linux":
         environment = environment | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    if machine.device == "cpu":  # oneDNN keeps 0.25 MiB for each shape that it has seen, and passes differ in length.
+        environment = environment | {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "256"}
     threads = config.hardware.threads
     if threads == "auto":
         is_worth_threads = situation.shape.hidden >= NARROWEST_THREADED

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from ftlaunch import internals
-from ftlaunch.compute.kernels import fuse_lora
+from ftlaunch.compute.fused_lora import fuse_feed_forward, fuse_lora
+from ftlaunch.compute.fused_norms import fuse_norms
 from ftlaunch.compute.scoring import Scorer
 from ftlaunch.data.batches import seed_of
 from ftlaunch.findings import refuse
@@ -89,6 +90,8 @@ def _adapt(context: Context, model: Any, token_ids: list[int]) -> Any:
     adapted = add_adapter(model, context.config, token_ids)
     if strategy in ("single", "ddp") and context.config.train.fast:
         fuse_lora(adapted)
+        fuse_feed_forward(adapted)
+        fuse_norms(adapted)
     return adapted
 
 

@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import PhimoeConfig
 
-from ftlaunch.compute import kernels
+from ftlaunch.compute import block_attention, fused_head, packing
+from ftlaunch.compute.fused_lora import fuse_feed_forward, fuse_lora
+from ftlaunch.compute.fused_norms import fuse_norms
 from ftlaunch.compute.packing import pack
 from ftlaunch.compute.sampling import NonFiniteError, Sampling, sample
 from ftlaunch.compute.scoring import Scorer, padded_batch
@@ -38,6 +40,8 @@ def adapted(folder, dtype=torch.float32):
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.05)
+        elif "norm" in name:
+            weight.data += 0.2 * torch.randn_like(weight)
     return model, shape
 
 
@@ -54,19 +58,25 @@ def plain_loss(model):
 
 def speed_up(model, shape):
     scorer = Scorer(model.get_base_model())
-    kernels.fuse_lora(model)
+    fuse_lora(model)
+    assert bool(fuse_feed_forward(model)) == shape.model_type.startswith(("llama", "qwen", "mistral", "gemma"))
+    assert bool(fuse_norms(model)) == (shape.model_type not in ("gpt2", "t5"))
     scorer.try_fused_head(CPU)
     if shape.packable and shape.supports_sdpa:
         assert scorer.try_packing(CPU)
     return scorer
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("how", ["blocks", "checkpointing", "side by side, as on a GPU"])
 @pytest.mark.parametrize(
     ("architecture", "options"), [*((name, {}) for name in DECODERS), ("mistral", {"sliding_window": 3}), ("t5", {})]
 )
-def test_losses_and_gradients_equal_the_plain_path(tiny, monkeypatch, architecture, options, checkpointing):
-    monkeypatch.setattr(kernels, "FUSED_HEAD_ELEMENTS", 2000)  # several chunks
+def test_losses_and_gradients_equal_the_plain_path(tiny, monkeypatch, architecture, options, how):
+    monkeypatch.setitem(fused_head.FUSED_HEAD_ELEMENTS, "cpu", 2000)  # several chunks
+    monkeypatch.setattr(packing, "BLOCK_QUERIES", 4)
+    monkeypatch.setattr(block_attention, "MOST_KEPT_KEYS", 6)
+    if "GPU" in how:
+        monkeypatch.setattr(packing, "BLOCK_DEVICES", ())
     model, shape = adapted(tiny(architecture, **options))
     labels = [row[2:] for row in ROWS] if shape.encoder_decoder else LABELS
     expected = sum(
@@ -77,7 +87,7 @@ def test_losses_and_gradients_equal_the_plain_path(tiny, monkeypatch, architectu
     scorer = speed_up(model, shape)
     assert scorer.packed == (architecture not in ("gemma2", "lfm2", "t5"))
     assert scorer.fused_head == (architecture != "gemma2")
-    if checkpointing:
+    if how == "checkpointing":
         model.train().activation_checkpointing_enable({"use_reentrant": False})
     loss = -model(**padded_batch(ROWS, labels, CPU), fused_lm_head=True).log_probs.sum()
     torch.testing.assert_close(loss, expected, rtol=1e-5, atol=0)
@@ -121,12 +131,47 @@ def test_temperature_and_left_padding(tiny):
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=6))
 def test_packing_holds_each_distinct_beginning_once(rows):
-    packing = pack([np.array(row) for row in rows], CPU)
-    assert packing.tokens.shape[1] == len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
-    for row, places in zip(rows, packing.places, strict=True):
-        assert packing.tokens[0, places[: len(row)]].tolist() == row
-        assert packing.positions[0, places[: len(row)]].tolist() == list(range(len(row)))
-    assert packing.gather[packing.scatter].tolist() == list(range(packing.tokens.shape[1]))
+    packed = pack([np.array(row) for row in rows], CPU)
+    assert packed.tokens.shape[1] == len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
+    for row, places in zip(rows, packed.places, strict=True):
+        assert packed.tokens[0, places[: len(row)]].tolist() == row
+        assert packed.positions[0, places[: len(row)]].tolist() == list(range(len(row)))
+    assert packed.gather[packed.scatter].tolist() == list(range(packed.tokens.shape[1]))
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=200), min_size=1, max_size=6), st.integers(0, 9))
+def test_a_packed_token_sees_its_own_past_and_nothing_else(rows, window):
+    packed = pack([np.array(row) for row in rows], CPU)
+    seen = [block.keys[mask == 0].tolist() for block in packed.blocks(window) for mask in block.mask[:, 0]]
+    assert len(seen) == packed.tokens.shape[1]
+    for row, places in zip(rows, packed.places.tolist(), strict=True):
+        for end in range(len(row)):
+            assert seen[places[end]] == places[: end + 1][-window:]
+
+
+def test_a_norm_that_computes_something_else_is_left_alone():
+    class CentredRMSNorm(torch.nn.RMSNorm):
+        def forward(self, x):
+            return super().forward(x - x.mean(-1, keepdim=True))
+
+    assert fuse_norms(CentredRMSNorm(8, 1e-6).requires_grad_(False)) == 0
+    assert fuse_norms(torch.nn.RMSNorm(8, 1e-6)) == 0  # Its weight needs a gradient.
+    assert fuse_norms(torch.nn.RMSNorm(8, 1e-6).requires_grad_(False)) == 1
+
+
+def test_a_feed_forward_block_that_computes_something_else_is_left_alone(tiny):
+    model, _ = adapted(tiny())
+    fuse_lora(model)
+    block = model.get_base_model().model.layers[0].mlp
+    block.forward = lambda x: block.down_proj(block.act_fn(block.gate_proj(x).clamp(max=7)) * block.up_proj(x))
+    assert fuse_feed_forward(model) == 1
+
+
+def test_switching_between_training_and_evaluation_keeps_the_fused_layers(tiny):
+    model, shape = adapted(tiny())
+    speed_up(model, shape)
+    norm = model.train().eval().train().get_base_model().model.norm
+    assert "_RmsNorm" in norm(torch.ones(1, 64, requires_grad=True)).grad_fn.name()
 
 
 @pytest.mark.parametrize("architecture", DECODERS)

@@ -1,0 +1,112 @@
+"""LoRA layers, and the gated feed-forward blocks around them, in fewer passes and less memory. Plain torch."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor
+
+
+def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> tuple[Tensor, ...]:
+    """The output, then what `_backward` needs besides `x`. The adapter's product is accumulated into the base's."""
+    inputs, a, b = x.flatten(0, -2), a.to(weight.dtype), b.to(weight.dtype)
+    low_rank = inputs.mm(a.T).mul_(scale)
+    output = torch.empty((*x.shape[:-1], len(weight)), dtype=weight.dtype, device=x.device)
+    torch.mm(inputs, weight.T, out=output.flatten(0, -2)).addmm_(low_rank, b.T)
+    return output if bias is None else output.add_(bias), low_rank, weight, a, b
+
+
+def _backward(upstream: Tensor, x: Tensor, kept: list[Tensor], scale: float, to_input: bool) -> tuple[Any, ...]:
+    """The gradients of `_forward`'s arguments."""
+    (low_rank, weight, a, b), gradient = kept, upstream.flatten(0, -2)
+    through_b = gradient.mm(b).mul_(scale)
+    to_x = gradient.mm(weight).addmm_(through_b, a).view(x.shape) if to_input else None
+    return to_x, None, None, through_b.T.mm(x.flatten(0, -2)), gradient.T.mm(low_rank), None
+
+
+class _LoraLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *layer: Any) -> Tensor:
+        x, ctx.scale = x.to(layer[0].dtype), layer[-1]
+        output, *kept = _forward(x, *layer)
+        ctx.save_for_backward(x, *kept)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
+        x, *kept = ctx.saved_tensors
+        return _backward(upstream, x, kept, ctx.scale, ctx.needs_input_grad[0])
+
+
+class _GatedLoraLinear(torch.autograd.Function):
+    """A layer whose input is `activation(gate) * up`. Computing that again later halves what the block keeps."""
+
+    @staticmethod
+    def forward(ctx: Any, activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor, *layer: Any) -> Tensor:
+        ctx.activation, ctx.scale = activation, layer[-1]
+        output, *kept = _forward((activation(gate) * up).to(layer[0].dtype), *layer)
+        ctx.save_for_backward(gate, up, *kept)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
+        gate, up, *kept = ctx.saved_tensors
+        with torch.enable_grad():
+            activated = ctx.activation(gate := gate.detach().requires_grad_())
+        to_x, *to_layer = _backward(upstream, (activated * up).to(upstream.dtype), kept, ctx.scale, to_input=True)
+        to_up = to_x * activated
+        return None, *torch.autograd.grad(activated, gate, to_x.mul_(up)), to_up, *to_layer
+
+
+def fuse_lora(model: torch.nn.Module) -> int:
+    """Fuses the plain LoRA layers, and says how many. Dropout, DoRA and quantized layers stay with peft."""
+    layers = [layer for layer in model.modules() if _is_plain_lora(layer)]
+    for layer in layers:
+        layer.forward = types.MethodType(_fused_layer, layer)
+    return len(layers)
+
+
+@torch.no_grad()
+def fuse_feed_forward(model: torch.nn.Module) -> int:
+    """Fuses the gated blocks that give the fused result on a sample, and says how many."""
+    fused = 0
+    for block in model.modules():
+        has_parts = {name for name, _ in block.named_children()} == {"gate_proj", "up_proj", "down_proj", "act_fn"}
+        down: Any = has_parts and block.down_proj
+        if not _is_plain_lora(down) or any(block.get_submodule("act_fn").parameters()):
+            continue
+        # Large enough to reach the limits at which some models clamp.
+        sample = torch.outer(torch.tensor([1, 30]), torch.linspace(-1, 3, down.out_features))[None].to(down.weight)
+        if torch.equal(_fused_block(block, sample), block(sample)):
+            block.forward, fused = types.MethodType(_fused_block, block), fused + 1
+    return fused
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    return (
+        type(layer) is LoraLinear
+        and type(layer.base_layer) is torch.nn.Linear
+        and not layer.lora_variant
+        and isinstance(layer.lora_dropout["default"], torch.nn.Identity)
+    )
+
+
+def _parts(layer: Any, x: Tensor) -> tuple[Any, ...] | None:
+    """None while the adapter is not in use."""
+    if layer.disable_adapters or layer.merged or x.ndim < 2:
+        return None
+    base, a, b = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
+    return base.weight, base.bias, a.weight, b.weight, layer.scaling["default"]
+
+
+def _fused_layer(layer: Any, x: Tensor) -> Any:
+    parts = _parts(layer, x)
+    return _LoraLinear.apply(x, *parts) if parts else LoraLinear.forward(layer, x)  # type: ignore[no-untyped-call]
+
+
+def _fused_block(block: Any, x: Tensor) -> Any:
+    if not (parts := _parts(block.down_proj, x)):
+        return type(block).forward(block, x)
+    return _GatedLoraLinear.apply(block.act_fn, block.gate_proj(x), block.up_proj(x), *parts)  # type: ignore[no-untyped-call]
