@@ -19,7 +19,8 @@ from ftlaunch.run.events import Event
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.setup import new_run_path
 
-COMMAND = [sys.executable, "-P", "-m", "ftlaunch"]
+COMMAND = [sys.executable, "-P", "-X", "utf8", "-m", "ftlaunch"]
+"""UTF-8 on both ends of the pipes: Windows' own code page cannot hold every prompt."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def _relay(command: list[str]) -> tuple[int, str]:
     streams: dict[str, Any] = {
         "stdout": subprocess.PIPE,
         "stderr": subprocess.STDOUT,
-        "text": True,
+        "encoding": "utf-8",
         "errors": "replace",
     }
     with subprocess.Popen(command, **streams, **detached()) as process:
@@ -109,7 +110,7 @@ def _relay(command: list[str]) -> tuple[int, str]:
 
 
 def _ask(*words: str, text: str = "") -> dict[str, Any]:
-    done = subprocess.run([*COMMAND, *words, "--json"], input=text, capture_output=True, text=True)
+    done = subprocess.run([*COMMAND, *words, "--json"], input=text, capture_output=True, encoding="utf-8")
     if done.returncode not in (Exit.DONE, Exit.REFUSED):
         raise RuntimeError(done.stderr)
     result: dict[str, Any] = json.loads(done.stdout)

@@ -1,10 +1,13 @@
 """Small files that are whole or absent, and dataclasses to and from JSON."""
 
 import dataclasses
+import hashlib
 import json
 import os
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
+
+import xxhash
 
 from ftlaunch.config.keys import alternatives
 
@@ -21,6 +24,11 @@ def write_whole(path: Path, text: str) -> None:
         aside.replace(path)
     finally:
         aside.unlink(missing_ok=True)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

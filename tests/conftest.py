@@ -53,5 +53,6 @@ def job(tiny, rows):
         "train.batch_size=4",
         "train.max_steps=10",
         "train.lr=3e-3",
+        "train.precision=fp32",  # Runs are compared to 1e-4, also on a CPU whose plan would choose bf16.
         "hardware.device=cpu",
     ]

@@ -11,8 +11,7 @@ from ftlaunch.config.schema import Config
 from ftlaunch.findings import Finding, error
 from ftlaunch.hardware.machine import Machine
 from ftlaunch.processes.children import Children
-from ftlaunch.records import from_json
-from ftlaunch.run.checkpoints import checksum
+from ftlaunch.records import checksum, from_json
 from ftlaunch.run.continuation import changes_between
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.inspection import examine_machine, versions

@@ -1,10 +1,16 @@
 """Runs every check and shows the plan with its reasons. It loads no weights and writes no run."""
 
 from ftlaunch.commands.options import Parser, config_from
-from ftlaunch.findings import Exit, Refusal
-from ftlaunch.planning.planner import make_plan
+from ftlaunch.findings import Exit
 from ftlaunch.run.folder import plan_json
-from ftlaunch.run.inspection import examine_machine, finish_inspection, situation_from, standby_for, start_inspection
+from ftlaunch.run.inspection import (
+    examine_machine,
+    finish_inspection,
+    plan_after,
+    situation_from,
+    standby_for,
+    start_inspection,
+)
 from ftlaunch.run.summary import show_plan
 from ftlaunch.terminal import print_findings, print_json, say
 
@@ -20,14 +26,11 @@ def main(argv: list[str]) -> int:
         inspection = finish_inspection(inspecting)
     findings += inspection.findings
     situation = situation_from(config, machine, inspection, findings)
-    try:
-        plan, planned = make_plan(situation)
-    except Refusal as refusal:
-        raise Refusal(*findings, *refusal.findings) from None
+    plan, findings = plan_after(findings, situation)
     if arguments.json:
-        print_json(plan_json(plan, findings + planned))
+        print_json(plan_json(plan, findings))
     else:
-        print_findings(findings + planned)
+        print_findings(findings)
         show_plan(config, situation.shape, inspection.data, plan)
         say("".join(f"\n- {reason}" for reason in plan.reasons))
     return Exit.DONE

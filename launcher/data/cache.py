@@ -5,16 +5,20 @@ import json
 import os
 import shutil
 import sys
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import xxhash
 from filelock import FileLock
 
-from ftlaunch.data.readers import Reader
 from ftlaunch.data.store import read_manifest
 from ftlaunch.findings import Refusal, refuse
+from ftlaunch.processes.system import flush_to_disk
+
+UNUSED_SECONDS = 30 * 24 * 3600
 
 
 def cache_root() -> Path:
@@ -22,22 +26,6 @@ def cache_root() -> Path:
         return Path(own).expanduser().absolute()
     base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
     return Path(base or Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")) / "ftlaunch"
-
-
-def content_hash(reader: Reader) -> str:
-    paths = [reader.path] if reader.path else [Path(each["filename"]) for each in reader.dataset.cache_files]
-    digest = xxhash.xxh3_128()
-    try:
-        for path in paths:
-            with path.open("rb") as file:
-                while block := file.read(1 << 20):
-                    digest.update(block)
-    except OSError as failure:
-        raise refuse("access", f"{reader.name} cannot be read: {failure.strerror}", "check its permissions") from None
-    if not paths:  # A data set that is held in memory.
-        for row in reader.dataset:
-            digest.update(ascii(row).encode())
-    return digest.hexdigest()
 
 
 def tokenizer_hash(tokenizer: Any) -> str:
@@ -62,7 +50,10 @@ def cached(key: str, build: Callable[[Path], None]) -> Path:
     """The entry's folder, which `build` fills first if need be. Launches that want the same entry wait for one."""
     folder = cache_root() / "data" / key
     if _is_whole(folder):
+        with suppress(OSError):
+            os.utime(folder)
         return folder
+    _evict(folder.parent)
     aside = folder.with_suffix(f".{os.getpid()}.partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -72,7 +63,8 @@ def cached(key: str, build: Callable[[Path], None]) -> Path:
                     shutil.rmtree(remains, ignore_errors=True)
                 aside.mkdir()
                 build(aside)
-                _flush(aside)
+                for path in aside.iterdir():
+                    flush_to_disk(path)
                 aside.rename(folder)
     except OSError as failure:
         raise refuse(
@@ -85,15 +77,18 @@ def cached(key: str, build: Callable[[Path], None]) -> Path:
     return folder
 
 
+def _evict(entries: Path) -> None:
+    """Runs lose nothing by this: each has its own links to its tokens."""
+    for entry in entries.glob("[0-9a-f]" * 32):
+        with suppress(OSError):
+            if time.time() - entry.stat().st_mtime > UNUSED_SECONDS:
+                shutil.rmtree(entry)
+                entry.with_suffix(".lock").unlink()
+
+
 def _is_whole(folder: Path) -> bool:
     try:
         read_manifest(folder)
     except Refusal:
         return False
     return True
-
-
-def _flush(folder: Path) -> None:
-    for path in folder.iterdir():
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())

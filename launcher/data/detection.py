@@ -188,4 +188,6 @@ class _Detector:
         if not set(map(plain_name, self.columns)) & _KNOWN:
             fix += "; a table needs a header row with the columns' names"
         message = f"cannot tell which column of {self.file} is {missing}; its columns are {listed(self.columns)}"
+        if taken := [name for name in self.columns if name in names_in(self.settings.system or "")]:
+            message += f", of which data.system already uses {listed(taken)}"
         return refuse("data_columns", message, fix)

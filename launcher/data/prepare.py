@@ -18,6 +18,7 @@ from ftlaunch.data.sources import Source, find_source, training_settings
 from ftlaunch.data.store import read_manifest, write_manifest
 from ftlaunch.data.summary import DataSummary
 from ftlaunch.data.tally import Tally
+from ftlaunch.data.template import read_template
 from ftlaunch.findings import Finding, Refusal, error, has_errors, note, warning
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.vocabulary import Vocabulary
@@ -27,11 +28,27 @@ def prepare_data(
     config: Config, tokenizer: Any, vocabulary: Vocabulary, shape: ModelShape
 ) -> tuple[DataSummary, list[Finding]]:
     """Raises `Refusal` with every finding if any is an error."""
-    held_out = _held_out_settings(config, config.data.eval_path) if config.data.eval_path else None
-    if config.data.eval_size == 0:
-        held_out = None
-    sources, eval_source = _find(config, training_settings(config), held_out)
-    return _Job(config, tokenizer, vocabulary, shape, sources, eval_source).result()
+    return _Job(config, tokenizer, vocabulary, shape, *_sources_of_run(config)).result()
+
+
+def hash_inputs(config: Config) -> str:
+    """What `DataSummary.inputs` would be, without preparing anything."""
+    return _hash_inputs(config, *_sources_of_run(config))
+
+
+def _hash_inputs(config: Config, sources: list[Source], eval_source: Source | None) -> str:
+    """Stored runs hold this hash: it has no paths, and no settings that are unset. Never change what goes into it."""
+    parts: list[Any] = [read_template(config.tokenizer.chat_template or "")]
+    for source in filter(None, (*sources, eval_source)):
+        settings = {key: value for key, value in asdict(source.settings).items() if value and key != "path"}
+        contents = [reader.content_hash for reader in source.readers] if source.settings.path else "the example"
+        parts.append([settings, contents, source is eval_source])
+    return cache.key_of(parts)
+
+
+def _sources_of_run(config: Config) -> tuple[list[Source], Source | None]:
+    path = config.data.eval_path if config.data.eval_size != 0 else None
+    return _find(config, training_settings(config), _held_out_settings(config, path) if path else None)
 
 
 def prepare_eval_file(
@@ -100,8 +117,7 @@ class _Job:
     def _key(self) -> str:
         config = self.config
         files = [
-            source
-            and [asdict(source.settings), source.findings, [(r.name, cache.content_hash(r)) for r in source.readers]]
+            source and [asdict(source.settings), source.findings, [(r.name, r.content_hash) for r in source.readers]]
             for source in (*self.sources, self.eval_source)
         ]
         settings = [config.task, config.train.seed, asdict(config.data), asdict(config.tokenizer)]
@@ -142,6 +158,7 @@ class _Job:
 
         summary = {
             "fingerprint": cache.key_of([train.hash.hexdigest(), held.hash.hexdigest()]),
+            "inputs": _hash_inputs(config, self.sources, self.eval_source) if self.sources else "",
             "train": train.count,
             "eval": held.count,
             "skipped": tally.skipped,

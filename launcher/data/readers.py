@@ -6,15 +6,19 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
+
+import xxhash
 
 from ftlaunch.data.json_files import read_json
 from ftlaunch.data.records import TOO_LARGE, BadRow, Record
 from ftlaunch.data.tables import IsHeader, read_delimited, read_workbook
 from ftlaunch.data.text_files import COMPRESSED_SUFFIXES, bounded_lines, detect_encoding, open_bytes, open_text
 from ftlaunch.findings import Finding, refuse, warning
+from ftlaunch.records import checksum
 
 FORMATS = {
     **dict.fromkeys([".jsonl", ".json", ".ndjson"], "json"),
@@ -47,6 +51,16 @@ class Reader:
     unit: str = "line"
     """What a record's number counts."""
     findings: list[Finding] = field(default_factory=list)
+
+    @cached_property
+    def content_hash(self) -> str:
+        paths = [self.path] if self.path else [Path(each["filename"]) for each in self.dataset.cache_files]
+        if not paths:  # A data set that is held in memory.
+            return xxhash.xxh3_128_hexdigest("".join(map(ascii, self.dataset)).encode())
+        try:
+            return "".join(map(checksum, paths))
+        except OSError as failure:
+            raise refuse("access", f"{self.name} cannot be read: {failure.strerror}", "check its permissions") from None
 
     def records(self, is_header: IsHeader) -> Iterator[Record]:
         try:

@@ -31,8 +31,6 @@ def training_settings(config: Config) -> list[SourceConfig]:
     data = config.data
     if not data.sources:
         return [SourceConfig(**{each.name: getattr(data, each.name) for each in fields(SourceConfig)})]
-    if data.path:
-        raise refuse("data_sources", "data.path and data.sources are both set", "list every file in data.sources")
     if not all(source.path for source in data.sources):
         raise refuse("data_sources", "an entry of data.sources has no path", "give each entry a `path`")
     return [

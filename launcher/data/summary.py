@@ -9,6 +9,8 @@ class DataSummary:
     """Where the tokens are. The folder is self-contained: it can be copied, and opened with `Examples`."""
     fingerprint: str
     """A hash of the examples' content and order: equal exactly when training would see the same thing."""
+    inputs: str = ""
+    """A hash of what the examples were made from. Unlike `fingerprint`, no change to ftlaunch can alter it."""
     train: int
     eval: int
     skipped: int

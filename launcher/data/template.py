@@ -3,10 +3,12 @@
 import json
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from ftlaunch.data.messages import Message
 from ftlaunch.data.records import BadRow
+from ftlaunch.findings import refuse
 
 Tools = list[dict[str, Any]] | None
 THINKING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
@@ -20,6 +22,17 @@ _TOOL = {"type": "function", "function": {"name": "TOOLMARK", "description": "A 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def read_template(setting: str) -> str:
+    """`tokenizer.chat_template` is Jinja, or names a file of it."""
+    if not setting or "{{" in setting or "{%" in setting:
+        return setting
+    try:
+        return Path(setting).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as failure:
+        message = f"tokenizer.chat_template is neither Jinja nor a readable file: {failure}"
+        raise refuse("chat_template", message, "give the path of a UTF-8 .jinja file") from None
 
 
 class ChatTemplate:

@@ -3,13 +3,10 @@
 from ftlaunch.findings import Finding, error, has_errors
 from ftlaunch.hardware.host import read_host
 from ftlaunch.hardware.machine import Machine
-from ftlaunch.hardware.profile import read_profile
 from ftlaunch.hardware.proof import Proof
 from ftlaunch.hardware.trials import Probe, run_probes
 from ftlaunch.processes.children import Children
 from ftlaunch.records import from_json
-
-__all__ = ["PRELOAD", "read_profile", "survey"]
 
 PRELOAD = ["ftlaunch.hardware.reading", "ftlaunch.hardware.probes"]
 READING_SECONDS = 180

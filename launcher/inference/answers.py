@@ -11,8 +11,6 @@ from ftlaunch.compute.sampling import Sampling
 from ftlaunch.findings import refuse
 from ftlaunch.run.folder import RunRecord
 
-__all__ = ["Sampling", "answer", "generate_ids", "to_text"]
-
 
 @torch.no_grad()
 def generate_ids(

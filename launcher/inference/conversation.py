@@ -9,10 +9,12 @@ import torch
 from rich.text import Text
 from transformers import TextStreamer
 
+from ftlaunch.compute.sampling import Sampling
 from ftlaunch.data.prompts import encode_prompt
 from ftlaunch.findings import note
-from ftlaunch.inference.answers import Sampling, answer, generate_ids, to_text
-from ftlaunch.inference.models import Side, TrainedRun, free_memory, quiet_libraries
+from ftlaunch.inference.answers import answer, generate_ids, to_text
+from ftlaunch.inference.models import Side, TrainedRun, quiet_libraries
+from ftlaunch.model.loading import free_memory
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.terminal import err, print_findings, print_json, say
 

@@ -9,15 +9,17 @@ from typing import Any, TypeVar
 import torch
 from rich.progress import track
 
+from ftlaunch.compute.sampling import Sampling
 from ftlaunch.compute.scoring import Scorer, padded_batch
 from ftlaunch.data.batches import split_by_budget
 from ftlaunch.data.prepare import prepare_eval_file
 from ftlaunch.data.store import IGNORED, Examples, Row
 from ftlaunch.findings import Finding, refuse
-from ftlaunch.inference.answers import Sampling, generate_ids, to_text
+from ftlaunch.inference.answers import generate_ids, to_text
 from ftlaunch.inference.measures import Measure, own_measure, text_measures
-from ftlaunch.inference.models import Side, TrainedRun, free_memory
+from ftlaunch.inference.models import Side, TrainedRun
 from ftlaunch.internals import transformers_model
+from ftlaunch.model.loading import free_memory
 from ftlaunch.recipes.reward_calls import RewardError, load_rewards, weighted_totals
 from ftlaunch.records import write_json, write_whole
 from ftlaunch.terminal import err, say

@@ -1,6 +1,5 @@
 """A run's tuned and original models, each loaded afresh and placed on the best device there is."""
 
-import gc
 import os
 import sys
 import warnings
@@ -34,12 +33,6 @@ def quiet_libraries() -> None:
 def best_device(config: Config) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return accelerator if accelerator and config.hardware.device != "cpu" else torch.device("cpu")
-
-
-def free_memory() -> None:
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ftlaunch.config.schema import Config
 from ftlaunch.data.records import BadRow
-from ftlaunch.data.template import ChatTemplate
+from ftlaunch.data.template import ChatTemplate, read_template
 from ftlaunch.findings import Finding, note, refuse, warning
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.vocabulary import Vocabulary
@@ -81,13 +81,17 @@ def prepare_tokenizer(config: Config, folder: str, shape: ModelShape) -> tuple[A
     return tokenizer, vocabulary, findings
 
 
+def has_tokenizer(folder: str) -> bool:
+    """Without files, transformers builds an empty tokenizer and says nothing."""
+    return any(any(Path(folder).glob(each)) for each in ("token*", "vocab*", "*.model", "*.tiktoken", "tekken*"))
+
+
 def _load(folder: str, config: Config) -> Any:
     from transformers import AutoTokenizer
 
     name = config.model.name
     fix = "use a model folder that has its tokenizer's files; tokenizer.save_pretrained(FOLDER) writes them"
-    # Without files, transformers builds an empty tokenizer and says nothing.
-    if not any(any(Path(folder).glob(pattern)) for pattern in ("token*", "vocab*", "*.model", "tekken*")):
+    if not has_tokenizer(folder):
         raise refuse("tokenizer", f"{name} has no tokenizer", fix)
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.model.trust_remote_code)
@@ -179,7 +183,7 @@ def _set_pad(tokenizer: Any, wanted: str | None) -> list[Finding]:
 
 def _set_template(tokenizer: Any, config: Config, folder: str, encoder_decoder: bool) -> list[Finding]:
     if given := config.tokenizer.chat_template:
-        tokenizer.chat_template = given if "{{" in given or "{%" in given else _read_template(given)
+        tokenizer.chat_template = read_template(given)
     elif not tokenizer.chat_template:
         # Multimodal models may keep theirs with the processor.
         tokenizer.chat_template = _read_json(Path(folder) / "chat_template.json").get("chat_template")
@@ -191,14 +195,6 @@ def _set_template(tokenizer: Any, config: Config, folder: str, encoder_decoder: 
         'the model has no chat template; a plain "User: ... Assistant: ..." one is used, and saved with the result'
     )
     return [note("chat_template", message, "give your own with tokenizer.chat_template=FILE")]
-
-
-def _read_template(path: str) -> str:
-    try:
-        return Path(path).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as failure:
-        message = f"tokenizer.chat_template is neither Jinja nor a readable file: {failure}"
-        raise refuse("chat_template", message, "give the path of a UTF-8 .jinja file") from None
 
 
 def _try_template(tokenizer: Any, config: Config, stops: list[int], findings: list[Finding]) -> ChatTemplate:

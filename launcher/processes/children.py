@@ -1,6 +1,7 @@
 """Starts functions in child processes, so that the supervisor itself never imports torch or touches a device."""
 
 import json
+import math
 import os
 import select
 import shutil
@@ -16,13 +17,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from ftlaunch.findings import Finding, Refusal, refuse
-from ftlaunch.processes.system import CAN_FORK, detached, kill_tree
+from ftlaunch.processes.system import CAN_FORK, detached, has_nvidia_driver, kill_tree
 from ftlaunch.processes.task import Task
 from ftlaunch.records import from_json, read_json, to_json
 from ftlaunch.recovery.diagnosis import diagnose_exit, diagnose_lines
 from ftlaunch.recovery.signatures import CAUSES
+from ftlaunch.terminal import duration, err, say
 
 POLL_SECONDS = 0.02
+REMINDER_SECONDS = 30
 DEFAULT_ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
     "PYTHONIOENCODING": "utf-8:backslashreplace",
@@ -31,6 +34,8 @@ DEFAULT_ENVIRONMENT = {
     # OpenMP's threads otherwise spin for so long that one busy neighbour slows CPU training tenfold.
     "GOMP_SPINCOUNT": "2000",
 }
+# For tensors on the heap: huge pages are faster, and glibc's cache of small blocks keeps freed tensors from merging.
+CPU_ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
 
 
 @dataclass(frozen=True)
@@ -69,8 +74,12 @@ class Child:
 
     def result(self, doing: str, seconds: float | None = None) -> Any:
         """Waits for the function's result. Any other end is a `Refusal` that says what it was `doing`."""
+        began = time.monotonic()
         try:
-            status = self.wait(seconds)
+            while (status := self.wait(min(REMINDER_SECONDS, seconds or math.inf))) is None:
+                if (waited := time.monotonic() - began) >= (seconds or math.inf):
+                    break
+                say(f"still {doing} ({duration(waited)})", console=err)
         finally:
             self.kill()
         outcome = self.outcome()
@@ -134,7 +143,7 @@ Started = tuple[int, Callable[[], int | None]]
 
 def _python(module: str, *arguments: str, environment: dict[str, str], **streams: Any) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-m", module, str(os.getpid()), *arguments]
-    variables = DEFAULT_ENVIRONMENT | dict(os.environ) | environment
+    variables = DEFAULT_ENVIRONMENT | ({} if has_nvidia_driver() else CPU_ENVIRONMENT) | dict(os.environ) | environment
     return subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, **streams, **detached())
 
 

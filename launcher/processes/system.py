@@ -4,6 +4,7 @@ import ctypes
 import faulthandler
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -20,6 +21,11 @@ INTERRUPT = getattr(signal, "CTRL_BREAK_EVENT", signal.SIGINT)
 """What asks a `detached` child to stop."""
 PR_SET_PDEATHSIG = 1
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def has_nvidia_driver() -> bool:
+    """On Linux, without touching it."""
+    return Path("/dev/nvidiactl").exists()
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -89,6 +95,12 @@ def request_stacks(pid: int, request_file: Path) -> None:
     with suppress(ProcessLookupError):
         os.kill(pid, signal.SIGUSR2)
         os.kill(pid, signal.SIGCONT)  # A stopped process answers only once it runs.
+
+
+def free_port(address: str = "127.0.0.1") -> int:
+    with socket.socket() as probe:
+        probe.bind((address, 0))
+        return int(probe.getsockname()[1])
 
 
 def flush_to_disk(path: Path) -> None:

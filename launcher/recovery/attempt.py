@@ -48,7 +48,7 @@ class Attempt:
         ]
         self.pids = [child.pid for _, child in self._workers]
 
-    def watch(self, group: Group, stop: StopRequest, on_tick: Callable[[], None]) -> Ending:
+    def watch(self, group: Group, stop: StopRequest, on_tick: Callable[[Phase], None]) -> Ending:
         """Returns when every worker is gone."""
         try:
             failures = self._wait_for_trouble(group, stop, on_tick)
@@ -59,7 +59,7 @@ class Attempt:
             for _, child in self._workers:
                 child.kill()
 
-    def _wait_for_trouble(self, group: Group, stop: StopRequest, on_tick: Callable[[], None]) -> list[Failure]:
+    def _wait_for_trouble(self, group: Group, stop: StopRequest, on_tick: Callable[[Phase], None]) -> list[Failure]:
         first_job = self._workers[0][0]
         limit = first_job.config.recovery.hang_seconds
         watchdog = Watchdog(None if limit == "auto" else limit)
@@ -75,8 +75,8 @@ class Attempt:
             if now - checked > SUSPENDED_SECONDS:  # The whole job was suspended, and us with it.
                 watchdog.last_beat = watchdog.last_progress = now
             checked = now
-            on_tick()
             beats = [read_beat(job.heartbeat_file) for job, _ in self._workers]
+            on_tick(Phase(beats[0].phase))
             if stop.asked and all(beat.phase == Phase.LOADING for beat in beats):
                 return []
             if group.is_alarmed():

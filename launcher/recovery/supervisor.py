@@ -19,7 +19,7 @@ from ftlaunch.data.store import Examples
 from ftlaunch.findings import Exit
 from ftlaunch.planning.plan import Plan, Situation
 from ftlaunch.processes.children import Children
-from ftlaunch.processes.system import on_stop_signals
+from ftlaunch.processes.system import free_port, on_stop_signals
 from ftlaunch.records import from_json
 from ftlaunch.recovery.attempt import Attempt, Ending, StopRequest
 from ftlaunch.recovery.job import Job
@@ -135,7 +135,7 @@ class Supervisor:
         self._log("attempt", attempt=self._attempt, pids=pids, from_step=start["from_step"])
         for job in jobs:
             job.go_file.touch()
-        ending = attempt.watch(self.group, self._stop, self.progress.update)
+        ending = attempt.watch(self.group, self._stop, self.progress.tick)
         return [from_json(Ending, each) for each in self.group.share(ending)]
 
     def _next_start(self) -> dict[str, Any]:
@@ -145,9 +145,7 @@ class Supervisor:
         if not self.run.base.exists() and self.run.record().needs_base(self.plan):
             writer = self.children.start("ftlaunch.model.base_copy:write_base", {"run": str(self.run.path.absolute())})
             writer.result("writing the starting weights")
-        with socket.socket() as probe:
-            probe.bind(("" if self.group.size > 1 else "127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = free_port("" if self.group.size > 1 else "127.0.0.1")
         from_step = checkpoints.last_step(self.run.checkpoints)
         return {"attempt": self._attempt + 1, "from_step": from_step, "port": port, "has_base": self.run.base.exists()}
 

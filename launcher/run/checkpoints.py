@@ -7,10 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from ftlaunch.processes.system import flush_to_disk
-from ftlaunch.records import read_json, write_json
+from ftlaunch.records import checksum, read_json, write_json
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -34,14 +32,6 @@ def saved_steps(checkpoints: Path) -> list[int]:
 def last_step(checkpoints: Path) -> int:
     """0 without a checkpoint; not verified."""
     return max(saved_steps(checkpoints), default=0)
-
-
-def checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def seal(path: Path) -> dict[str, str]:

@@ -10,13 +10,17 @@ from ftlaunch.data.summary import DataSummary
 from ftlaunch.findings import Finding, Refusal, has_errors
 from ftlaunch.hardware.compatibility import check_machine
 from ftlaunch.hardware.machine import Machine
-from ftlaunch.hardware.survey import read_profile, survey
+from ftlaunch.hardware.profile import read_profile
+from ftlaunch.hardware.survey import survey
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.source import ModelFiles
 from ftlaunch.model.vocabulary import Vocabulary
-from ftlaunch.planning.plan import Situation, workload_of
+from ftlaunch.planning.plan import Plan, Situation, workload_of
+from ftlaunch.planning.planner import make_plan
 from ftlaunch.processes.children import Child, Children
+from ftlaunch.processes.system import has_nvidia_driver
 from ftlaunch.records import from_json
+from ftlaunch.run.folder import RunFolder
 
 LIBRARIES = ("ftlaunch", "torch", "transformers", "accelerate", "peft", "trl", "bitsandbytes")
 
@@ -25,8 +29,8 @@ LIBRARIES = ("ftlaunch", "torch", "transformers", "accelerate", "peft", "trl", "
 class Request:
     config: Config
     tokenizer_folder: str
-    pinned: ModelFiles | None = None
-    working_directory: str = ""
+    run: str | None = None
+    """The folder of the run that is being continued."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +48,7 @@ def standby_for(config: Config) -> Children:
     """Children that start with the libraries of this config's recipe already imported."""
     module = config.trainer.rpartition(":")[0]
     # trl's GRPO imports bitsandbytes, which initializes CUDA, after which nothing can be forked.
-    touches_gpu = config.task == "grpo" and Path("/dev/nvidiactl").exists()
+    touches_gpu = config.task == "grpo" and has_nvidia_driver()
     built_in = [module] if module.startswith("ftlaunch.") and not touches_gpu else []
     return Children(["ftlaunch.run.preflight", "ftlaunch.training.session", *built_in])
 
@@ -53,11 +57,9 @@ def staged_tokenizer(children: Children) -> Path:
     return children.scratch / "tokenizer"
 
 
-def start_inspection(
-    children: Children, config: Config, pinned: ModelFiles | None = None, working_directory: str = ""
-) -> Child:
-    folder = str(staged_tokenizer(children))
-    request = Request(config=config, tokenizer_folder=folder, pinned=pinned, working_directory=working_directory)
+def start_inspection(children: Children, config: Config, run: RunFolder | None = None) -> Child:
+    continued = str(run.path.absolute()) if run and run.exists() else None
+    request = Request(config=config, tokenizer_folder=str(staged_tokenizer(children)), run=continued)
     return children.start("ftlaunch.run.preflight:inspect", request, environment={"CUDA_VISIBLE_DEVICES": "-1"})
 
 
@@ -94,6 +96,15 @@ def situation_from(
     return Situation(
         config=config, machine=machine, shape=inspection.shape, workload=workload, given_processes=given_processes
     )
+
+
+def plan_after(findings: list[Finding], situation: Situation) -> tuple[Plan, list[Finding]]:
+    """The planner's findings, or its refusal, join those of the checks."""
+    try:
+        plan, planned = make_plan(situation)
+    except Refusal as refusal:
+        raise Refusal(*findings, *refusal.findings) from None
+    return plan, findings + planned
 
 
 def versions() -> dict[str, str]:

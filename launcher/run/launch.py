@@ -96,9 +96,7 @@ def _prepare(run: RunFolder, config: Config, children: Children, group: Group) -
 
     def begin() -> None:
         nonlocal inspecting
-        stored = run.record() if run.exists() else None
-        pinned = stored.model if stored and continuation.names_same_model(run, config) else None
-        inspecting = start_inspection(children, config, pinned, stored.working_directory if stored else "")
+        inspecting = start_inspection(children, config, run)
 
     group.together(begin, here=group.is_leader)
     nodes, hardware_findings = examine_nodes(group, children, config, run)

@@ -11,12 +11,19 @@ from rich.progress import Progress as Bar
 from rich.text import Text
 
 from ftlaunch.findings import warning
+from ftlaunch.recovery.heartbeat import Phase
 from ftlaunch.recovery.signatures import CAUSES
 from ftlaunch.run.events import Event, EventReader, of_kind
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.terminal import duration, err, out, print_findings, printable, say, say_labelled
 
 LINE_SECONDS = 15
+ACTIVITIES = {
+    Phase.LOADING: "loading the model",
+    Phase.WARMING_UP: "taking the first step",
+    Phase.EVALUATING: "trying the model on the held-out rows",
+    Phase.SAVING: "saving",
+}
 NEXT = {"retry": "trying again", "shrink": "going on with less memory", "stop": "stopping"}
 
 
@@ -35,10 +42,12 @@ class Progress:
         self.step = steps[-1] if steps else 0
         self._recent: deque[Event] = deque(maxlen=10)
         self._printed = 0.0
+        self._phase: Phase | None = None
+        self._phase_began, self._announced = 0.0, False
         columns = (BarColumn(bar_width=20), TextColumn("{task.description}", markup=False))
         self._bar = Bar(*columns, console=out, transient=True, auto_refresh=False)
         self._has_bar = visible and out.is_terminal and not out.is_dumb_terminal
-        self._task = self._bar.add_task("loading the model", total=total_steps)
+        self._task = self._bar.add_task(ACTIVITIES[Phase.LOADING], total=total_steps)
 
     def __enter__(self) -> Self:
         if self._has_bar:
@@ -53,18 +62,31 @@ class Progress:
     def update(self) -> None:
         if not self._visible:
             return
-        events = self._reader.read()
-        for event in events:
+        for event in self._reader.read():
             self._show(event)
-        if events and self._has_bar:
+        if self._has_bar:
             with suppress(OSError):
                 self._bar.refresh()
+
+    def tick(self, phase: Phase) -> None:
+        """Between events, says what takes so long."""
+        now = time.monotonic()
+        if phase != self._phase:
+            self._phase, self._phase_began, self._announced = phase, now, False
+        waited = now - self._phase_began
+        if self._visible and phase in ACTIVITIES:
+            if self._has_bar and waited > 1:
+                self._bar.update(self._task, description=f"{ACTIVITIES[phase]}, {duration(waited)}")
+            elif waited > LINE_SECONDS and not self._announced:
+                self._announced = True
+                say(f"{ACTIVITIES[phase]} ...")
+        self.update()
 
     def _show(self, event: Event) -> None:
         match event["event"]:
             case "attempt":
                 self.step = event["from_step"]
-                self._bar.update(self._task, completed=self.step, description="loading the model")
+                self._bar.update(self._task, completed=self.step, description=ACTIVITIES[Phase.LOADING])
                 if self.step:
                     say_labelled("resuming", f"from the checkpoint of step {self.step}")
             case "step":

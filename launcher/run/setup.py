@@ -14,18 +14,17 @@ import xxhash
 from ftlaunch.config.compose import config_to_yaml
 from ftlaunch.config.schema import Config
 from ftlaunch.data.batches import total_steps
-from ftlaunch.findings import Finding, Refusal, refuse
+from ftlaunch.findings import Finding, refuse
 from ftlaunch.hardware.machine import Machine
 from ftlaunch.planning.memory import GIB, optimizer_bytes, trainable_parameters
 from ftlaunch.planning.plan import Plan, Situation
-from ftlaunch.planning.planner import make_plan
 from ftlaunch.processes.children import Children
 from ftlaunch.processes.system import flush_to_disk
 from ftlaunch.records import to_json, write_whole
 from ftlaunch.run import continuation
 from ftlaunch.run.checkpoints import saved_steps
 from ftlaunch.run.folder import RUNS, RunFolder, RunRecord
-from ftlaunch.run.inspection import Inspection, fetch_weights, situation_from, staged_tokenizer, versions
+from ftlaunch.run.inspection import Inspection, fetch_weights, plan_after, situation_from, staged_tokenizer, versions
 from ftlaunch.terminal import say_labelled
 
 # What `submit`, a shell's redirection or an interrupted start may have left in a folder that is not yet a run.
@@ -83,11 +82,7 @@ def set_up(
     if stored and stored.plan_key == key:
         plan = run.plan()
     else:
-        try:
-            plan, planned = make_plan(situation)
-        except Refusal as refusal:
-            raise Refusal(*findings, *refusal.findings) from None
-        findings = findings + planned
+        plan, findings = plan_after(findings, situation)
     if not any(Path(inspection.model.folder).glob("*.safetensors")) and inspection.model.revision:
         size = situation.shape.parameters * situation.shape.stored_bytes / GIB
         say_labelled("fetching", f"{inspection.model.name} ({size:.1f} GiB)")

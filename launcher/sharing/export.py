@@ -9,8 +9,8 @@ import torch
 
 from ftlaunch.data.store import Examples
 from ftlaunch.findings import refuse
-from ftlaunch.inference.models import TrainedRun, free_memory
-from ftlaunch.model.loading import DTYPES, load_weights
+from ftlaunch.inference.models import TrainedRun
+from ftlaunch.model.loading import DTYPES, free_memory, load_weights
 from ftlaunch.sharing.card import model_card
 from ftlaunch.sharing.gguf import write_gguf
 

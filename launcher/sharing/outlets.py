@@ -63,7 +63,7 @@ def push(children: Children, run: RunFolder, config: Config) -> None:
     say_labelled("uploading", config.hub.repo)
     child = children.start("ftlaunch.sharing.hub:upload", {"run": str(run.path.absolute()), "hub": config.hub})
     try:
-        outcome = child.result("the upload", UPLOAD_SECONDS)
+        outcome = child.result("uploading", UPLOAD_SECONDS)
     except Refusal as refusal:
         outcome = {"problem": str(refusal)}
     if "url" in outcome:

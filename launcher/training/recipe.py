@@ -5,7 +5,6 @@ share into micro-batches, and divides their summed loss by the weight of the glo
 strategy and number of processes may change between attempts without changing the run.
 """
 
-import gc
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +22,7 @@ from ftlaunch.config.schema import Config
 from ftlaunch.data.batches import rows_of_step, seed_of, split_by_budget
 from ftlaunch.data.store import Examples
 from ftlaunch.findings import Finding
+from ftlaunch.model.loading import free_memory
 from ftlaunch.planning.ladders import shrink
 from ftlaunch.recovery.diagnosis import diagnose_exception
 from ftlaunch.recovery.heartbeat import Phase
@@ -126,6 +126,7 @@ class Recipe(Trainer):  # type: ignore[misc]
             torch.manual_seed(seed_of(context.config.train.seed, step, context.rank))
             if not (model.training and self.scorer.model.training):
                 model.train()
+            self._place_gradients()
             self.step_result = StepResult()
             totals = self._pass_over(model, self.share_of_step(step, rows), learn_at=step)
             self.step_result.tokens = int(totals.pop("tokens"))
@@ -171,9 +172,7 @@ class Recipe(Trainer):  # type: ignore[misc]
                     raise
             # Outside the handler, whose traceback holds the activations.
             self.model.zero_grad()
-            gc.collect()
-            if context.device.type == "cuda":
-                torch.cuda.empty_cache()
+            free_memory()
             context.plan = rung[0]
             context.run.write_plan(context.plan)
             fields = {"message": found.evidence, "step": context.heart.step, "remark": rung[1]}
@@ -184,6 +183,13 @@ class Recipe(Trainer):  # type: ignore[misc]
         if self.context.plan.gradient_checkpointing:
             offload = self.context.plan.activation_offload
             self.scorer.model.activation_checkpointing_enable({"use_reentrant": False}, offload=offload)
+
+    def _place_gradients(self) -> None:
+        """Made during the backward pass, an adapter's small gradients would land all over the heap and split it."""
+        if self.context.plan.device == "cpu" and self.context.config.lora.enabled:
+            for group in self.optimizer.param_groups:
+                for weight in group["params"]:
+                    weight.grad = torch.zeros_like(weight)
 
     def _share(self, examples: Examples, rows: list[int]) -> list[Item]:
         by_length = sorted(rows, key=lambda row: -examples.lengths[row])

@@ -8,7 +8,8 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 
 from ftlaunch import internals
-from ftlaunch.inference.answers import Sampling, answer
+from ftlaunch.compute.sampling import Sampling
+from ftlaunch.inference.answers import answer
 from ftlaunch.processes.system import flush_to_disk
 from ftlaunch.records import read_json, write_json
 from ftlaunch.recovery.heartbeat import Phase

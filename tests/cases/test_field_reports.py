@@ -38,6 +38,7 @@ def test_src_index_out_of_range_with_batches_above_one(tiny, tmp_path):
         "tokenizer.add_tokens=[<done>]",
         "train.batch_size=4",
         "train.max_steps=4",
+        "train.precision=fp32",
         "hardware.processes=2",
         "hardware.device=cpu",
     )

@@ -1,12 +1,12 @@
 import os
 import signal
-import socket
 import sys
 from contextlib import ExitStack
 
 import psutil
 import pytest
 
+from ftlaunch.processes.system import free_port
 from tests.driving import (
     PACED,
     assert_same_to_rounding,
@@ -23,12 +23,6 @@ from tests.driving import (
 )
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def one_node(*options):

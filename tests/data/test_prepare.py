@@ -1,3 +1,4 @@
+import os
 import pickle
 import shutil
 import subprocess
@@ -200,6 +201,15 @@ def test_tokens_are_reused_until_the_content_changes(path, builds):
     assert prepare(path, max_length=999).summary.fingerprint == first.summary.fingerprint
     changed = prepare(write_jsonl(path, [{"prompt": "q", "completion": "b", "id": 1}]))
     assert changed.learned() == [["b<|im_end|>"]] and changed.summary.fingerprint != first.summary.fingerprint
+
+
+def test_tokens_that_were_not_used_for_a_month_make_room(path):
+    stale, used = (Path(prepare(path, seed=seed).summary.folder) for seed in (91, 92))
+    for folder in (stale, used):
+        os.utime(folder, (0, 0))
+    prepare(path, seed=92)
+    prepare(path, seed=93)
+    assert (stale.exists(), used.exists()) == (False, True)
 
 
 def test_launches_at_the_same_time_prepare_once(path, builds):

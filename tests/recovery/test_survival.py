@@ -65,6 +65,12 @@ def test_a_killed_worker(calm, command, run):
     assert_same_weights(run, calm)
 
 
+def test_a_restart_with_every_fast_path_in_bf16(job, run, tmp_path):
+    words = [*job, "train.precision=bf16", "checkpoint.every_steps=3"]
+    assert_same_weights(train(run, *words, "recovery.drill=crash@8"), train(tmp_path / "calm", *words))
+    assert events(run, "attempt")[1]["from_step"] == 6
+
+
 def test_a_killed_supervisor_takes_its_workers_and_frees_the_folder(calm, command, run):
     with started(*command, "recovery.drill=hang@8") as process:
         (worker,) = wait_for_step(run, 7, process)

@@ -1,5 +1,6 @@
 """`format_1/run` was stopped in step 5 of 6 by the version that introduced format 1. It is never regenerated."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -21,6 +22,20 @@ def test_a_stored_run_opens_and_resumes_where_it_was_moved_to(stored):
     ftlaunch("resume", run, f"model.name={stored / 'model'}", f"data.path={stored / 'rows.jsonl'}")
     assert events(run, "attempt")[-1]["from_step"] == 4
     torch.testing.assert_close(weights(run), load_file(stored / "undisturbed.safetensors"), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_data_gone", [False, True])
+def test_a_run_goes_on_with_its_own_tokens(stored, is_data_gone):
+    """The other fingerprint stands for a later version that would tokenize the same file differently."""
+    record = json.loads((stored / "run" / "run.json").read_text())
+    record["data"]["fingerprint"] = "other tokens"
+    (stored / "run" / "run.json").write_text(json.dumps(record))
+    data = [] if is_data_gone else [f"data.path={stored / 'rows.jsonl'}"]
+    done = ftlaunch("resume", stored / "run", f"model.name={stored / 'model'}", *data)
+    assert ("goes on with the tokens that it holds" in done.stderr) == is_data_gone
+    torch.testing.assert_close(
+        weights(stored / "run"), load_file(stored / "undisturbed.safetensors"), rtol=0, atol=1e-4
+    )
 
 
 def test_a_run_from_a_newer_version_is_refused(stored):

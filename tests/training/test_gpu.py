@@ -13,12 +13,12 @@ OWN = f"trainer={ROOT}/tests/own_code.py"
 
 @pytest.fixture(scope="module")
 def words(job):
-    return [*job, "hardware.device=auto", "hardware.processes=1"]
+    return [*job, "hardware.device=auto", "hardware.processes=1", "train.precision=auto"]
 
 
 @pytest.fixture(scope="module")
 def on_cpu(job, tmp_path_factory):
-    return train(tmp_path_factory.mktemp("cpu") / "run", *job, "train.precision=fp32")
+    return train(tmp_path_factory.mktemp("cpu") / "run", *job)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("auto", 0.1), ("fp16", 0.3)])

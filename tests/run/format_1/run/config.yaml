@@ -44,7 +44,7 @@ train:
   micro_batch_size: auto
   lr: 0.01
   seed: 0
-  precision: auto
+  precision: fp32
   gradient_checkpointing: auto
   fast: true
   eval_every: null
