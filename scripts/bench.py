@@ -1,7 +1,7 @@
-"""ftlaunch beside trl: the same model, rows in the same order, batch, LoRA settings, label masks and threads.
+"""ftlaunch beside its peers: the same model, rows in the same order, batch, LoRA settings, label masks and threads.
 
-Runs are interleaved. Speed is real (not padding) tokens per second after the first step. trl gets the very tokens and
-labels that ftlaunch prepared. It runs unchanged on a GPU, where peak memory is still the host's.
+Runs are interleaved. Speed is real (not padding) tokens per second after the first step. The peers get the very tokens
+and labels that ftlaunch prepared. No tool evaluates: plain peft scores each one's adapter on rows that none has seen.
 """
 
 import argparse
@@ -12,179 +12,210 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
-from measuring import FTLAUNCH, ROOT, Measured, events, measure
+from measuring import FTLAUNCH, GIB, ROOT, Measured, events, measure
+from peers.environments import python_of
+from peers.jobs import DTYPES, HERE, NO_TELEMETRY, PEERS, Job, Tuning
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
 
 from ftlaunch.data.batches import rows_of_step
-from ftlaunch.data.store import Examples
+from ftlaunch.data.store import Example, Examples
+from ftlaunch.inference.models import quiet_libraries
 from ftlaunch.run.folder import RunFolder
 
+BATCH, COMPLETION_TOKENS = 8, 64
+GSM8K = ("gsm8k/train.jsonl", "data.prompt=question", "data.response=answer")
 WORK = {
-    "gsm8k": ("gsm8k/train.jsonl", "data.prompt=question", "data.response=answer"),
+    "gsm8k": GSM8K,
     "banking77": ("banking77/train.csv", "data.prompt=text", "data.response=category"),
     "dialogsum": ("dialogsum/dev.jsonl", "data.prompt=Summarize: {dialogue}", "data.response=summary"),
-    "grpo": (
-        "gsm8k/train.jsonl",
-        "data.prompt=question",
-        "data.response=answer",
-        "recipe=grpo",
-        "grpo.rewards=[length]",
-    ),
+    "grpo": (*GSM8K, "recipe=grpo", "grpo.rewards=[length]", f"grpo.max_completion_length={COMPLETION_TOKENS}"),
 }
-BATCH, COMPLETION_TOKENS = 8, 64
-# For a CPU, where padding costs as much as real tokens; `--micro` tries another. A GPU takes the whole batch.
-TUNED_MICRO_BATCH = {"gsm8k": 1, "banking77": 4, "dialogsum": 1, "grpo": 8}
+# The fastest found on a CPU with bf16; `--tuning` tries others. A GPU takes the whole batch.
+CPU_TUNING = {
+    "gsm8k": Tuning(micro_batch=1),
+    "banking77": Tuning(micro_batch=4, padding_free=True),
+    "dialogsum": Tuning(micro_batch=1),
+    "grpo": Tuning(micro_batch=8),
+}
+# On a CPU, attention written out in matrix products beats SDPA, which is every tool's default.
+TOOLS = ("trl-defaults", *PEERS, "llamafactory-eager")
+COLUMNS = {
+    "Tokens/s": 0,
+    "s/step": 1,
+    "To first step, s": 1,
+    "Command, s": 0,
+    "Process, GiB": 2,
+    "Tree, GiB": 2,
+    "GPU, GiB": 2,
+    "Held-out loss": 3,
+}
 
 
 @dataclass(frozen=True)
 class Result:
     measured: Measured
-    steps: list[dict[str, Any]]
-    loss: float | None
-
-    def figures(self) -> list[float | None]:
-        timed = self.steps[1:]
-        seconds = sum(step["seconds"] for step in timed)
-        to_first_step = self.steps[0]["time"] - self.steps[0]["seconds"] - self.measured.started
-        speed = sum(step["tokens"] for step in timed) / seconds
-        memory = self.measured.process_gib, self.measured.tree_gib
-        return [speed, seconds / len(timed), to_first_step, self.measured.seconds, *memory, self.loss]
+    times: list[float]
+    """When the first step began, and when each ended."""
+    tokens: list[int]
+    gpu_gib: float
+    adapter: Path
 
 
-def run_ftlaunch(work: str, run: Path, options: argparse.Namespace) -> Result:
-    file, *settings = WORK[work]
-    words = [
-        f"data.path={options.data / file}",
-        *settings,
-        f"train.batch_size={BATCH}",
-        f"train.max_steps={options.steps}",
-    ]
-    words += [
-        f"hardware.threads={options.threads}",
-        "hardware.processes=1",
-        f"grpo.max_completion_length={COMPLETION_TOKENS}",
-    ]
-    words += [f"data.eval_size={0 if work == 'grpo' else options.held_out}", f"run.dir={run}"]
-    measured = measure([*FTLAUNCH, *words], run.with_suffix(".log"))
-    evaluations = events(run, "eval")
-    return Result(measured, events(run, "step"), evaluations[-1]["loss"] if evaluations else None)
+@dataclass
+class Bench:
+    work: str
+    ours: RunFolder
+    options: argparse.Namespace
 
+    def rows(self, first: int, last: int) -> list[int]:
+        config, count = self.ours.config(), len(Examples(self.ours.data, "train"))
+        return [row for step in range(first, last + 1) for row in rows_of_step(config, count, step)]
 
-def run_trl(work: str, ours: RunFolder, out: Path, tuned: bool, options: argparse.Namespace) -> Result:
-    config, train, held_out = ours.config(), Examples(ours.data, "train"), Examples(ours.data, "eval")
-    rows = [row for step in range(1, options.steps + 1) for row in rows_of_step(config, len(train), step)]
-    arguments: dict[str, Any] = {"max_steps": options.steps, "learning_rate": config.train.lr, "save_strategy": "no"}
-    job: dict[str, Any] = {"model": config.model.name, "out": str(out), "arguments": arguments}
+    def examples(self, first: int, last: int) -> list[Example]:
+        train = Examples(self.ours.data, "train")
+        return [train[row] for row in self.rows(first, last)]
 
-    def write(name: str, lines: list[dict[str, Any]]) -> None:
-        job[name] = str(out.with_suffix(f".{name}.jsonl"))
-        Path(job[name]).write_text("".join(json.dumps(line) + "\n" for line in lines))
+    def run_ftlaunch(self) -> Result:
+        (file, *settings), options, run = WORK[self.work], self.options, self.ours.path
+        words = [f"data.path={options.data / file}", *settings, "data.eval_size=0", f"run.dir={run}"]
+        words += [f"train.batch_size={BATCH}", f"train.max_steps={options.steps}"]
+        words += [f"hardware.threads={options.threads}", "hardware.processes=1"]
+        measured, steps = measure([*FTLAUNCH, *words], run.with_suffix(".log")), events(run, "step")
+        times = [steps[0]["time"] - steps[0]["seconds"], *(step["time"] for step in steps)]
+        gpu_gib = max(step["memory_gib"] for step in steps) * (self.ours.plan().device == "cuda")
+        return Result(measured, times, [step["tokens"] for step in steps], gpu_gib, self.ours.model)
 
-    def tokens(examples: Examples, numbers: Any) -> list[dict[str, Any]]:
-        return [{"input_ids": examples[number].input_ids, "labels": examples[number].labels} for number in numbers]
+    def run_peer(self, tool: str, changes: dict[str, Any]) -> Result:
+        peer, job = tool.partition("-")[0], self._job(tool, changes)
+        timing = job.scratch / "timing.json"
+        command = [python_of(peer), str(HERE / "timed.py"), str(timing), *PEERS[peer](job)]
+        one_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+        environment = os.environ | NO_TELEMETRY | one_gpu | {"OMP_NUM_THREADS": str(self.options.threads)}
+        measured = measure(command, job.scratch / "log", env=environment, cwd=job.scratch)
+        noted = json.loads(timing.read_text())
+        tokens = [step["tokens"] for step in events(self.ours.path, "step")]
+        if job.grpo:  # Its completions are its own.
+            totals = [0, *json.loads((job.out / "tokens.json").read_text())]
+            tokens = [totals[step + 1] - totals[step] for step in range(job.steps)]
+        return Result(measured, noted["times"], tokens, noted["gpu_bytes"] / GIB, job.out)
 
-    if work == "grpo":
-        job["task"] = "grpo"
-        arguments |= {"max_completion_length": COMPLETION_TOKENS, "shuffle_dataset": False}
-        write("data", [{"prompt": train.row(row).messages} for row in rows])
-    else:
-        arguments |= {"train_sampling_strategy": "sequential", "max_length": None}
-        write("data", tokens(train, rows))
-        if len(held_out):
-            write("eval", tokens(held_out, range(len(held_out))))
-    if tuned:
-        # The plan knows whether this hardware has bf16; without it, an expert would not use bf16 either.
-        precision, size = (
-            ours.plan().precision,
-            BATCH if torch.cuda.is_available() else options.micro or TUNED_MICRO_BATCH[work],
+    def _job(self, tool: str, changes: dict[str, Any]) -> Job:
+        scratch, config, plan = Path(tempfile.mkdtemp(dir=self.ours.path.parent)), self.ours.config(), self.ours.plan()
+        lines: list[dict[str, Any]]
+        if self.work == "grpo":
+            train = Examples(self.ours.data, "train")
+            lines = [{"prompt": train.row(row).messages} for row in self.rows(1, self.options.steps)]
+        else:
+            lines = [
+                {"input_ids": each.input_ids, "attention_mask": [1] * len(each.input_ids), "labels": each.labels}
+                for each in self.examples(1, self.options.steps)
+            ]
+        (scratch / "rows.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+        tuning = CPU_TUNING[self.work] if plan.device == "cpu" else Tuning(micro_batch=BATCH, padding_free=True)
+        changes = {"attention": "eager"} | changes if tool.endswith("-eager") else changes
+        return Job(
+            model=config.model.name,
+            data=scratch / "rows.jsonl",
+            out=scratch / "out",
+            scratch=scratch,
+            steps=self.options.steps,
+            batch=BATCH,
+            lr=config.train.lr,
+            on_cpu=plan.device == "cpu",
+            tuning=None if tool == "trl-defaults" else replace(tuning, precision=plan.precision, **changes),
+            grpo={"max_completion_length": COMPLETION_TOKENS} if self.work == "grpo" else {},
         )
-        job["dtype"] = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}[precision]
-        arguments |= {"bf16": precision == "bf16", "fp16": precision == "fp16", "activation_checkpointing": False}
-        arguments |= {
-            "per_device_train_batch_size": size,
-            "gradient_accumulation_steps": BATCH // size,
-            "per_device_eval_batch_size": size,
-        }
-    out.with_suffix(".json").write_text(json.dumps(job))
-    command = [sys.executable, str(ROOT / "scripts" / "peer_trl.py"), str(out.with_suffix(".json"))]
-    measured = measure(command, out.with_suffix(".log"), env=os.environ | {"OMP_NUM_THREADS": str(options.threads)})
-    steps = [json.loads(line) for line in (out / "steps.jsonl").read_text().splitlines()]
-    return Result(measured, steps, json.loads((out / "eval.json").read_text())["eval_loss"] if "eval" in job else None)
+
+    def figures(self, result: Result) -> list[float]:
+        """In the order of `COLUMNS`; 0 where there is none."""
+        measured, seconds, is_sft = result.measured, result.times[-1] - result.times[1], self.work != "grpo"
+        return [
+            sum(result.tokens[1:]) / seconds,
+            seconds / (self.options.steps - 1),
+            (result.times[0] - measured.started) * is_sft,
+            measured.seconds,
+            measured.process_gib,
+            measured.tree_gib,
+            result.gpu_gib,
+            self.held_out_loss(result.adapter) if is_sft else 0,
+        ]
+
+    @torch.no_grad()
+    def held_out_loss(self, adapter: Path) -> float:
+        """The mean over label tokens, on the batch that would have come next."""
+        plan, after = self.ours.plan(), self.options.steps + 1
+        base = AutoModelForCausalLM.from_pretrained(self.ours.record().model.folder, dtype=torch.float32)
+        model, total, count = PeftModel.from_pretrained(base, adapter).merge_and_unload().to(plan.device), 0.0, 0
+        for example in self.examples(after, after):
+            ids, labels = (torch.tensor([each], device=plan.device) for each in (example.input_ids, example.labels))
+            learned = int((labels >= 0).sum())
+            total, count = total + learned * model(input_ids=ids, labels=labels).loss.item(), count + learned
+        return total / count
+
+    def limit(self) -> float:
+        """Tokens per second if a step were only the frozen weights' matrix products, forward and backward."""
+        plan, shape, examples = self.ours.plan(), self.ours.record().shape, self.examples(2, self.options.steps)
+        dtype, fastest = getattr(torch, DTYPES[plan.precision]), float("inf")
+        left, right = (
+            torch.randn(rows, shape.hidden, dtype=dtype, device=plan.device) for rows in (2048, shape.intermediate)
+        )
+        for _ in range(50):
+            began = time.perf_counter()
+            (left @ right.T)[0, 0].item()
+            fastest = min(fastest, time.perf_counter() - began)
+        rate = 2 * left.numel() * len(right) / fastest
+        tokens = sum(len(each.input_ids) for each in examples)
+        labels = sum(label >= 0 for each in examples for label in each.labels)
+        return tokens * rate / (4 * (tokens * shape.linear_parameters + labels * shape.vocab_size * shape.hidden))
 
 
-def limit(ours: RunFolder, options: argparse.Namespace) -> float:
-    """Tokens per second if a step were only the frozen weights' matrix products, forward and backward."""
-    plan, shape, train = ours.plan(), ours.record().shape, Examples(ours.data, "train")
-    torch.set_num_threads(options.threads)
-    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[plan.precision]
-    left, right = (
-        torch.randn(rows, shape.hidden, dtype=dtype, device=plan.device) for rows in (2048, shape.intermediate)
-    )
-    fastest = float("inf")
-    for _ in range(20):
-        began = time.perf_counter()
-        (left @ right.T)[0, 0].item()
-        fastest = min(fastest, time.perf_counter() - began)
-    rate = 2 * left.numel() * len(right) / fastest
-    examples = [
-        train[row] for step in range(2, options.steps + 1) for row in rows_of_step(ours.config(), len(train), step)
-    ]
-    tokens, labels = (
-        sum(len(each.input_ids) for each in examples),
-        sum(label >= 0 for each in examples for label in each.labels),
-    )
-    return tokens * rate / (4 * (tokens * shape.linear_parameters + labels * shape.vocab_size * shape.hidden))
-
-
-def cell(values: list[Any], digits: int) -> str:
-    if None in values:
-        return ""
-    return f"{statistics.median(values):.{digits}f}" + (
-        f" ({min(values):.{digits}f}-{max(values):.{digits}f})" if digits < 2 and len(values) > 1 else ""
-    )
+def cell(values: tuple[float, ...], digits: int) -> str:
+    low, middle, high = (f"{pick(values):.{digits}f}" for pick in (min, statistics.median, max))
+    return "" if not any(values) else middle if low == high else f"{middle} ({low}-{high})"
 
 
 def main(folder: Path, options: argparse.Namespace) -> None:
-    columns = {
-        "Tokens/s": 0,
-        "s/step": 1,
-        "To first step, s": 1,
-        "Command, s": 0,
-        "Process, GiB": 2,
-        "Tree, GiB": 2,
-        "Held-out loss": 3,
-    }
-    print(f"| Work | Tool | {' | '.join(columns)} |\n" + "|---" * (len(columns) + 2) + "|", flush=True)
+    torch.set_num_threads(options.threads)
+    quiet_libraries()
+    print(f"| Work | Tool | {' | '.join(COLUMNS)} |\n" + "|---" * (len(COLUMNS) + 2) + "|", flush=True)
     for work in options.work:
         results = defaultdict(list)
         for number in range(options.runs):
-            ours = RunFolder(folder / f"{work}-{number}")
-            results["ftlaunch"].append(run_ftlaunch(work, ours.path, options).figures())
-            for tool in options.peers:
-                out = folder / f"{work}-{number}-{tool}"
-                results[f"trl {tool}"].append(run_trl(work, ours, out, tool == "tuned", options).figures())
+            bench = Bench(work, RunFolder(folder / f"{work}-{number}"), options)
+            runners = {"ftlaunch": bench.run_ftlaunch}
+            for peer, changes in product(options.peers, options.tuning):
+                if work != "grpo" or peer.startswith("trl"):
+                    runners[f"{peer} {changes or ''}".strip()] = partial(bench.run_peer, peer, changes)
+            for tool, run in runners.items():
+                results[tool].append(bench.figures(run()))
+                print(work, tool, *(f"{figure:.4g}" for figure in results[tool][-1]), file=sys.stderr, flush=True)
+            if work != "grpo":
+                results["the limit"].append([bench.limit()] + [0] * (len(COLUMNS) - 1))
         for tool, runs in results.items():
-            cells = map(cell, map(list, zip(*runs, strict=True)), columns.values())
-            print(f"| {work} | {tool} | {' | '.join(cells)} |", flush=True)
-        if work != "grpo":
-            print(f"| {work} | the limit | {limit(ours, options):.0f} |" + " |" * (len(columns) - 1), flush=True)
+            print(
+                f"| {work} | {tool} | {' | '.join(map(cell, zip(*runs, strict=True), COLUMNS.values()))} |", flush=True
+            )
 
 
 if __name__ == "__main__":
+    usual = [tool for tool in TOOLS if tool != "unsloth" or torch.cuda.is_available()]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--data", type=Path, default=ROOT.parent / "shared" / "data", help="holds gsm8k/, banking77/ and dialogsum/"
     )
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
-    parser.add_argument("--peers", nargs="*", choices=["defaults", "tuned"], default=["defaults", "tuned"])
+    parser.add_argument("--peers", nargs="*", choices=TOOLS, default=usual)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=6)
-    parser.add_argument("--held-out", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--micro", type=int, help="tuned trl's micro-batch, in place of the best known")
+    parser.add_argument("--tuning", nargs="+", type=json.loads, default=[{}], help='to try, as in {"micro_batch": 2}')
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch), parser.parse_args())

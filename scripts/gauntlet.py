@@ -84,7 +84,7 @@ def full_disk(trial: Trial) -> None:
 
 
 def token_beyond_embedding(trial: Trial) -> None:
-    """The tokenizer has gained a token and the model no row for it. No undisturbed run exists to compare with."""
+    """The tokenizer has gained a token and the model no row for it."""
     model = Path(shutil.copytree(trial.settings.model, trial.folder / "model"))
     tokenizer = json.loads((model / "tokenizer.json").read_text())
     rows = json.loads((model / "config.json").read_text())["vocab_size"]
@@ -92,7 +92,10 @@ def token_beyond_embedding(trial: Trial) -> None:
         tokenizer["added_tokens"][0] | {"id": rows, "content": "<extra>", "special": False}
     )
     (model / "tokenizer.json").write_text(json.dumps(tokenizer))
-    trial.start(model=model, data=write_rows(trial.folder / "rows.jsonl", row9="<extra>"))
+    data = write_rows(trial.folder / "rows.jsonl", row9="<extra>")
+    if trial.run(model=model, data=data) == 0:  # Then it must equal a run that added the token properly.
+        trial.undisturbed = Trial(trial.tool, trial.folder / "undisturbed", trial.settings)
+        trial.undisturbed.run(data=data, new_token="<extra>")
 
 
 def two_runs(trial: Trial) -> None:
@@ -120,7 +123,7 @@ FAULTS: dict[str, tuple[Callable[[Trial], object], str]] = {
     "NaN": (lambda trial: injected(trial, "NaN"), "NaN"),
     "full disk, then the same command": (full_disk, "No space"),
     "a token beyond the embedding": (token_beyond_embedding, "embedding (has|rows)|<extra>"),
-    "all labels cut off": (lambda trial: trial.start(max_length=3), "max_length"),
+    "all labels cut off": (lambda trial: trial.start(max_length=3), "max_length|cutoff_len"),
     "a dirty data file": (
         lambda trial: trial.start(data=write_rows(trial.folder / "rows.jsonl", row5="", row9=" ")),
         r"lines? 6",
@@ -136,7 +139,7 @@ FAULTS: dict[str, tuple[Callable[[Trial], object], str]] = {
 
 
 def weights(trial: Trial) -> dict[str, np.typing.NDArray[np.float32]]:
-    return load_file(trial.out / "model" / "adapter_model.safetensors")
+    return load_file((trial.out / "model" if trial.tool == "ftlaunch" else trial.out) / "adapter_model.safetensors")
 
 
 def outcome(trial: Trial, calm: Trial, fault: str) -> str:
@@ -148,14 +151,11 @@ def outcome(trial: Trial, calm: Trial, fault: str) -> str:
         return "hang"
     except CannotApply:
         return "not run: needs root"
-    is_named = bool(re.search(words, trial.output))
     if status:
-        return "clear refusal" if is_named else "crash"
-    found, expected = weights(trial), weights(calm)
+        return "clear refusal" if re.search(words, trial.output) else "crash"
+    found, expected = weights(trial), weights(trial.undisturbed or calm)
     distance = np.max([np.abs(found[name] - expected[name]).max() for name in expected])
-    if distance <= ROUNDING:
-        return "same weights" + ", to rounding" * bool(distance)
-    return "repaired, and said so" if is_named else "silently wrong"
+    return "same weights" + ", to rounding" * bool(distance) if distance <= ROUNDING else "silently wrong"
 
 
 def main(folder: Path, tools: list[str], faults: list[str]) -> int:
@@ -173,7 +173,7 @@ def main(folder: Path, tools: list[str], faults: list[str]) -> int:
             with closing(Trial(tool, folder / f"{row}-{column}", settings)) as trial:
                 cells[tool] = outcome(trial, calm[tool], fault)
         print(f"| {fault} | {' | '.join(cells.values())} |", flush=True)
-        lost += not cells.get("ftlaunch", GOOD[0]).startswith((*GOOD, "repaired", "not run"))
+        lost += not cells.get("ftlaunch", GOOD[0]).startswith((*GOOD, "not run"))
     return lost
 
 

@@ -1,18 +1,22 @@
 """The tools that run the gauntlet, each set up as a careful user would, and one trial of one of them."""
 
-import json
 import os
-import socket
 import subprocess
-import sys
+import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 from measuring import FTLAUNCH, ROOT
+from peers.environments import python_of
+from peers.jobs import NO_TELEMETRY, PEERS, Job, Tuning
+
+from ftlaunch.processes.system import free_port
 
 STEPS, BATCH, SAVE_EVERY = 14, 4, 3
 LEARNING_RATE = 3e-3
@@ -26,6 +30,7 @@ class Settings:
     micro_batch: int = BATCH
     max_length: int = 256
     typo: bool = False
+    new_token: str | None = None
 
 
 def ftlaunch(settings: Settings, out: Path) -> list[str]:
@@ -39,34 +44,48 @@ def ftlaunch(settings: Settings, out: Path) -> list[str]:
         "train.micro_batch_size": settings.micro_batch,
         "train.lrr" if settings.typo else "train.lr": LEARNING_RATE,
         "checkpoint.every_steps": SAVE_EVERY,
+        "train.precision": "fp32",
+        "hardware.device": "cpu",
+        "tokenizer.add_tokens": settings.new_token or "[]",
         "run.dir": out,
     }
     return [*FTLAUNCH, *(f"{key}={value}" for key, value in values.items())]
 
 
-def trl(settings: Settings, out: Path) -> list[str]:
-    arguments = {
-        "max_length": settings.max_length,
-        "max_steps": STEPS,
-        "per_device_train_batch_size": settings.micro_batch,
-        "gradient_accumulation_steps": BATCH // settings.micro_batch,
-        "learning_rat" if settings.typo else "learning_rate": LEARNING_RATE,
-        "save_steps": SAVE_EVERY,
-        "bf16": False,
-        "enable_jit_checkpoint": True,
-        "auto_find_batch_size": True,
-    }
-    job = {"model": str(settings.model), "data": str(settings.data), "out": str(out), "resume": True}
-    file = out.parent.parent / f"job-{time.time_ns()}.json"
-    file.write_text(json.dumps(job | {"arguments": arguments}))
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--max-restarts=2", f"--master-port={port}"]
-    return [*torchrun, str(ROOT / "scripts" / "peer_trl.py"), str(file)]
+def under_torchrun(peer: str, settings: Settings, out: Path) -> list[str]:
+    job = Job(
+        model=str(settings.model),
+        data=settings.data,
+        out=out,
+        scratch=Path(tempfile.mkdtemp(dir=out.parent.parent)),
+        steps=STEPS,
+        batch=BATCH,
+        lr=LEARNING_RATE,
+        on_cpu=True,
+        tuning=Tuning(micro_batch=settings.micro_batch),
+        tokenized=False,
+        max_length=settings.max_length,
+        save_every=SAVE_EVERY,
+        lr_key="learning_rat" if settings.typo else "learning_rate",
+    )
+    program = PEERS[peer](job)
+    if peer == "llamafactory":  # This is what its own command hands to torchrun.
+        program = ["-m", "llamafactory.launcher", program[-1]]
+    return [
+        python_of(peer),
+        "-m",
+        "torch.distributed.run",
+        "--max-restarts=2",
+        f"--master-port={free_port()}",
+        *program,
+    ]
 
 
-TOOLS = {"ftlaunch": ftlaunch, "trl under torchrun": trl}
+TOOLS: dict[str, Callable[[Settings, Path], list[str]]] = {
+    "ftlaunch": ftlaunch,
+    "trl": partial(under_torchrun, "trl"),
+    "LLaMA-Factory": partial(under_torchrun, "llamafactory"),
+}
 
 
 class Hang(Exception):
@@ -79,6 +98,8 @@ class Trial:
     folder: Path
     settings: Settings
     processes: list[subprocess.Popen[bytes]] = field(default_factory=list)
+    undisturbed: "Trial | None" = None
+    """What to compare with, where that is not the usual run."""
 
     @property
     def out(self) -> Path:
@@ -94,7 +115,7 @@ class Trial:
         command = TOOLS[self.tool](replace(self.settings, **changes), self.out)
         injected = {"GAUNTLET": str(self.folder), "PYTHONPATH": str(ROOT / "scripts" / "injected")}
         with (self.folder / f"output-{len(self.processes) + 1}").open("w") as log:
-            environment = os.environ | injected | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+            environment = os.environ | NO_TELEMETRY | injected | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
             self.processes.append(subprocess.Popen(command, stdout=log, stderr=log, env=environment))
         return self.processes[-1]
 

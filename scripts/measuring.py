@@ -6,6 +6,7 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,13 @@ class Measured:
 
 
 def measure(command: list[str], log: Path, **options: Any) -> Measured:
-    started, one, tree = time.time(), 0, 0
+    started, one, tree, looks = time.time(), 0, 0, count()
     with log.open("w") as file, psutil.Popen(command, stdout=file, stderr=subprocess.STDOUT, **options) as root:
         while root.poll() is None:
             with suppress(psutil.Error, OSError, IndexError):
                 processes = [root, *root.children(recursive=True)]
-                tree = max(tree, sum(each.memory_full_info().pss for each in processes))
+                if next(looks) % 4 == 0:  # This walks every page, which slows the process down.
+                    tree = max(tree, sum(each.memory_full_info().pss for each in processes))
                 for each in processes:
                     status = Path(f"/proc/{each.pid}/status").read_text()
                     one = max(one, int(status.split("VmHWM:")[1].split()[0]) * 1024)
