@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: install demo test lint typecheck test-gpu test-slurm bench gauntlet docs
+.PHONY: install demo test lint typecheck test-lowest test-gpu test-slurm bench gauntlet docs
 
 install: $(READY)
 
@@ -27,6 +27,10 @@ typecheck: $(READY)
 	rm -rf build/mypy && mkdir -p build/mypy
 	cp -Rp launcher build/mypy/ftlaunch && cp -Rp recipes configs build/mypy/ftlaunch/
 	MYPYPATH=build/mypy $(BIN)/mypy build/mypy/ftlaunch scripts
+
+test-lowest:
+	$(PYTHON) scripts/install.py build/lowest constraints-lowest.txt
+	build/lowest/bin/pytest -m "not slurm" $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
