@@ -119,7 +119,9 @@ class Bench:
                 for each in self.examples(1, self.options.steps)
             ]
         (scratch / "rows.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-        tuning = CPU_TUNING[self.work] if plan.device == "cpu" else Tuning(micro_batch=BATCH, padding_free=True)
+        tuning = CPU_TUNING[self.work] if plan.device == "cpu" else Tuning(micro_batch=BATCH)
+        if "flash_attn" in self.ours.record().machine.kernels:
+            tuning = replace(tuning, attention="flash_attention_2", padding_free=True)
         changes = {"attention": "eager"} | changes if tool.endswith("-eager") else changes
         return Job(
             model=config.model.name,

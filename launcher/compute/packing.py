@@ -17,9 +17,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward, use_gqa_in_sdpa
 
 from ftlaunch.compute.block_attention import Block, block_attention
+from ftlaunch.planning.memory import BLOCK_QUERIES
 
 ATTENTION = "ftlaunch_sdpa"
-BLOCK_DEVICES, BLOCK_QUERIES = ("cpu",), 128
+BLOCK_DEVICES = ("cpu",)
 Tokens = NDArray[np.int64]
 
 

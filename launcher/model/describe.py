@@ -110,6 +110,7 @@ def describe_model(config: Config, folder: str, model: Any = None) -> ModelShape
         hidden=hidden,
         intermediate=width * (_first(text, "num_experts_per_tok") or 1),
         gated=any(re.search(r"gate|wi_0|\.w3\.", name) for name in names),
+        separate_gate=any(".mlp.gate_proj." in name for name in names) and not fused_expert_parameters(model),
         layers=_first(text, "num_hidden_layers", "num_layers") + decoder_layers,
         heads=heads,
         kv_heads=_first(text, "num_key_value_heads") or heads,

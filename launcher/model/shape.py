@@ -15,6 +15,8 @@ class ModelShape:
     intermediate: int = 0
     """Width of the feed-forward activations per token, over all active experts."""
     gated: bool = True
+    separate_gate: bool = False
+    """Every feed-forward block has its own `gate_proj` layer, as Llama's have."""
     layers: int = 0
     heads: int = 0
     kv_heads: int = 0

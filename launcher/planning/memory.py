@@ -8,8 +8,8 @@ from ftlaunch.planning.plan import Plan, Situation
 GIB = 2**30
 FUSED_HEAD_ELEMENTS = {"cuda": 2**25, "mps": 2**24, "cpu": 2**23 - 2**16}
 """The fused head computes this many logits at a time. From 32 MiB, glibc would map fresh pages for each chunk."""
-MOST_KEPT_KEYS = 512
-"""On a CPU, attention over up to this many keys is kept for the backward pass; longer is computed again."""
+BLOCK_QUERIES, MOST_KEPT_KEYS = 128, 512
+"""A CPU attends in blocks. One with more keys than this is not kept for the backward pass, but computed again."""
 QUANTIZED_BYTES = {"8bit": 1.01, "4bit": 0.52}
 # The CUDA context with its workspaces; on a CPU, the interpreter with its libraries.
 RUNTIME_BYTES = {"cuda": 0.8 * GIB, "mps": 0.6 * GIB, "cpu": 0.52 * GIB}
@@ -97,14 +97,29 @@ def _tokens_per_pass(situation: Situation, plan: Plan) -> int:
     return max(longest, min(plan.token_budget, plan.micro_batch_size * longest))
 
 
+def _is_fused(situation: Situation, plan: Plan) -> bool:
+    return situation.config.lora.enabled and situation.config.train.fast and plan.strategy in ("single", "ddp")
+
+
 def _training_pass(situation: Situation, plan: Plan, width: int) -> float:
     config, shape = situation.config, situation.shape
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     # What one layer saves for the backward pass, per token.
-    norms = 2 * shape.hidden * (4 + width * (1 if config.lora.enabled else 2))
-    attention = width * (3 * queries + 2 * keys if plan.packing else 2 * queries + 2 * max(keys, queries // 2))
-    feed_forward = width * shape.intermediate * (4 if shape.gated else 5)
-    per_layer: float = norms + attention + feed_forward
+    lora, is_fused = config.lora, _is_fused(situation, plan)
+    norms = 2 * shape.hidden * (2 * width if is_fused else 4 + width * (1 if lora.enabled else 2))
+    attention: float = 3 * queries + 2 * keys if plan.packing else 2 * queries + 2 * max(keys, queries // 2)
+    if plan.packing and plan.device == "cpu":
+        kept = min(situation.workload.longest, MOST_KEPT_KEYS)
+        attention = (
+            2 * queries + 2 * keys + shape.heads * kept * (kept + BLOCK_QUERIES) / 2 / situation.workload.longest
+        )
+    is_plain = (
+        lora.target_modules == "all-linear" and not (lora.dropout or lora.use_dora) and plan.quantization == "none"
+    )
+    feed_forward = shape.intermediate * (
+        2 if is_fused and is_plain and shape.separate_gate else 4 if shape.gated else 5
+    )
+    per_layer = norms + width * (attention + feed_forward)
     if plan.attention == "eager" or (shape.dropout and plan.device == "cpu"):
         per_layer += shape.heads * situation.workload.longest * (4 + width * (2 if shape.dropout else 0.5))
     if shape.dropout:
@@ -126,8 +141,7 @@ def _logits(situation: Situation, plan: Plan, width: int) -> float:
     config, shape, workload = situation.config, situation.shape, situation.workload
     tokens = _tokens_per_pass(situation, plan)
     labels = min(tokens, workload.longest_labels * min(plan.micro_batch_size, math.ceil(tokens / workload.typical)))
-    head_is_frozen = config.lora.enabled and not config.tokenizer.add_tokens
-    if config.train.fast and head_is_frozen and plan.strategy in ("single", "ddp") and not shape.scaled_logits:
+    if _is_fused(situation, plan) and not config.tokenizer.add_tokens and not shape.scaled_logits:
         return min(labels * shape.vocab_size, FUSED_HEAD_ELEMENTS[plan.device]) * (4 + width)
     head_gradient = 0 if config.lora.enabled else 4 * shape.vocab_size * shape.hidden
     return labels * shape.vocab_size * (8 + width) + head_gradient

@@ -82,7 +82,7 @@ def trl(job: Job) -> list[str]:
     if tuning := job.tuning:
         loading = {"dtype": DTYPES[tuning.precision], "attn_implementation": tuning.attention}
         arguments |= {"model_init_kwargs": loading, "activation_checkpointing": False}
-        arguments |= {"padding_free": True} if tuning.padding_free else {}
+        arguments |= {"padding_free": True} if tuning.padding_free and not job.grpo else {}
     return _script(job, "trl_script.py", arguments)
 
 
