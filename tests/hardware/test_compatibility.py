@@ -8,7 +8,7 @@ from ftlaunch.findings import Refusal
 from ftlaunch.hardware.builds import PUBLISHED, has_cubin
 from ftlaunch.hardware.compatibility import check_machine, supports_bf16
 from ftlaunch.hardware.machine import Gpu, Machine, TorchBuild
-from ftlaunch.hardware.survey import read_profile
+from ftlaunch.hardware.profile import read_profile
 
 NEW = TorchBuild(version="2.13.0", cuda="13.0", arch_list=["sm_75", "sm_80", "sm_86", "sm_90", "compute_90"])
 OLD = TorchBuild(version="2.13.0", cuda="12.6", arch_list=["sm_60", "sm_70", "sm_80", "sm_90a", "compute_90a"])

@@ -10,7 +10,8 @@ import torch
 from ftlaunch.findings import has_errors
 from ftlaunch.hardware import proof
 from ftlaunch.hardware.machine import Gpu, Machine, TorchBuild
-from ftlaunch.hardware.survey import PRELOAD, read_profile, survey
+from ftlaunch.hardware.profile import read_profile
+from ftlaunch.hardware.survey import PRELOAD, survey
 from ftlaunch.hardware.trials import Probe, Verdict, run_probes
 from ftlaunch.processes.children import Children
 from ftlaunch.recovery.diagnosis import Diagnosis
