@@ -204,6 +204,7 @@ def test_tokens_are_reused_until_the_content_changes(path, builds):
 
 
 def test_tokens_that_were_not_used_for_a_month_make_room(path):
+    write_jsonl(path, [{"prompt": "q", "completion": "a"}])
     stale, used = (Path(prepare(path, seed=seed).summary.folder) for seed in (91, 92))
     for folder in (stale, used):
         os.utime(folder, (0, 0))
