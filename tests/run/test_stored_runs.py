@@ -31,10 +31,10 @@ def test_a_run_goes_on_with_its_own_tokens(stored, is_data_gone):
     record["data"]["fingerprint"] = "other tokens"
     (stored / "run" / "run.json").write_text(json.dumps(record))
     config = stored / "run" / "config.yaml"
-    config.write_text(config.read_text().replace("/tmp/stored-run", str(stored)))
+    config.write_text(config.read_text().replace("/tmp/stored-run/rows.jsonl", str(stored / "rows.jsonl")))
     if is_data_gone:
         (stored / "rows.jsonl").unlink()
-    done = ftlaunch("resume", stored / "run")
+    done = ftlaunch("resume", stored / "run", f"model.name={stored / 'model'}")
     assert ("goes on with the tokens that it holds" in done.stderr) == is_data_gone
     torch.testing.assert_close(
         weights(stored / "run"), load_file(stored / "undisturbed.safetensors"), rtol=0, atol=1e-4
