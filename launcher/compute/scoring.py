@@ -6,6 +6,7 @@ model's own forward pass runs; a hook before the output head passes on only the 
 
 import functools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import ModelOutput
 
 from ftlaunch.compute.fused_head import head_log_probs
+from ftlaunch.compute.last_layer import only_at
 from ftlaunch.compute.packing import ATTENTION, Tokens, pack
 from ftlaunch.data.store import IGNORED
 
@@ -113,7 +115,8 @@ class Scorer:
             selected.append(arguments[0].flatten(0, 1).index_select(0, places.to(arguments[0].device)))
             return selected[0][None, :0].detach() if fused else selected[0][None]
 
-        with head.register_forward_pre_hook(select):
+        trimming = only_at(self.model, places, inputs["input_ids"].shape[1]) if self.packed and fused else nullcontext()
+        with head.register_forward_pre_hook(select), trimming:
             logits = self._forward(**inputs, use_cache=False).logits
         if fused:
             return {"log_probs": head_log_probs(selected[0], head, targets, self.temperature)}

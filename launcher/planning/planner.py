@@ -11,7 +11,7 @@ from ftlaunch.planning.plan import Memory, Plan, Situation, Strategy
 from ftlaunch.planning.rules import check_settings, check_strategy, requested_processes
 
 # Tokens per pass beyond which a device gets no faster.
-SATURATING_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 1024}
+SATURATING_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 1280}
 HEADROOM = 0.95
 NARROWEST_THREADED = 128
 """Below this hidden size, a matrix product is over before a second thread has woken."""

@@ -167,6 +167,16 @@ def test_a_feed_forward_block_that_computes_something_else_is_left_alone(tiny):
     assert fuse_feed_forward(model) == 1
 
 
+def test_the_last_layer_runs_on_label_tokens_alone(tiny):
+    model, shape = adapted(tiny())
+    speed_up(model, shape)
+    widths = []
+    for layer in model.get_base_model().model.layers:
+        layer.mlp.up_proj.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
+    model(**padded_batch([[5, 6, 7, 8, 9]], [[-100, -100, -100, 8, 9]], CPU), fused_lm_head=True)
+    assert widths == [4, 2]
+
+
 def test_switching_between_training_and_evaluation_keeps_the_fused_layers(tiny):
     model, shape = adapted(tiny())
     speed_up(model, shape)
