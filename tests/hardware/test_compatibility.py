@@ -53,8 +53,10 @@ def test_little_shared_memory_and_disk_are_warnings():
 
 
 def test_the_tables_agree_with_torch():
-    for cuda, by_processor in PUBLISHED.items():
-        assert {name: set(codes) for name, codes in by_processor.items()} == torch.cuda.PYTORCH_RELEASES_CODE_CC[cuda]
+    theirs = torch.cuda.PYTORCH_RELEASES_CODE_CC
+    assert len(common := PUBLISHED.keys() & theirs.keys()) >= 2  # Later releases drop some CUDA versions.
+    for cuda in common:
+        assert {name: set(codes) for name, codes in PUBLISHED[cuda].items()} == theirs[cuda]
     known = [code for code in torch.cuda.DEVICE_REQUIREMENT if code != 101]  # 10.1 was renamed 11.0.
     for code in known:
         for device in known:
