@@ -41,6 +41,10 @@ def _dispatch(words: list[str]) -> int:
     if words and words[0] in COMMANDS:
         command = words.pop(0)
     elif words and "=" not in words[0] and not words[0].startswith(("-", "~")):
+        if words[1:2] and words[1].startswith("="):
+            raise refuse("usage", f"there is a space after {words[0]}", "write KEY=VALUE with no spaces around the =")
+        if words[0].endswith((".yaml", ".yml")):
+            raise refuse("usage", f"{words[0]} is not of the form KEY=VALUE", f"write --config-name {words[0]}")
         if "." in words[0]:
             raise refuse("usage", f"{words[0]} is not of the form KEY=VALUE", f"for a file, write data.path={words[0]}")
         meant = nearest(words[0], COMMANDS)

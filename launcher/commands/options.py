@@ -29,7 +29,8 @@ class Parser(argparse.ArgumentParser):
         if unknown:
             flag = unknown[0].partition("=")[0]
             meant = nearest(flag, self._option_string_actions)
-            fix = f"did you mean {meant}?" if meant else f"settings are KEY=VALUE; see `{self.prog} --help`"
+            hint = "settings are KEY=VALUE" if flag.startswith("-") else "put text with spaces in quotes"
+            fix = f"did you mean {meant}?" if meant else f"{hint}; see `{self.prog} --help`"
             raise refuse("usage", f"`{self.prog}` does not take {flag}", fix)
         return arguments
 

@@ -1,6 +1,7 @@
 """`KEY=VALUE` words, read with Hydra's grammar except where the key takes text."""
 
 import itertools
+import re
 from typing import Any, get_origin
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -19,7 +20,8 @@ def split_override(word: str) -> tuple[str, str | None]:
     if key.startswith("~"):
         return key[1:], None
     if not equals or not key:
-        raise refuse("config", f"{word!r} is not of the form KEY=VALUE", "quote a value that has spaces in it")
+        fix = "quote a value that has spaces in it; name a data file with data.path= or data.eval_path="
+        raise refuse("config", f"{word!r} is not of the form KEY=VALUE", fix)
     return key.lstrip("+"), text
 
 
@@ -80,7 +82,8 @@ def _parse_value(key: str, text: str) -> Any:
     if parsed and parsed.is_sweep_override():
         if takes_list:
             return [_parse_value("", item) for item in text.split(",")]
-        raise refuse("config", f"{key}={text} names several values", "add --multirun to try each in turn")
+        point = f"for one number, write {text.replace(',', '.')}; or " if re.fullmatch(r"0,\d+", text) else ""
+        raise refuse("config", f"{key}={text} names several values", f"{point}add --multirun to try each in turn")
     return parsed.value() if parsed else text
 
 

@@ -114,7 +114,7 @@ def _unknown_key(key: str, siblings: list[str]) -> Finding:
     close_leaf = nearest(leaf, [sibling.rpartition(".")[2] for sibling in siblings])
     meant = (
         FAMILIAR_NAMES.get(leaf)
-        or nearest(key, same_leaf)
+        or ("." in key and nearest(key, same_leaf))
         or next(iter(same_leaf), None)
         or (
             key.removesuffix(leaf) + close_leaf

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ftlaunch.config.schema import Config, LoraSettings
 from ftlaunch.findings import Finding, error, warning
 from ftlaunch.hardware.compatibility import supports_bf16
 from ftlaunch.planning.plan import Situation, Strategy
@@ -45,6 +46,16 @@ def check_settings(situation: Situation) -> Iterator[Finding]:
         kind = shape.stored_quantization
         fix = f"add model.quantization={kind}" if kind in ("4bit", "8bit") else "name the unquantized model"
         yield error("model", f"this model's files are already quantized ({kind})", fix)
+    yield from _likely_mistakes(situation.config)
+
+
+def _likely_mistakes(config: Config) -> Iterator[Finding]:
+    highest, usual = (1e-2, 4e-4) if config.lora.enabled else (1e-3, 2e-5)
+    if config.train.lr > highest:
+        message = f"train.lr={config.train.lr:g} is so high that training usually ruins the model"
+        yield warning("config", message, f"start from train.lr={usual:g}")
+    if not config.lora.enabled and config.lora != LoraSettings(enabled=False):
+        yield warning("config", "all weights are trained, so the lora.* settings do nothing", "use recipe=sft_lora")
 
 
 def check_strategy(situation: Situation, strategy: Strategy, processes: int) -> Iterator[Finding]:

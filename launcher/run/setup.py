@@ -48,10 +48,11 @@ def new_run_path(config: Config, job: str | None = None) -> Path:
 @contextmanager
 def claimed(run: RunFolder) -> Iterator[None]:
     """Holds the folder's lock. A refusal leaves no empty folder behind."""
-    if run.path.exists() and not run.exists() and not (run.path / BEING_SET_UP).exists():
-        entries = run.path.iterdir() if run.path.is_dir() else [run.path]
-        if foreign := [each.name for each in entries if each == run.path or not any(map(each.match, HARMLESS))]:
-            raise refuse("run", f"{run.path} is not a run folder, and holds {foreign[0]}", "choose another run.dir")
+    if run.path.is_file():
+        raise refuse("run", f"{run.path} is a file, not a run folder", "choose another run.dir")
+    is_ours = run.exists() or (run.path / BEING_SET_UP).exists()
+    if not is_ours and (foreign := [each for each in run.path.glob("*") if not any(map(each.match, HARMLESS))]):
+        raise refuse("run", f"{run.path} is not a run folder, and holds {foreign[0].name}", "choose another run.dir")
     run.path.mkdir(parents=True, exist_ok=True)
     with run.locked():
         try:

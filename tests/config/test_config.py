@@ -28,6 +28,8 @@ def complaints(*words, **options):
         ("lora.rank=8", "did you mean lora.r?"),
         ("model=gpt2", "did you mean model.name=gpt2?"),
         ("recipe=sft_lroa", "did you mean recipe=sft_lora?"),
+        ("batch_size=4", "did you mean train.batch_size?"),
+        ("train.lr=0,001", "write 0.001"),
         ("train.precision=bfl6", "did you mean train.precision=bf16?"),
         ("train.lr=fast", "takes a number"),
         ("train.lr=nan", "takes a number"),

@@ -110,3 +110,12 @@ def test_plan_needs_only_a_profile_and_a_config_json(tmp_path):
     )
     fixes = " ".join(finding["fix"] for finding in refused["findings"])
     assert all(word in fixes for word in ("trainer_args.weight_decay?", "use train.lr", "max_grad_norm"))
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [([], ""), (["train.lr=2"], "ruins the model"), (["recipe=sft_full", "lora.r=64"], "settings do nothing")],
+)
+def test_likely_mistakes_get_a_warning(words, said):
+    messages = [finding.message for finding in make_plan(situation("8xa100", "llama-7b", *words))[1]]
+    assert [said in message for message in messages] == [True] * bool(said)
