@@ -11,6 +11,7 @@ import transformers
 from peft import PeftModel
 from transformers import AutoTokenizer
 
+from ftlaunch import internals
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import refuse
 from ftlaunch.model.embeddings import apply_vocabulary
@@ -80,7 +81,8 @@ class TrainedRun:
             model = add_adapter(model, config, token_ids) if config.lora.enabled else freeze_all_but_text(model)
             read_tensors(checkpoints.folder_of(self.run.checkpoints, self.checkpoint), model)
         elif side == "tuned" and config.lora.enabled:
-            model = PeftModel.from_pretrained(model, str(self.run.model))
+            with internals.adapting(model):
+                model = PeftModel.from_pretrained(model, str(self.run.model))
         return (model if placement else model.to(device)).eval().requires_grad_(False)
 
     def _starting_weights(self) -> str:

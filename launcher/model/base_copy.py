@@ -12,6 +12,7 @@ import torch
 from peft import PeftModel
 from safetensors import safe_open
 
+from ftlaunch import internals
 from ftlaunch.model.embeddings import apply_vocabulary
 from ftlaunch.model.loading import load_weights
 from ftlaunch.processes.system import flush_to_disk
@@ -25,7 +26,8 @@ def merge_adapter(model: Any, adapter: str | Path) -> Any:
         rows = max((shape[0] for shape in whole if shape[1:] == [hidden]), default=0)
     if rows > len(model.get_input_embeddings().weight):
         model.resize_token_embeddings(rows, mean_resizing=False)
-    return PeftModel.from_pretrained(model, str(adapter), torch_device="cpu").merge_and_unload()
+    with internals.adapting(model):
+        return PeftModel.from_pretrained(model, str(adapter), torch_device="cpu").merge_and_unload()
 
 
 def write_base(argument: dict[str, str]) -> None:
