@@ -14,7 +14,7 @@ QUANTIZED_BYTES = {"8bit": 1.01, "4bit": 0.52}
 # The CUDA context with its workspaces; on a CPU, the interpreter with its libraries.
 RUNTIME_BYTES = {"cuda": 0.8 * GIB, "mps": 0.6 * GIB, "cpu": 0.52 * GIB}
 NCCL_BYTES = 0.7 * GIB
-BITSANDBYTES_BYTES = 0.16 * GIB
+BITSANDBYTES_IMPORTED_BYTES, BITSANDBYTES_IN_USE_BYTES = 0.16 * GIB, 0.25 * GIB
 ALLOCATOR_SLACK, UNEVEN_HEAP_SLACK = 1.1, 0.4
 
 
@@ -68,7 +68,10 @@ def estimate(situation: Situation, plan: Plan) -> Estimate:
     if not config.lora.enabled and width == 2 and not (plan.strategy == "fsdp" and plan.precision == "bf16"):
         working += 2 * shape.parameters  # autocast's copies of the master weights
     runtime = RUNTIME_BYTES[plan.device] + NCCL_BYTES * (plan.backend == "nccl")
-    runtime += BITSANDBYTES_BYTES * (plan.quantization != "none")
+    if plan.quantization != "none":
+        runtime += BITSANDBYTES_IN_USE_BYTES
+    elif config.task == "grpo":  # trl imports it.
+        runtime += BITSANDBYTES_IMPORTED_BYTES
     # The host's heap also fragments, the more so as passes differ in size.
     unevenness = 1 - situation.workload.typical / situation.workload.longest
     slack = ALLOCATOR_SLACK + UNEVEN_HEAP_SLACK * unevenness * (plan.device == "cpu")
@@ -129,7 +132,7 @@ def _training_pass(situation: Situation, plan: Plan, width: int) -> float:
     layers = shape.layers * (0.6 if shape.encoder_decoder else 1)  # each token passes through one of the two stacks
     if plan.gradient_checkpointing:
         # On a CPU, each layer's saved input splits the heap, and the gaps between them are only partly used again.
-        live_layers = 4 + layers / 4 if plan.device == "cpu" else 2
+        live_layers = 2 + layers / 8 if plan.device == "cpu" else 2
         per_token = live_layers * per_layer + (0 if plan.activation_offload else layers * shape.hidden * 4)
     else:
         per_token = (layers + 1) * per_layer
