@@ -31,6 +31,15 @@ def block_attention(query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[
     return output.flatten(1, 2)
 
 
+def one_token_attention(query: Tensor, key: Tensor, value: Tensor, sees: Tensor | None, scale: float) -> Tensor:
+    """For sampling. Takes (sequences, heads, tokens, width), with one query. Returns (sequences, 1, heads, width)."""
+    with torch.autocast("cpu", enabled=False):
+        grouped = torch.unflatten(query[:, :, 0], 1, (key.shape[1], -1))
+        scores = grouped.float().mul(scale) @ key.float().mT
+        weights = (scores if sees is None else scores.masked_fill(~sees, -torch.inf)).softmax(-1)
+        return (weights @ value.float()).flatten(1, 2)[:, None].to(value.dtype)
+
+
 def _probabilities(query: Tensor, key: Tensor, block: Block, scale: float) -> Tensor:
     # Scores stay in fp32, as in SDPA: some models' are in the hundreds, where bf16 has no fractions.
     scores = query.float().bmm(key.float().mul(scale).mT)

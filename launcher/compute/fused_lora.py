@@ -103,6 +103,8 @@ def _parts(layer: Any, x: Tensor) -> tuple[Any, ...] | None:
 
 def _fused_layer(layer: Any, x: Tensor) -> Any:
     parts = _parts(layer, x)
+    if parts and not torch.is_grad_enabled():  # In sampling, autograd's bookkeeping would cost more than the products.
+        return _forward(x.to(parts[0].dtype), *parts)[0]
     return _LoraLinear.apply(x, *parts) if parts else LoraLinear.forward(layer, x)  # type: ignore[no-untyped-call]
 
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward, use_gqa_in_sdpa
 
-from ftlaunch.compute.block_attention import Block, block_attention
+from ftlaunch.compute.block_attention import Block, block_attention, one_token_attention
 from ftlaunch.planning.memory import BLOCK_QUERIES
 
 ATTENTION = "ftlaunch_sdpa"
@@ -110,11 +110,14 @@ def _attend(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
     packing: Packing | None = options.pop("packing", None)
+    is_plain_faster = query.device.type in BLOCK_DEVICES and not options.get("dropout")
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
     if packing is None:
+        if is_plain_faster and query.shape[2] == 1 and (mask is None or mask.dtype == torch.bool):
+            return one_token_attention(query, key, value, mask, scale), None
         return _sdpa(module, query, key, value, mask, options), None
     mask, window = None, options.get("sliding_window")
-    if query.device.type in BLOCK_DEVICES and not options.get("dropout"):
-        scale = options.get("scaling") or query.shape[-1] ** -0.5
+    if is_plain_faster:
         query, key, value = query.squeeze(0), key.squeeze(0), value.squeeze(0)
         return block_attention(query, key, value, packing.blocks(window), scale)[None], None
     examples, longest = packing.places.shape

@@ -187,12 +187,12 @@ def test_switching_between_training_and_evaluation_keeps_the_fused_layers(tiny):
 @pytest.mark.parametrize("architecture", DECODERS)
 def test_sampling_equals_generate_and_ignores_its_batch(tiny, architecture):
     model, shape = adapted(tiny(architecture))
-    speed_up(model, shape)
     vocabulary = Vocabulary(
         model_rows=0, rows=0, pad_id=0, end_ids=list(range(3, shape.vocab_size, 7)), suppressed_ids=[4]
     )
     options = {"eos_token_id": vocabulary.end_ids, "suppress_tokens": [4], "max_new_tokens": 9, "do_sample": False}
     expected = [model.generate(input_ids=torch.tensor([row]), **options)[0, len(row) :].tolist() for row in ROWS]
+    speed_up(model, shape)
     assert sample(model, ROWS, range(5), Sampling(max_new_tokens=9), vocabulary, CPU) == expected
     random = Sampling(max_new_tokens=9, temperature=0.8, top_k=50)
     together = sample(model, ROWS, range(5), random, vocabulary, CPU)
