@@ -54,7 +54,8 @@ def test_little_shared_memory_and_disk_are_warnings():
 
 def test_the_tables_agree_with_torch():
     theirs = torch.cuda.PYTORCH_RELEASES_CODE_CC
-    assert len(common := PUBLISHED.keys() & theirs.keys()) >= 2  # Later releases drop some CUDA versions.
+    common = PUBLISHED.keys() & theirs.keys()  # Later releases drop some CUDA versions.
+    assert len(common) >= 2
     for cuda in common:
         assert {name: set(codes) for name, codes in PUBLISHED[cuda].items()} == theirs[cuda]
     known = [code for code in torch.cuda.DEVICE_REQUIREMENT if code != 101]  # 10.1 was renamed 11.0.
