@@ -48,13 +48,13 @@ def seed_of(*numbers: int) -> int:
 
 def split_by_budget(lengths: Sequence[int], most_examples: int, most_tokens: int, packed: bool) -> list[list[int]]:
     """Groups positions into micro-batches, longest first: memory runs out early, and little is padded."""
-    parts = _first_fit(lengths, most_examples, most_tokens, most_tokens * (PACKED_PADDING_ALLOWANCE if packed else 1))
+    most_padded = most_tokens * (PACKED_PADDING_ALLOWANCE if packed else 1)
+    parts = _first_fit(lengths, most_examples, most_tokens, most_padded)
     if packed and len(parts) > 1:
         # As many passes of even size need less memory than full ones and a remainder.
         for budget in range(sum(lengths) // len(parts), most_tokens, max(1, most_tokens // 32)):
-            if len(even := _first_fit(lengths, most_examples, budget, most_tokens * PACKED_PADDING_ALLOWANCE)) <= len(
-                parts
-            ):
+            even = _first_fit(lengths, most_examples, budget, most_padded)
+            if len(even) <= len(parts):
                 return even
     return parts
 
