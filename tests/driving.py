@@ -1,6 +1,7 @@
 """Drives the real command, and reads what it leaves behind."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -12,6 +13,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from ftlaunch.processes.system import CAN_FORK
+
 FTLAUNCH = [sys.executable, "-m", "ftlaunch"]
 PATIENCE = 300
 ROOT = Path(__file__).parent.parent
@@ -19,7 +22,15 @@ PACED = f"trainer={Path(__file__).parent / 'own_code.py'}:PacedRecipe"
 
 
 def ftlaunch(*words, expect=0, launcher=FTLAUNCH, **options):
-    done = subprocess.run([*launcher, *map(str, words)], capture_output=True, text=True, timeout=PATIENCE, **options)
+    """`variables` are added to the environment after the imports. `env` replaces it, in a new interpreter."""
+    words = list(map(str, words))
+    if CAN_FORK and launcher is FTLAUNCH and "env" not in options:
+        from tests import warm
+
+        done = warm.run(words, timeout=PATIENCE, **options)
+    else:
+        options["env"] = options.get("env", os.environ) | options.pop("variables", {})
+        done = subprocess.run([*launcher, *words], capture_output=True, text=True, timeout=PATIENCE, **options)
     assert done.returncode == expect, done.stdout + done.stderr
     assert "Traceback" not in done.stderr or launcher is not FTLAUNCH, done.stderr
     return done

@@ -24,8 +24,12 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def has_nvidia_driver() -> bool:
-    """On Linux, without touching it."""
-    return Path("/dev/nvidiactl").exists()
+    """On Linux and WSL. Loading its library does not start it."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
 
 
 def stop_signals() -> list[signal.Signals]:

@@ -1,0 +1,58 @@
+/* All work is done when its call returns, so streams and events only have to report a poisoned process. */
+#include <stdatomic.h>
+
+#include "driver.h"
+
+static void *new_handle(void) {
+  static atomic_long handles;
+  return (void *)(64 * ++handles);
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) {
+  *stream = new_handle();
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
+  *event = new_handle();
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
+  *least = 0;
+  *greatest = -3;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
+  *status = cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status, unsigned long long *id,
+                                     cudaGraph_t *graph, const cudaGraphNode_t **nodes, const cudaGraphEdgeData **edges,
+                                     size_t *count) {
+  return cudaStreamIsCapturing(stream, status);
+}
+
+cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  *milliseconds = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize(void) { return sim_status(); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return sim_status(); }
+cudaError_t cudaStreamQuery(cudaStream_t stream) { return sim_status(); }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return sim_status(); }
+cudaError_t cudaEventQuery(cudaEvent_t event) { return sim_status(); }
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) { return cudaSuccess; }
+cudaError_t cudaStreamDestroy(cudaStream_t stream) { return cudaSuccess; }
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) { return cudaSuccess; }
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) { return cudaSuccess; }
+cudaError_t cudaEventDestroy(cudaEvent_t event) { return cudaSuccess; }
+cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) { return cudaSuccess; }
+cudaError_t cudaMemPrefetchAsync(const void *start, size_t size, struct cudaMemLocation location, unsigned flags,
+                                 cudaStream_t stream) {
+  return cudaSuccess;
+}

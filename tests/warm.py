@@ -1,0 +1,118 @@
+"""Runs the command in a fork of a process that has done the imports, which are most of a tiny run's time.
+
+Supervisor, standby and workers are still real processes. Only the start of two interpreters is left out.
+"""
+
+import atexit
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+from unittest.mock import patch
+
+from ftlaunch import cli
+from ftlaunch.processes import children, standby
+from ftlaunch.processes.system import has_nvidia_driver, on_stop_signals
+
+PRELOAD = [
+    "tests.warm",
+    "ftlaunch.run.launch",
+    "ftlaunch.run.preflight",
+    "ftlaunch.training.session",
+    "ftlaunch.inference.conversation",
+    "ftlaunch.inference.evaluation",
+    "ftlaunch.recipes.sft",
+    "ftlaunch.recipes.dpo",
+    "transformers.models.llama.modeling_llama",
+    *([] if has_nvidia_driver() else ["ftlaunch.recipes.grpo"]),  # Its imports would start CUDA.
+]
+start_python = children._python
+
+
+@cache
+def _forks():
+    paths = [str(Path(__file__).parent.parent), *filter(None, [os.getenv("PYTHONPATH")])]
+    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):
+        forks = children.Children(PRELOAD)
+    atexit.register(forks.__exit__)
+    return forks
+
+
+def run(words, *, timeout, variables=None, cwd=None, input=""):
+    """As `subprocess.run`, with the output captured."""
+    with tempfile.TemporaryDirectory() as folder:
+        streams = [Path(folder) / name for name in ("stdin", "stdout", "stderr")]
+        streams[0].write_text(input)
+        request = {"words": words, "env": {**os.environ, **(variables or {})}, "cwd": str(cwd or Path.cwd())}
+        child = _forks().start("tests.warm:_command", request | {"streams": list(map(str, streams))}, log=streams[2])
+        try:
+            if (status := child.wait(timeout)) is None:
+                raise subprocess.TimeoutExpired(words, timeout, streams[1].read_text(), streams[2].read_text())
+        finally:
+            child.kill()
+        status = child.outcome().get("result", status)
+        return subprocess.CompletedProcess(words, status, streams[1].read_text(), streams[2].read_text())
+
+
+def _command(request):
+    os.environ.clear()
+    os.environ.update(request["env"])
+    os.chdir(request["cwd"])
+    os.dup2(os.open(request["streams"][0], os.O_RDONLY), 0)
+    os.dup2(os.open(request["streams"][1], os.O_WRONLY | os.O_CREAT), 1)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    on_stop_signals(signal.SIG_DFL)
+    children._python = _fork_the_standby
+    try:
+        return cli.main(request["words"])
+    except SystemExit as exit:  # argparse's
+        return exit.code
+
+
+def _fork_the_standby(module, *arguments, **options):
+    if module == standby.__name__:
+        return _ForkedStandby(list(arguments), options["stderr"])
+    return start_python(module, *arguments, **options)
+
+
+class _ForkedStandby:
+    """As much of `Popen` as `Children` uses."""
+
+    def __init__(self, preload, log):
+        (requests, to_standby), (from_standby, replies), parent = os.pipe(), os.pipe(), os.getpid()
+        if not (pid := os.fork()):
+            try:
+                os.setsid()
+                for number, descriptor in enumerate((requests, replies, log.fileno())):
+                    os.dup2(descriptor, number)
+                for descriptor in (requests, to_standby, from_standby, replies):
+                    os.close(descriptor)
+                os.environ.update(children.DEFAULT_ENVIRONMENT | dict(os.environ))
+                sys.stdin = os.fdopen(0)
+                standby.main(parent, preload)
+            finally:
+                os._exit(1)
+        os.close(requests)
+        os.close(replies)
+        self.pid, self.status = pid, None
+        self.stdin, self.stdout = os.fdopen(to_standby, "wb", 0), os.fdopen(from_standby, "rb", 0)
+
+    def poll(self, options=os.WNOHANG):
+        if self.status is None and (ended := os.waitpid(self.pid, options))[0]:
+            self.status = os.waitstatus_to_exitcode(ended[1])
+        return self.status
+
+    def kill(self):
+        if self.poll() is None:
+            os.kill(self.pid, signal.SIGKILL)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stdin.close()
+        self.stdout.close()
+        self.poll(0)
