@@ -8,9 +8,11 @@ from collections.abc import Sequence
 
 from ftlaunch.commands import COMMANDS
 from ftlaunch.findings import Exit, Refusal, nearest, refuse
+from ftlaunch.hardware.builds import require_recent_torch
 from ftlaunch.terminal import findings_json, print_findings, print_json
 
 INTERRUPTED = 130
+WITHOUT_TORCH = ("status", "report", "diagnose", "completion")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,4 +52,6 @@ def _dispatch(words: list[str]) -> int:
         meant = nearest(words[0], COMMANDS)
         fix = f"did you mean `ftlaunch {meant}`?" if meant else "settings are KEY=VALUE; see `ftlaunch --help`"
         raise refuse("usage", f"there is no command {words[0]!r}", fix)
+    if command not in WITHOUT_TORCH and not {"--help", "-h", "--version"}.intersection(words):
+        require_recent_torch()
     return int(importlib.import_module(f"ftlaunch.commands.{command}").main(words))

@@ -65,6 +65,23 @@ def gradient_sync(trainer: Any, model: Any, enabled: bool) -> AbstractContextMan
     return model.no_sync() if is_ddp and not enabled else nullcontext()
 
 
+def no_data_parallel(trainer: Any) -> None:
+    """Where `device_map` has put a whole model on one of several GPUs, the Trainer would copy it to the others."""
+    trainer.args._n_gpu = min(1, trainer.args.n_gpu)
+
+
+def bring_inputs_to_token_rows(model: Any) -> None:
+    """peft's layer for trainable tokens computes by itself, past the hook that moves inputs to its GPU."""
+    from peft.tuners.trainable_tokens import TrainableTokensLayer  # The probes import this module, and need no peft.
+
+    def move(layer: Any, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        return inputs[0].to(layer.get_base_layer().weight.device)
+
+    for layer in model.modules():
+        if isinstance(layer, TrainableTokensLayer):
+            layer.register_forward_pre_hook(move)
+
+
 def plain_optimizer(trainer: Any) -> torch.optim.Optimizer:
     optimizer: torch.optim.Optimizer = trainer.optimizer.optimizer
     return optimizer

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, get_args, get_origin
 import xxhash
 
 from ftlaunch.config.keys import alternatives
+from ftlaunch.processes.system import rename
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ def write_whole(path: Path, text: str) -> None:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
-        aside.replace(path)
+        rename(aside, path)
     finally:
         aside.unlink(missing_ok=True)
 

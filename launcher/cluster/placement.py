@@ -91,8 +91,10 @@ def _under_slurm(environment: Mapping[str, str]) -> Placement:
     per_node, gpus = counts[0], int(environment.get("SLURM_GPUS_ON_NODE", 0))
     visible = [each for each in environment.get("CUDA_VISIBLE_DEVICES", "").split(",") if each]
     binds_gpus = any(name in environment for name in ("SLURM_GPUS_PER_TASK", "SLURM_TRES_BIND", "SLURM_GPU_BIND"))
-    is_bound = len(visible) == 1 and (binds_gpus or gpus > 1)
-    if len(set(counts)) > 1 or (per_node > 1 and gpus and per_node != gpus and not is_bound):
+    if 0 < len(visible) < per_node and (binds_gpus or len(visible) < gpus):
+        message = "each task sees only its own GPU, and NCCL needs to see all of a node's to connect them"
+        raise refuse("allocation", message, "leave srun out, or write `srun --gpu-bind=none`")
+    if len(set(counts)) > 1 or (per_node > 1 and gpus and per_node != gpus):
         has = f", each with {gpus} GPU(s)" if gpus else ""
         lines = [f"--nodes={len(counts)}", "--ntasks-per-node=1", *([f"--gpus-per-node={gpus}"] if gpus else [])]
         message = f"this job has {environment['SLURM_STEP_TASKS_PER_NODE']} tasks on its nodes{has}"
@@ -102,9 +104,8 @@ def _under_slurm(environment: Mapping[str, str]) -> Placement:
     return Placement(
         index=int(environment["SLURM_PROCID"]),
         size=tasks,
-        # A task that sees only its own GPU is like a node with one.
-        local_index=0 if is_bound else int(environment["SLURM_LOCALID"]),
-        local_size=1 if is_bound else per_node,
+        local_index=int(environment["SLURM_LOCALID"]),
+        local_size=per_node,
         adopted=per_node > 1,
         address=environment.get("MASTER_ADDR") or _address_of_first(environment["SLURM_STEP_NODELIST"]),
         port=int(environment.get("MASTER_PORT", FIRST_PORT + number % PORTS)),

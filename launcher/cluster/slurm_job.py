@@ -10,20 +10,28 @@ from ftlaunch.config.schema import Config
 from ftlaunch.processes.system import on_stop_signals
 from ftlaunch.run.launch import launch
 
+PER_TASK_VARIABLES = (
+    *("SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_CPUS_PER_GPU", "SLURM_TRES_PER_TASK"),
+    *("SLURM_GPU_BIND", "SLURM_TRES_BIND"),
+)
+"""srun takes these for options, and would give each node the share of one of the script's tasks."""
+
 
 def launch_in_job(config: Config, argv: list[str]) -> int:
     if not needs_srun():
         return launch(config)
     nodes = os.environ["SLURM_JOB_NUM_NODES"]
     # One supervisor per node takes all of its node's share, however many tasks the script asked for.
-    cores = os.environ.get("SLURM_CPUS_ON_NODE")
+    cores, gpus = os.environ.get("SLURM_CPUS_ON_NODE"), os.environ.get("SLURM_GPUS_ON_NODE")
     shape = [
         f"--nodes={nodes}",
         f"--ntasks={nodes}",
         "--ntasks-per-node=1",
         *([f"--cpus-per-task={cores}"] if cores else []),
+        *([f"--gpus-per-node={gpus}", "--gpu-bind=none"] if gpus else []),
     ]
-    with subprocess.Popen(["srun", *shape, sys.executable, "-P", "-m", "ftlaunch", *argv]) as srun:
+    environment = {name: value for name, value in os.environ.items() if name not in PER_TASK_VARIABLES}
+    with subprocess.Popen(["srun", *shape, sys.executable, "-P", "-m", "ftlaunch", *argv], env=environment) as srun:
         # srun passes SIGUSR1 on to its tasks, but answers SIGTERM by killing them.
         on_stop_signals(lambda *_: srun.send_signal(signal.SIGUSR1))
         return srun.wait()

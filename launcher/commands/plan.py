@@ -3,14 +3,7 @@
 from ftlaunch.commands.options import Parser, config_from
 from ftlaunch.findings import Exit
 from ftlaunch.run.folder import plan_json
-from ftlaunch.run.inspection import (
-    examine_machine,
-    finish_inspection,
-    plan_after,
-    situation_from,
-    standby_for,
-    start_inspection,
-)
+from ftlaunch.run.inspection import Inspector, examine_machine, plan_after, situation_from, standby_for
 from ftlaunch.run.summary import show_plan
 from ftlaunch.terminal import print_findings, print_json, say
 
@@ -21,9 +14,9 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse(argv)
     config = config_from(arguments)
     with standby_for(config) as children:
-        inspecting = start_inspection(children, config)
+        inspector = Inspector(children, config)
         machine, findings = examine_machine(children, config)
-        inspection = finish_inspection(inspecting)
+        inspection = inspector.finish(None if config.hardware.profile else machine)
     findings += inspection.findings
     situation = situation_from(config, machine, inspection, findings)
     plan, findings = plan_after(findings, situation)

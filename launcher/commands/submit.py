@@ -51,7 +51,7 @@ def _submit(arguments: argparse.Namespace, overrides: Sequence[str]) -> None:
     if findings := list(check_slurm(config.slurm)):
         raise Refusal(*findings)
     with inspection.standby_for(config) as children:
-        checked = inspection.finish_inspection(inspection.start_inspection(children, config))
+        checked = inspection.Inspector(children, config).finish(None)
         if has_errors(checked.findings) or not checked.model:
             raise Refusal(*checked.findings)
         if config.hardware.profile:

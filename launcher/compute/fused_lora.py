@@ -10,11 +10,12 @@ from torch import Tensor
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> tuple[Tensor, ...]:
-    """The output, then what `_backward` needs besides `x`. The adapter's product is accumulated into the base's."""
+    """The output, then what `_backward` needs besides `x`."""
     inputs, a, b = x.flatten(0, -2), a.to(weight.dtype), b.to(weight.dtype)
     low_rank = inputs.mm(a.T).mul_(scale)
     output = torch.empty((*x.shape[:-1], len(weight)), dtype=weight.dtype, device=x.device)
-    torch.mm(inputs, weight.T, out=output.flatten(0, -2)).addmm_(low_rank, b.T)
+    # The adapter's product comes first. Added to an output that is already rounded to 16 bits, much would be lost.
+    torch.mm(low_rank, b.T, out=output.flatten(0, -2)).addmm_(inputs, weight.T)
     return output if bias is None else output.add_(bias), low_rank, weight, a, b
 
 
@@ -22,7 +23,7 @@ def _backward(upstream: Tensor, x: Tensor, kept: list[Tensor], scale: float, to_
     """The gradients of `_forward`'s arguments."""
     (low_rank, weight, a, b), gradient = kept, upstream.flatten(0, -2)
     through_b = gradient.mm(b).mul_(scale)
-    to_x = gradient.mm(weight).addmm_(through_b, a).view(x.shape) if to_input else None
+    to_x = through_b.mm(a).addmm_(gradient, weight).view(x.shape) if to_input else None
     return to_x, None, None, through_b.T.mm(x.flatten(0, -2)), gradient.T.mm(low_rank), None
 
 

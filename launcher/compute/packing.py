@@ -5,7 +5,9 @@ another: a GPU gathers whole examples side by side, and a CPU gives each block o
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -14,14 +16,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward, use_gqa_in_sdpa
 
 from ftlaunch.compute.block_attention import Block, block_attention, one_token_attention
+from ftlaunch.compute.cuda_attention import lean_sdpa
 from ftlaunch.planning.memory import BLOCK_QUERIES
 
 ATTENTION = "ftlaunch_sdpa"
 BLOCK_DEVICES = ("cpu",)
 Tokens = NDArray[np.int64]
+_is_packed = ContextVar("is_packed", default=False)
 
 
 @dataclass(frozen=True)
@@ -95,17 +98,6 @@ def pack(sequences: Sequence[Tokens], device: torch.device) -> Packing:
     return Packing(joined(tokens)[None], joined(positions)[None], places, gather, scatter, ends[:size])
 
 
-def _sdpa(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, options: dict[str, Any]
-) -> torch.Tensor:
-    # Of CUDA's lean kernels only flash takes grouped keys. Without it, torch would hold all attention scores.
-    lacks_flash = query.is_cuda and (value.dtype == torch.float32 or torch.cuda.get_device_capability()[0] < 8)
-    if lacks_flash and use_gqa_in_sdpa(mask, key, value):
-        key, value = (repeat_kv(states, query.shape[1] // key.shape[1]) for states in (key, value))
-    output: torch.Tensor = sdpa_attention_forward(module, query, key, value, mask, **options)[0]
-    return output
-
-
 def _attend(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
@@ -115,7 +107,7 @@ def _attend(
     if packing is None:
         if is_plain_faster and query.shape[2] == 1 and (mask is None or mask.dtype == torch.bool):
             return one_token_attention(query, key, value, mask, scale), None
-        return _sdpa(module, query, key, value, mask, options), None
+        return lean_sdpa(module, query, key, value, mask, **options)
     mask, window = None, options.get("sliding_window")
     if is_plain_faster:
         query, key, value = query.squeeze(0), key.squeeze(0), value.squeeze(0)
@@ -124,16 +116,30 @@ def _attend(
     if window and longest > window:
         mask = torch.ones(1, 1, longest, longest, dtype=torch.bool, device=query.device).tril().triu(1 - window)
     if examples == 1:
-        return _sdpa(module, query, key, value, mask, options), None
+        return lean_sdpa(module, query, key, value, mask, **options)
 
     def side_by_side(states: torch.Tensor) -> torch.Tensor:
         # The filler after a short example needs no mask: attention is causal, and its output is dropped.
         rows = states.squeeze(0).transpose(0, 1).index_select(0, packing.gather.to(states.device))
         return torch.unflatten(rows, 0, (examples, longest)).transpose(1, 2)
 
-    output = _sdpa(module, side_by_side(query), side_by_side(key), side_by_side(value), mask, options)
+    output, _ = lean_sdpa(module, side_by_side(query), side_by_side(key), side_by_side(value), mask, **options)
     return output.flatten(0, 1).index_select(0, packing.scatter.to(output.device))[None], None
 
 
+@contextmanager
+def without_masks() -> Iterator[None]:
+    """Around a packed pass. For a sliding window, transformers would build a mask over the whole row, squared."""
+    token = _is_packed.set(True)
+    try:
+        yield
+    finally:
+        _is_packed.reset(token)
+
+
+def _mask(**options: Any) -> Any:
+    return None if _is_packed.get() else AttentionMaskInterface()["sdpa"](**options)
+
+
 AttentionInterface.register(ATTENTION, _attend)
-AttentionMaskInterface.register(ATTENTION, AttentionMaskInterface()["sdpa"])
+AttentionMaskInterface.register(ATTENTION, _mask)

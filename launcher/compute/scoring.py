@@ -18,7 +18,7 @@ from transformers.utils import ModelOutput
 
 from ftlaunch.compute.fused_head import head_log_probs
 from ftlaunch.compute.last_layer import only_at
-from ftlaunch.compute.packing import ATTENTION, Tokens, pack
+from ftlaunch.compute.packing import ATTENTION, Tokens, pack, without_masks
 from ftlaunch.data.store import IGNORED
 
 
@@ -98,7 +98,7 @@ class Scorer:
         if self.packed:
             packing = pack(sequences, device)
             places = np.concatenate([row[own] for row, own in zip(packing.places, columns, strict=True)])
-            # With a mask of ones, transformers builds no mask of its own from the positions.
+            # With a mask of ones, transformers does not search the positions for the ends of examples.
             ones = torch.ones_like(packing.tokens)
             inputs = {"input_ids": packing.tokens, "position_ids": packing.positions, "attention_mask": ones}
             return inputs | {"packing": packing}, torch.from_numpy(places).to(device)
@@ -116,7 +116,7 @@ class Scorer:
             return selected[0][None, :0].detach() if fused else selected[0][None]
 
         trimming = only_at(self.model, places, inputs["input_ids"].shape[1]) if self.packed and fused else nullcontext()
-        with head.register_forward_pre_hook(select), trimming:
+        with head.register_forward_pre_hook(select), trimming, without_masks() if self.packed else nullcontext():
             logits = self._forward(**inputs, use_cache=False).logits
         if fused:
             return {"log_probs": head_log_probs(selected[0], head, targets, self.temperature)}

@@ -83,6 +83,7 @@ class TrainConfig:
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting("auto", "precision of the computation")
     gradient_checkpointing: bool | Auto = setting("auto", "recompute activations; auto: only when memory needs it")
     fast: bool = setting(True, "use packing and the fused kernels where the model passes their check")
+    deterministic: bool | Auto = setting("auto", "kernels that repeat bit for bit; auto: unless an operator has none")
     eval_every: int | None = setting(None, "evaluate every this many steps, besides before and after", min=1)
     keep_best: bool = setting(False, "end with the weights of the best evaluation")
     patience: int | None = setting(None, "stop after this many evaluations in a row without a new best", min=1)

@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from ftlaunch.data.store import read_manifest
 from ftlaunch.findings import Refusal, refuse
-from ftlaunch.processes.system import flush_to_disk
+from ftlaunch.processes.system import flush_to_disk, rename
 
 UNUSED_SECONDS = 30 * 24 * 3600
 
@@ -65,7 +65,7 @@ def cached(key: str, build: Callable[[Path], None]) -> Path:
                 build(aside)
                 for path in aside.iterdir():
                     flush_to_disk(path)
-                aside.rename(folder)
+                rename(aside, folder)
     except OSError as failure:
         raise refuse(
             "disk_full" if failure.errno in (errno.ENOSPC, errno.EDQUOT) else "access",

@@ -31,8 +31,17 @@ def prepare_data(
     return _Job(config, tokenizer, vocabulary, shape, *_sources_of_run(config)).result()
 
 
-def hash_inputs(config: Config) -> str:
-    """What `DataSummary.inputs` would be, without preparing anything."""
+def hash_inputs(config: Config, commits: dict[str, str]) -> str:
+    """What `DataSummary.inputs` would be, without preparing anything, with hub data sets at these commits."""
+
+    def pinned(path: str | None) -> str | None:
+        return f"{path.partition('@')[0]}@{commits[path]}" if path and path in commits else path
+
+    data = config.data
+    sources = [replace(source, path=pinned(source.path)) for source in data.sources]
+    limit = data.limit if commits else None  # 0.1.0 noted no commits, and read whole splits.
+    data = replace(data, path=pinned(data.path), eval_path=pinned(data.eval_path), sources=sources, limit=limit)
+    config = replace(config, data=data)
     return _hash_inputs(config, *_sources_of_run(config))
 
 
@@ -83,7 +92,7 @@ def _find(
     sources, findings = [], []
     for settings in [*training, held_out] if held_out else training:
         try:
-            sources.append(find_source(settings, config.task, held_out=settings is held_out))
+            sources.append(find_source(settings, config, held_out=settings is held_out))
         except Refusal as refusal:
             findings += refusal.findings
     if findings:
@@ -110,9 +119,10 @@ class _Job:
     def result(self) -> tuple[DataSummary, list[Finding]]:
         folder = cache.cached(self._key(), self._build)
         manifest = read_manifest(folder)
-        return DataSummary(folder=str(folder), **manifest["summary"]), [
-            Finding(**each) for each in manifest["findings"]
-        ]
+        sources = filter(None, (*self.sources, self.eval_source))
+        commits = {str(source.settings.path): source.commit for source in sources if source.commit}
+        summary = DataSummary(folder=str(folder), commits=commits, **manifest["summary"])
+        return summary, [Finding(**each) for each in manifest["findings"]]
 
     def _key(self) -> str:
         config = self.config

@@ -3,6 +3,7 @@
 import codecs
 import glob
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from importlib.resources import files
 from pathlib import Path
@@ -11,11 +12,12 @@ from typing import Any
 from ftlaunch.config.schema import Config, SourceConfig
 from ftlaunch.data.readers import Reader, format_by_name
 from ftlaunch.findings import Finding, Refusal, nearest, note, refuse
+from ftlaunch.model.hub_retries import is_unreachable
 
 EXAMPLES = {"sft": "tickets.jsonl", "dpo": "ticket_pairs.jsonl", "grpo": "sums.jsonl"}
 _HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|notice|dataset_infos?)(\.|$)", re.IGNORECASE)
-_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?", re.ASCII)
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?", re.ASCII)
 
 
 @dataclass
@@ -24,6 +26,8 @@ class Source:
     readers: list[Reader]
     weight: float | None = None
     findings: list[Finding] = field(default_factory=list)
+    commit: str | None = None
+    """Of a hub data set."""
 
 
 def training_settings(config: Config) -> list[SourceConfig]:
@@ -39,17 +43,17 @@ def training_settings(config: Config) -> list[SourceConfig]:
     ]
 
 
-def find_source(settings: SourceConfig, task: str, *, held_out: bool = False) -> Source:
+def find_source(settings: SourceConfig, config: Config, *, held_out: bool = False) -> Source:
     source = Source(settings, [], getattr(settings, "weight", None))
     if settings.path is None:
-        example = Path(str(files("ftlaunch.configs") / "example" / EXAMPLES[task]))
+        example = Path(str(files("ftlaunch.configs") / "example" / EXAMPLES[config.task]))
         source.readers.append(Reader(f"{example.name} (the packaged, model-made example)", example))
         return source
     _check_encoding(settings.encoding)
     splits = (settings.split,) if settings.split else _HELD_OUT if held_out else ("train",)
     path = Path(settings.path).expanduser()
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-        return _dataset_source(source, splits, saved=path)
+        return _saved_source(source, splits, path)
     if path.is_dir():
         paths = _folder_files(source, path, splits)
     elif path.is_file():
@@ -61,7 +65,7 @@ def find_source(settings: SourceConfig, task: str, *, held_out: bool = False) ->
         matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 - Path.glob takes no absolute pattern
         paths = sorted(match for match in matches if match.is_file())
     elif _HUB_ID.fullmatch(settings.path) and not format_by_name(path) and not _in_local_folder(path):
-        return _dataset_source(source, splits, saved=None)
+        return _hub_source(source, splits, None if held_out else config.data.limit, config.train.seed)
     else:
         raise _missing(path)
     if not paths:
@@ -118,28 +122,60 @@ def _folder_files(source: Source, folder: Path, splits: tuple[str, ...]) -> list
     return paths
 
 
-def _dataset_source(source: Source, splits: tuple[str, ...], *, saved: Path | None) -> Source:
+def _saved_source(source: Source, splits: tuple[str, ...], folder: Path) -> Source:
     import datasets
 
-    name = str(source.settings.path)
     try:
-        loaded: Any = datasets.load_from_disk(saved) if saved else datasets.load_dataset(name, source.settings.subset)
+        loaded = datasets.load_from_disk(folder)
+    except Exception as failure:  # datasets raises its own and Arrow's errors.
+        message = f"{source.settings.path} cannot be loaded: {_one_line(failure)}"
+        raise refuse("data_format", message, "save the data set again") from None
+    return _with_dataset(source, str(source.settings.path), loaded, splits)
+
+
+def _hub_source(source: Source, splits: tuple[str, ...], rows: int | None, seed: int) -> Source:
+    import datasets
+
+    from ftlaunch.data.hub_sets import Wanted, fetch_split
+
+    settings = source.settings
+    name, _, revision = str(settings.path).partition("@")
+    wanted = Wanted(name=name, subset=settings.subset, splits=splits, rows=rows, seed=seed if rows else None)
+    try:
+        fetched = fetch_split(wanted, revision or None, lambda names: _choose_split(source, names, splits))
+    except Refusal:
+        raise
     except Exception as failure:  # datasets raises its own, the hub's, the network's and Arrow's errors.
-        reason = " ".join(str(failure).split())[:400]
-        if saved:
-            raise refuse("data_format", f"{name} cannot be loaded: {reason}", "save the data set again") from None
+        if is_unreachable(failure) and not revision:
+            with suppress(Exception):  # Without the hub, this finds a copy that another program has fetched.
+                return _with_dataset(source, name, datasets.load_dataset(name, settings.subset), splits)
         raise refuse(
             "data_missing",
-            f"{name} is not a file or folder here, and did not load from the hub: {reason}",
+            f"{settings.path} is not a file or folder here, and did not load from the hub: {_one_line(failure)}",
             "check the path or id; a gated data set needs `hf auth login`, and one with several parts data.subset",
         ) from None
+    source.commit = fetched.commit
+    if fetched.files_used < fetched.files_in_split:
+        message = f"{name} is large, so rows are drawn from {fetched.files_used} of its {fetched.files_in_split} files"
+        source.findings.append(note("data_files", message, "train.seed chooses them"))
+    return _with_dataset(source, name, {fetched.split: fetched.open()}, (fetched.split,))
+
+
+def _one_line(failure: Exception) -> str:
+    return " ".join(str(failure).split())[:400]
+
+
+def _choose_split(source: Source, present: list[str], splits: tuple[str, ...]) -> str:
+    split = next((split for split in splits if split in present), None)
+    if split is None and (source.settings.split or len(present) > 1):
+        message = f'{source.settings.path} has no split "{splits[0]}"'
+        raise refuse("data_missing", message, f"set data.split to one of {present}")
+    return split or present[0]
+
+
+def _with_dataset(source: Source, name: str, loaded: Any, splits: tuple[str, ...]) -> Source:
     if isinstance(loaded, dict):
-        split = next((split for split in splits if split in loaded), None)
-        if split is None and (source.settings.split or len(loaded) > 1):
-            raise refuse(
-                "data_missing", f'{name} has no split "{splits[0]}"', f"set data.split to one of {list(loaded)}"
-            )
-        split = split or next(iter(loaded))
+        split = _choose_split(source, list(loaded), splits)
         name, loaded = f"{name} ({split})", loaded[split]
     media = [key for key, kind in loaded.features.items() if type(kind).__name__ in ("Image", "Audio", "Video", "Pdf")]
     source.readers.append(Reader(name, dataset=loaded.remove_columns(media).with_format(None)))

@@ -1,6 +1,6 @@
 """What preparing the data found, in a form that travels between processes and is stored with the run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,6 +11,8 @@ class DataSummary:
     """A hash of the examples' content and order: equal exactly when training would see the same thing."""
     inputs: str = ""
     """A hash of what the examples were made from. Unlike `fingerprint`, no change to ftlaunch can alter it."""
+    commits: dict[str, str] = field(default_factory=dict)
+    """For each hub data set, by its path in the config, the commit that was read."""
     train: int
     eval: int
     skipped: int

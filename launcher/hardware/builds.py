@@ -1,8 +1,10 @@
 """Which GPUs a build of torch has code for, and which published build to install."""
 
+import importlib.metadata
 import re
 from collections.abc import Sequence
 
+from ftlaunch.findings import refuse
 from ftlaunch.hardware.machine import Machine
 
 # torch 2.13's wheels, by CUDA version and processor; a test compares them with torch's own table.
@@ -11,6 +13,7 @@ PUBLISHED = {
     "12.9": {"x86_64": (75, 80, 86, 90, 100, 120), "aarch64": (80, 90, 100, 120)},
     "13.0": {"x86_64": (75, 80, 86, 90, 100, 120), "aarch64": (80, 90, 100, 110, 120)},
 }
+OLDEST_TORCH = "2.11"
 OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
 JETSONS = {53, 62, 72, 87, 101}
 """Integrated GPUs, which share no machine code with the discrete ones of their generation."""
@@ -19,6 +22,13 @@ JETSONS = {53, 62, 72, 87, 101}
 def version_of(text: str) -> tuple[int, int]:
     major, minor, *_ = [*map(int, re.findall(r"\d+", text)), 0, 0]
     return major, minor
+
+
+def require_recent_torch() -> None:
+    """The package accepts any torch, so that installing it never replaces one."""
+    if version_of(installed := importlib.metadata.version("torch")) < version_of(OLDEST_TORCH):
+        fix = f'pip install "torch>={OLDEST_TORCH}", in a new environment if other work needs this one'
+        raise refuse("torch", f"torch {installed} is installed, and ftlaunch needs {OLDEST_TORCH} or newer", fix)
 
 
 def _targets(arch_list: Sequence[str], kind: str) -> list[tuple[int, str]]:

@@ -7,6 +7,7 @@ from ftlaunch.hardware.builds import driver_for, has_cubin, has_ptx, version_of,
 from ftlaunch.hardware.machine import Gpu, Machine
 
 AMD_WITH_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
+FIRST_MACOS_WITH_BF16 = (14, 0)
 LEAST_SHARED_MEMORY_GIB = 0.5
 LEAST_DISK_GIB = 1.0
 
@@ -20,6 +21,8 @@ def check_machine(machine: Machine) -> list[Finding]:
 
 def supports_bf16(machine: Machine) -> bool:
     """Native bf16 on every device. `torch.cuda.is_bf16_supported()` counts emulation, so it is not asked."""
+    if machine.device == "mps":
+        return version_of(machine.os_version or "") >= FIRST_MACOS_WITH_BF16
     return all(map(_has_bf16, machine.gpus)) if machine.gpus else machine.cpu_bf16
 
 

@@ -87,6 +87,7 @@ def read_host() -> Machine:
     """The machine as far as it is known without importing torch: no devices."""
     return Machine(
         os="windows" if sys.platform == "win32" else "macos" if sys.platform == "darwin" else "linux",
+        os_version=platform.mac_ver()[0] or None,
         processor="aarch64" if platform.machine().lower() in ("aarch64", "arm64") else "x86_64",
         host_memory_gib=gib(total_memory()),
         host_free_gib=gib(available_memory()),

@@ -1,6 +1,6 @@
 """A machine as the planner sees it. `doctor --json` prints this, and `hardware.profile` reads it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 FORMAT = 1
@@ -30,6 +30,8 @@ class TorchBuild:
 class Machine:
     format: int = FORMAT
     os: Literal["linux", "windows", "macos"]
+    os_version: str | None = None
+    """Of macOS."""
     processor: Literal["x86_64", "aarch64"] = "x86_64"
     nodes: int = 1
     host_memory_gib: float
@@ -48,6 +50,8 @@ class Machine:
     """The newest CUDA version that the driver knows."""
     torch: TorchBuild
     peer_to_peer: Literal["ok", "broken", "absent"] = "absent"
+    expandable_segments: bool = True
+    """The driver supports torch's expandable memory segments, as some virtual GPUs do not."""
     gpus: list[Gpu] = field(default_factory=list)
     kernels: list[str] = field(default_factory=list)
     """Optional kernel packages that import cleanly, such as `flash_attn`."""
@@ -56,3 +60,9 @@ class Machine:
     def device(self) -> Literal["cuda", "mps", "cpu"]:
         """torch's device type; ROCm is `cuda` too."""
         return "cpu" if not self.gpus else "mps" if self.os == "macos" else "cuda"
+
+
+def freest_first(machine: Machine) -> Machine:
+    """Plans take GPUs from the front of the list. Each keeps its name for CUDA, and like ones keep their order."""
+    named = (replace(gpu, id=gpu.id or str(number)) for number, gpu in enumerate(machine.gpus))
+    return replace(machine, gpus=sorted(named, key=lambda gpu: -round(gpu.free_gib)))

@@ -66,6 +66,13 @@ def read_driver() -> Driver:
         _ask(pynvml.nvmlShutdown)
 
 
+def vanished(ids: list[str]) -> list[str]:
+    """Those of these GPUs that no longer answer. None where NVML itself does not, or never named them."""
+    driver = read_driver()
+    answering = {card.gpu.id for card in driver.cards}
+    return [each for each in ids if driver.version and each.startswith("GPU-") and each not in answering]
+
+
 def _has_nvidia_card() -> bool:
     try:
         kinds = [(each / "vendor").read_text().strip() + (each / "class").read_text() for each in PCI_DEVICES.iterdir()]

@@ -7,6 +7,7 @@ from typing import Any
 
 from ftlaunch.findings import Finding, error, has_errors, note, warning
 from ftlaunch.hardware.builds import which_build
+from ftlaunch.hardware.environment import allocator_environment, unless_set_by_user
 from ftlaunch.hardware.machine import Machine
 from ftlaunch.hardware.trials import Probe, Verdict, run_probes
 from ftlaunch.processes.children import Children
@@ -48,6 +49,11 @@ class Proof:
             probes[name] = self._probe(name, "optional_kernel", task, if_wrong="kernel_mismatch")
         verdicts = dict(zip(probes, self._run(*probes.values()), strict=True))
 
+        if self._lacks_expandable_segments(verdicts[first]):
+            self.machine = replace(self.machine, expandable_segments=False)
+            self.findings.append(note("allocator", "this GPU's driver has no expandable segments, so they stay off"))
+            self.run(bitsandbytes)
+            return
         for device in devices:
             if failure := verdicts[device].failure:
                 self.findings.append(error(failure.cause, _message(probes[device], failure), self._fix(failure)))
@@ -69,13 +75,18 @@ class Proof:
         if len(devices) > 1 or self.thorough:
             self._prove_collective()
 
+    def _lacks_expandable_segments(self, verdict: Verdict) -> bool:
+        is_unsupported = verdict.failure and "operation not supported" in verdict.failure.evidence
+        return bool(is_unsupported and unless_set_by_user(allocator_environment(self.machine)))
+
     def _name(self, device: str) -> str:
         if self.machine.device != "cuda":
             return f"the {device.upper()}"
         return f"{device} ({self.machine.gpus[self._devices.index(device)].name})"
 
     def _probe(self, doing: str, function: str, *arguments: Any, **options: Any) -> Probe:
-        options = {"environment": self._environment} | options
+        allocator = unless_set_by_user(allocator_environment(self.machine))
+        options["environment"] = self._environment | allocator | options.get("environment", {})
         return Probe(doing=doing, function=f"{PROBES}:{function}", arguments=arguments, **options)
 
     def _run(self, *probes: Probe) -> list[Verdict]:
@@ -116,7 +127,7 @@ class Proof:
             for rank, device in enumerate(devices)
         ]
         # NCCL's exceptions are vague; its warnings carry the CUDA error behind them.
-        environment = self._environment | {"NCCL_DEBUG": "WARN"}
+        environment = {"NCCL_DEBUG": "WARN"}
         if self.machine.peer_to_peer == "broken":
             environment["NCCL_P2P_DISABLE"] = "1"
         doing = f"a collective of {len(devices)} process(es) over {backend}"

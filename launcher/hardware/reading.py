@@ -16,6 +16,9 @@ from ftlaunch.hardware.nvml import Card, health_of, hides_all, read_driver, visi
 from ftlaunch.recovery.diagnosis import diagnose_exception
 from ftlaunch.recovery.signatures import CAUSES
 
+LEAST_FREE_GIB = 1.0
+"""With less, even a probe may not get its CUDA context."""
+
 
 def read_machine(cpu_only: bool) -> dict[str, Any]:
     """`machine`, its `findings` with those of `check_machine`, and whether a GPU is `exclusive` to one process."""
@@ -73,7 +76,7 @@ def _amd_gpus(setting: str | None) -> list[Gpu]:
     return [_gpu_from_torch(index, target.partition(":")[0], setting) for index, target in enumerate(targets)]
 
 
-def _cards_of_cuda(known: list[Card], setting: str | None) -> list[Card]:
+def cards_of_cuda(known: list[Card], setting: str | None) -> list[Card]:
     """CUDA numbers the fastest GPU first and NVML goes by the bus, so they are matched by UUID."""
     torch.cuda.init()
     by_uuid = {card.gpu.id[len("GPU-") :]: card for card in known}
@@ -90,6 +93,15 @@ def _cards_of_cuda(known: list[Card], setting: str | None) -> list[Card]:
     return cards
 
 
+def _has_room(card: Card) -> bool:
+    return card.gpu.free_gib >= LEAST_FREE_GIB and not (card.is_exclusive and card.other_pids)
+
+
+def _left_out(card: Card) -> Finding:
+    message = f"GPU {card.index} ({card.gpu.name}) is taken by other processes, and is left out"
+    return warning("gpu_in_use", message, "see `nvidia-smi` for who holds it")
+
+
 def _with_nvidia_gpus(machine: Machine, setting: str | None) -> tuple[Machine, list[Card], list[Finding]]:
     driver = read_driver()
     machine = replace(machine, driver=driver.version, driver_cuda=driver.cuda)
@@ -97,7 +109,7 @@ def _with_nvidia_gpus(machine: Machine, setting: str | None) -> tuple[Machine, l
     findings, failure = list(driver.findings), None
     if built_for := machine.torch.cuda:
         try:
-            cards = _cards_of_cuda(driver.cards, setting)
+            cards = cards_of_cuda(driver.cards, setting)
         except RuntimeError as problem:
             failure = diagnose_exception(problem)
         else:
@@ -112,6 +124,9 @@ def _with_nvidia_gpus(machine: Machine, setting: str | None) -> tuple[Machine, l
         cards = [next(card for card in cards if card.is_mig)]
         message = f"a run can use one MIG instance only, and takes {cards[0].gpu.id}"
         findings.append(warning("device_mismatch", message, "choose another with CUDA_VISIBLE_DEVICES"))
+    if any(map(_has_room, cards)):  # Otherwise the probes say what is wrong.
+        findings += [_left_out(card) for card in cards if not _has_room(card) and not card.is_lost]
+        cards = [card for card in cards if _has_room(card) or card.is_lost]
     findings += [finding for card in cards for finding in health_of(card)]
     machine = replace(machine, gpus=[card.gpu for card in cards if not card.is_lost])
     if failure and cards and not has_errors(findings + check_machine(machine)):

@@ -14,9 +14,11 @@ from transformers import AutoTokenizer
 from ftlaunch import internals
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import refuse
+from ftlaunch.inference.placement import best_device, device_map_on_cuda
 from ftlaunch.model.embeddings import apply_vocabulary
 from ftlaunch.model.files import fetch_weights, relocate
 from ftlaunch.model.loading import add_adapter, freeze_all_but_text, load_weights
+from ftlaunch.planning.memory import weight_bytes
 from ftlaunch.run import checkpoints
 from ftlaunch.run.folder import RunFolder, RunRecord
 from ftlaunch.training.state import read_tensors
@@ -29,11 +31,6 @@ def quiet_libraries() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-
-
-def best_device(config: Config) -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return accelerator if accelerator and config.hardware.device != "cpu" else torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -74,15 +71,19 @@ class TrainedRun:
         is_full_result = side == "tuned" and not config.lora.enabled and self.checkpoint is None
         folder = str(self.run.model) if is_full_result else self._starting_weights()
         quantization = "none" if export_as else config.model.quantization
-        placement = {"cuda": "auto", "cpu": {"": device}}.get(device.type)
-        model = load_weights(folder, config, export_as or self._dtype(device), quantization, device_map=placement)
+        dtype, placement = export_as or self._dtype(device), {"": device} if device.type == "cpu" else None
+        if device.type == "cuda":
+            placement = device_map_on_cuda(weight_bytes(self.record.shape, quantization, dtype.itemsize))
+        model = load_weights(folder, config, dtype, quantization, device_map=placement)
         token_ids = apply_vocabulary(model, self.record.vocabulary)
         if side == "tuned" and self.checkpoint:
             model = add_adapter(model, config, token_ids) if config.lora.enabled else freeze_all_but_text(model)
             read_tensors(checkpoints.folder_of(self.run.checkpoints, self.checkpoint), model)
         elif side == "tuned" and config.lora.enabled:
             with internals.adapting(model):
-                model = PeftModel.from_pretrained(model, str(self.run.model))
+                # peft would read it onto the first GPU, which may be someone else's.
+                model = PeftModel.from_pretrained(model, str(self.run.model), torch_device="cpu")
+            internals.bring_inputs_to_token_rows(model)
         return (model if placement else model.to(device)).eval().requires_grad_(False)
 
     def _starting_weights(self) -> str:

@@ -15,7 +15,7 @@ from safetensors import safe_open
 from ftlaunch import internals
 from ftlaunch.model.embeddings import apply_vocabulary
 from ftlaunch.model.loading import load_weights
-from ftlaunch.processes.system import flush_to_disk
+from ftlaunch.processes.system import flush_to_disk, rename
 from ftlaunch.run.folder import RunFolder
 
 
@@ -45,4 +45,4 @@ def write_base(argument: dict[str, str]) -> None:
     shutil.copytree(run.tokenizer, aside, dirs_exist_ok=True)
     for file in aside.iterdir():
         flush_to_disk(file)
-    aside.rename(run.base)
+    rename(aside, run.base)

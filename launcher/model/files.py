@@ -2,20 +2,28 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import xxhash
 from huggingface_hub import snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, IncompleteSnapshotError
 
 from ftlaunch.config.schema import ModelConfig
 from ftlaunch.findings import Refusal, nearest, refuse
+from ftlaunch.model.hub_retries import BUSY_STATUSES, status_behind, with_retries
 from ftlaunch.model.source import ModelFiles
 from ftlaunch.records import read_json
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 ADAPTER_CONFIG = "adapter_config.json"
+# Without one of these, a model or its tokenizer may load all the same, and differently.
+DECIDING_FILES = [
+    *("config.json", "generation_config.json", ADAPTER_CONFIG, "chat_template.*"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+]
 # In order of preference. transformers reads the older .bin files with `weights_only=True`.
 WEIGHT_FILES = [["model*.safetensors"], ["pytorch_model*.bin"]]
 
@@ -90,7 +98,8 @@ def _locate(name: str, revision: str | None, with_code: bool) -> ModelFiles:
         is_commit = re.fullmatch("[0-9a-f]{40}", revision or "") and not with_code
         cached = is_commit and try_to_load_from_cache(name, "tokenizer_config.json", revision=revision)
         patterns = SMALL_FILES + ["*.py"] * with_code
-        folder = Path(cached).parent if isinstance(cached, str) else Path(_download(name, revision, patterns))
+        is_cached = isinstance(cached, str)
+        folder = Path(str(cached)).parent if is_cached else Path(_download(name, revision, patterns, DECIDING_FILES))
         return ModelFiles(name=name, revision=folder.name, folder=str(folder))
     if (path / "events.jsonl").exists():
         path = path / "model"
@@ -99,21 +108,36 @@ def _locate(name: str, revision: str | None, with_code: bool) -> ModelFiles:
     return ModelFiles(name=str(path.resolve()), revision=None, folder=str(path.resolve()))
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> str:
+def _download(name: str, revision: str | None, patterns: list[str], needed: list[str] | None = None) -> str:
+    """Without the hub, a cached snapshot will do if it has the `needed` files."""
+    snapshot = partial(snapshot_download, name, revision=revision, ignore_patterns=["*/*"])
+
+    def download() -> str:
+        try:
+            return str(snapshot(allow_patterns=patterns))
+        except IncompleteSnapshotError:
+            with suppress(IncompleteSnapshotError):
+                return str(snapshot(allow_patterns=needed or patterns, local_files_only=True))
+            raise
+
     try:
-        return str(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return with_retries(download)
     except (HfHubHTTPError, HFValidationError, OSError) as problem:
         raise _download_refusal(name, problem) from problem
 
 
 def _download_refusal(name: str, problem: Exception) -> Refusal:
-    response = getattr(problem, "response", None) or getattr(problem.__cause__, "response", None)
-    if isinstance(problem, HFValidationError) or getattr(response, "status_code", None) in (401, 403, 404):
+    status = status_behind(problem)
+    if isinstance(problem, HFValidationError) or status in (401, 403, 404):
         fix = (
             "check the spelling and model.revision; if it is gated, accept its terms on the hub and run `hf auth login`"
         )
         return refuse("access", f"model.name={name} is neither a folder nor a hub model that you can read", fix)
     if isinstance(problem, OSError) and problem.errno:
         return refuse("access", f"cannot store {name}: {problem}", "free some space, or point HF_HOME elsewhere")
+    lacking = "is only partly" if isinstance(problem, IncompleteSnapshotError) else "is not"
+    if status in BUSY_STATUSES:
+        message = f"model.name={name} {lacking} on this machine, and the hub keeps answering {status}"
+        return refuse("network", message, "try again later; after `hf auth login`, the hub allows more requests")
     fix = "check the name and the connection, or download it on a connected machine and name its folder"
-    return refuse("network", f"model.name={name} is not on this machine, and the hub cannot be reached", fix)
+    return refuse("network", f"model.name={name} {lacking} on this machine, and the hub cannot be reached", fix)

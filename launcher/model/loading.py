@@ -130,6 +130,7 @@ def add_adapter(model: Any, config: Config, token_ids: list[int]) -> Any:
     )
     with internals.adapting(model):
         adapted = get_peft_model(model, settings)
+    internals.bring_inputs_to_token_rows(adapted)
     for weight in adapted.parameters():
         if weight.requires_grad:
             weight.data = weight.data.float()

@@ -1,7 +1,12 @@
 """The choices that do not depend on memory. Each comes with its reason."""
 
+from ftlaunch.hardware.builds import version_of
 from ftlaunch.hardware.compatibility import supports_bf16
+from ftlaunch.hardware.machine import Machine
 from ftlaunch.planning.plan import Precision, Situation
+
+WITHOUT_PEERS = {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}
+DRIVER_THAT_KNOWS_RTX_40 = (550, 40)
 
 
 def choose_precision(situation: Situation) -> tuple[Precision, str]:
@@ -42,6 +47,14 @@ def choose_backend(situation: Situation) -> tuple[str, dict[str, str], str]:
     if machine.peer_to_peer == "broken":
         reason = "NCCL with peer-to-peer off, because direct copies between these GPUs are corrupt."
         return "nccl", environment | {"NCCL_P2P_DISABLE": "1"}, reason
-    if machine.peer_to_peer == "absent" and machine.nodes == 1:  # accelerate insists on these for RTX 40 cards.
-        environment |= {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}
+    if machine.peer_to_peer == "absent" and machine.nodes == 1:
+        environment |= WITHOUT_PEERS
     return "nccl", environment, "Processes talk over NCCL."
+
+
+def old_driver_environment(machine: Machine, processes: int) -> dict[str, str]:
+    """Old drivers claim peer copies that RTX 40 cards lack. accelerate then wants these, even of one process."""
+    is_old = machine.driver and version_of(machine.driver) <= DRIVER_THAT_KNOWS_RTX_40
+    # accelerate also counts cards that are hidden from the run.
+    may_have_one = processes == 1 or any("RTX 40" in gpu.name for gpu in machine.gpus)
+    return WITHOUT_PEERS if is_old and may_have_one else {}

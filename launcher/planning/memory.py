@@ -3,6 +3,7 @@
 import math
 from dataclasses import astuple, dataclass
 
+from ftlaunch.model.shape import ModelShape
 from ftlaunch.planning.plan import Plan, Situation
 
 GIB = 2**30
@@ -52,7 +53,7 @@ def estimate(situation: Situation, plan: Plan) -> Estimate:
     if plan.strategy == "ddp":
         training += 4 * trainable  # the buckets that gradients are reduced in
     if plan.strategy == "device_map":
-        devices = max(1, len(situation.machine.gpus))
+        devices = plan.gpus or max(1, len(situation.machine.gpus))
         logits = _logits(situation, plan, width)
         weights, training, working = weights / devices, training / devices, working / devices + logits
     if plan.strategy == "fsdp":
@@ -91,7 +92,11 @@ def _frozen_bytes(situation: Situation, plan: Plan, width: int) -> float:
     if not config.lora.enabled:
         has_reference = config.task == "dpo" or (config.task == "grpo" and config.trainer_args.get("beta"))
         return width * shape.parameters if has_reference else 0
-    per_linear = QUANTIZED_BYTES.get(plan.quantization, width)
+    return weight_bytes(shape, plan.quantization, width)
+
+
+def weight_bytes(shape: ModelShape, quantization: str, width: int) -> float:
+    per_linear = QUANTIZED_BYTES.get(quantization, width)
     return per_linear * shape.linear_parameters + width * (shape.parameters - shape.linear_parameters)
 
 
@@ -123,7 +128,8 @@ def _training_pass(situation: Situation, plan: Plan, width: int) -> float:
         2 if is_fused and is_plain and shape.separate_gate else 4 if shape.gated else 5
     )
     per_layer = norms + width * (attention + feed_forward)
-    if plan.attention == "eager" or (shape.dropout and plan.device == "cpu"):
+    # MPS trains through SDPA's plain form, which keeps all scores too.
+    if plan.attention == "eager" or plan.device == "mps" or (shape.dropout and plan.device == "cpu"):
         per_layer += shape.heads * situation.workload.longest * (4 + width * (2 if shape.dropout else 0.5))
     if shape.dropout:
         per_layer += 2 * shape.hidden * width

@@ -39,6 +39,9 @@ class Plan:
     gradient_checkpointing: bool = False
     activation_offload: bool = False
     offload: bool = False
+    deterministic: bool = True
+    gpus: int = 0
+    """How many GPUs `device_map` spreads over, the freest first; 0 for all."""
     backend: str | None = None
     threads: int = 1
     environment: dict[str, str] = field(default_factory=dict)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ftlaunch.findings import Finding, Refusal, error, has_errors, warning
+from ftlaunch.hardware.environment import allocator_environment
 from ftlaunch.planning import choices
 from ftlaunch.planning.memory import GIB, estimate, share_of_batch
 from ftlaunch.planning.plan import Memory, Plan, Situation, Strategy
@@ -13,6 +14,8 @@ from ftlaunch.planning.rules import check_settings, check_strategy, requested_pr
 # Tokens per pass beyond which a device gets no faster.
 SATURATING_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 1280}
 HEADROOM = 0.95
+IDLE_SHARE = 0.5
+"""A GPU with less free memory than this share of the freest one's counts as busy."""
 NARROWEST_THREADED = 128
 """Below this hidden size, a matrix product is over before a second thread has woken."""
 STRATEGY_REASONS = {
@@ -24,7 +27,25 @@ STRATEGY_REASONS = {
 
 
 def make_plan(situation: Situation) -> tuple[Plan, list[Finding]]:
-    """Raises `Refusal` when the settings are unsafe or nothing fits."""
+    """Raises `Refusal` when the settings are unsafe or nothing fits. Busy GPUs are used only where they must be."""
+    gpus = situation.machine.gpus
+    idle = [gpu for gpu in gpus if gpu.free_gib >= IDLE_SHARE * gpus[0].free_gib]
+    if len(idle) == len(gpus):
+        return _plan_on_all_gpus(situation)
+    try:
+        plan, findings = _plan_on_all_gpus(replace(situation, machine=replace(situation.machine, gpus=idle)))
+    except Refusal as on_idle:
+        try:
+            return _plan_on_all_gpus(situation)
+        except Refusal:
+            if any(finding.code == "out_of_memory" for finding in on_idle.findings):
+                raise on_idle from None
+            raise
+    reason = f"{len(gpus) - len(idle)} GPU(s) are left out: at most {gpus[len(idle)].free_gib:.1f} GiB are free there."
+    return replace(plan, reasons=[*plan.reasons, reason]), findings
+
+
+def _plan_on_all_gpus(situation: Situation) -> tuple[Plan, list[Finding]]:
     findings = list(check_settings(situation))
     layouts = [(layout, list(check_strategy(situation, *layout))) for layout in _layouts(situation)]
     allowed = [layout for layout, objections in layouts if not objections]
@@ -50,7 +71,7 @@ def fits(plan: Plan) -> bool:
 def with_memory(situation: Situation, plan: Plan) -> Plan:
     machine, per_node = situation.machine, plan.processes // situation.machine.nodes
     if machine.gpus:
-        used = machine.gpus if plan.strategy == "device_map" else machine.gpus[:per_node]
+        used = machine.gpus[: plan.gpus or None] if plan.strategy == "device_map" else machine.gpus[:per_node]
         available = min(gpu.free_gib - _vllm_share(situation) * gpu.memory_gib for gpu in used)
     else:
         available = _host_gib(situation) / per_node
@@ -111,8 +132,7 @@ def _base_plan(situation: Situation, strategy: Strategy, processes: int) -> Plan
     precision, _ = choices.choose_precision(situation)
     attention, packing, _ = choices.choose_attention(situation, precision)
     backend, environment, _ = choices.choose_backend(situation) if processes > 1 else (None, {}, "")
-    if machine.device == "cuda" and machine.os == "linux":
-        environment = environment | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    environment = environment | choices.old_driver_environment(machine, processes) | allocator_environment(machine)
     if machine.device == "cpu":  # oneDNN keeps 0.25 MiB for each shape that it has seen, and passes differ in length.
         environment = environment | {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "256"}
     threads = config.hardware.threads
@@ -127,6 +147,8 @@ def _base_plan(situation: Situation, strategy: Strategy, processes: int) -> Plan
         quantization=config.model.quantization,
         attention=attention,
         packing=packing,
+        deterministic=config.train.deterministic is not False,
+        gpus=len(machine.gpus) if strategy == "device_map" else 0,
         backend=backend,
         environment=environment,
         threads=threads,
@@ -166,6 +188,8 @@ def _reasons(situation: Situation, plan: Plan, fastest: Plan) -> list[str]:
         reasons.append("Gradient checkpointing, because the activations of the longest example do not fit otherwise.")
     else:
         reasons.append("No gradient checkpointing: the activations fit, and it would cost a third of the speed.")
+    if plan.deterministic:
+        reasons.append("Deterministic kernels, so that a run that is restarted ends with the same weights.")
     if plan.offload:
         reasons.append("The shards are kept in host memory, which is slow but lets the model fit.")
     parts = estimate(situation, plan)

@@ -3,6 +3,7 @@
 import ctypes
 import faulthandler
 import os
+import platform
 import signal
 import socket
 import sys
@@ -19,6 +20,7 @@ CAN_FORK = sys.platform == "linux"
 """Forking after torch's imports is unsafe on macOS and impossible on Windows."""
 INTERRUPT = getattr(signal, "CTRL_BREAK_EVENT", signal.SIGINT)
 """What asks a `detached` child to stop."""
+RENAME_SECONDS = 10
 PR_SET_PDEATHSIG = 1
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
@@ -30,6 +32,11 @@ def has_nvidia_driver() -> bool:
     except OSError:
         return False
     return True
+
+
+def spills_gpu_memory() -> bool:
+    """On Windows, and under it in WSL, NVIDIA's driver falls back on host memory when a GPU is full."""
+    return sys.platform == "win32" or "WSL_DISTRO_NAME" in os.environ or "microsoft" in platform.release().lower()
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -116,6 +123,16 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def rename(source: Path, target: Path) -> Path:
+    """Replaces a file. Windows refuses while anyone has either open, as readers and virus scanners briefly do."""
+    deadline = time.monotonic() + (RENAME_SECONDS if sys.platform == "win32" else 0)
+    while time.monotonic() < deadline:
+        with suppress(PermissionError):
+            return source.replace(target)
+        time.sleep(0.05)
+    return source.replace(target)
 
 
 def keep_freed_memory() -> None:

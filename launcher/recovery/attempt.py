@@ -12,7 +12,7 @@ from ftlaunch.hardware.host import oom_kill_count
 from ftlaunch.processes.children import POLL_SECONDS, Child, Children
 from ftlaunch.processes.system import request_stacks
 from ftlaunch.recovery.diagnosis import Diagnosis, diagnose_exit, diagnose_lines
-from ftlaunch.recovery.heartbeat import Phase, Watchdog, read_beat, work_done
+from ftlaunch.recovery.heartbeat import Beat, Phase, Watchdog, data_sent, read_beat, work_done
 from ftlaunch.recovery.job import Job
 from ftlaunch.recovery.policy import Failure
 from ftlaunch.recovery.signatures import Weight
@@ -21,6 +21,10 @@ CHECK_SECONDS = 0.2
 GRACE_SECONDS = 1.0
 LOG_LINES = 400
 SUSPENDED_SECONDS = 5.0
+CONNECTION_FIX = (
+    "set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to an interface that all nodes share; "
+    "NCCL_DEBUG=INFO logs the one that was tried"
+)
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,8 @@ class Attempt:
     def _wait_for_trouble(self, group: Group, stop: StopRequest, on_tick: Callable[[Phase], None]) -> list[Failure]:
         first_job = self._workers[0][0]
         limit = first_job.config.recovery.hang_seconds
-        watchdog = Watchdog(None if limit == "auto" else limit)
+        ranks_spin = first_job.plan.backend == "nccl"
+        watchdog = Watchdog(None if limit == "auto" else limit, ranks_spin=ranks_spin)
         checked = time.monotonic()
         while any(child.poll() is None for _, child in self._workers) and not stop.at_once:
             if failures := self._failures():
@@ -77,18 +82,22 @@ class Attempt:
             checked = now
             beats = [read_beat(job.heartbeat_file) for job, _ in self._workers]
             on_tick(Phase(beats[0].phase))
-            if stop.asked and all(beat.phase == Phase.LOADING for beat in beats):
+            if stop.asked and all(beat.phase in (Phase.LOADING, Phase.CONNECTING) for beat in beats):
                 return []
             if group.is_alarmed():
                 self._dump_stacks()
                 return self._after_grace()
             is_training = all(beat.phase == Phase.TRAINING for beat in beats)
-            hung = watchdog.is_hung(beats, 0 if is_training else work_done(self.pids), now)
+            hung = watchdog.is_hung(beats, 0 if is_training else self._work_done(beats, ranks_spin), now)
             if group.others_progressed(watchdog.last_progress == now):
                 watchdog.last_progress = now
             elif hung:
                 return [self._hang(now - watchdog.last_progress)]
         return self._failures()
+
+    def _work_done(self, beats: list[Beat], ranks_spin: bool) -> float:
+        may_spin = [ranks_spin and beat.may_wait_for_others for beat in beats]
+        return sum(map(work_done, self.pids, may_spin)) + (data_sent() if any(may_spin) else 0)
 
     def _after_grace(self) -> list[Failure]:
         """The rank with the real cause may still be on its way out."""
@@ -135,9 +144,11 @@ class Attempt:
 
     def _hang(self, seconds: float) -> Failure:
         job, child = min(self._workers, key=lambda worker: read_beat(worker[0].heartbeat_file).count)
-        phase = Phase(read_beat(job.heartbeat_file).phase).name.lower().replace("_", " ")
-        evidence = f"no progress for {seconds:.0f} s while {phase}; every rank's stack is in its log"
-        failure = _failure(job, child, Diagnosis("hang", evidence, Weight.VAGUE), time.time())
+        phase = Phase(read_beat(job.heartbeat_file).phase)
+        doing = phase.name.lower().replace("_", " ")
+        evidence = f"no progress for {seconds:.0f} s while {doing}; every rank's stack is in its log"
+        cause, fix = ("communication", CONNECTION_FIX) if phase == Phase.CONNECTING else ("hang", "")
+        failure = _failure(job, child, Diagnosis(cause, evidence, Weight.VAGUE, fix), time.time())
         self._dump_stacks()
         return failure
 

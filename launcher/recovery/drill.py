@@ -18,6 +18,7 @@ MESSAGES = {
     "index_out_of_range": "CUDA error: device-side assert triggered",
     "device_mismatch": "Expected all tensors to be on the same device, but found at least two devices",
     "precision": "Attempting to unscale FP16 gradients.",
+    "nondeterministic": "put_ does not have a deterministic implementation",
     "disk_full": "[Errno 28] No space left on device",
     "access": "[Errno 13] Permission denied",
     "unknown": "something unforeseen",

@@ -2,21 +2,23 @@
 
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 
 import psutil
 
-LAYOUT = struct.Struct("<4q")
+LAYOUT = struct.Struct("<4q?")
 FIRST_LIMIT_SECONDS = 300.0
 LEAST_LIMIT_SECONDS = 30.0
 PACE_FACTOR = 10
 LEAST_IDLE_SECONDS = 15.0
 """Slow storage can hold a loading or saving process still for this long."""
 LONGEST_BUSY_SECONDS = 3600.0
-"""A rank that waits in NCCL spins, so being busy cannot excuse silence for ever."""
+"""An endless loop is busy too, so being busy cannot excuse silence for ever."""
+CONNECTING_SECONDS = 120.0
 
 
 class Phase(IntEnum):
@@ -25,6 +27,7 @@ class Phase(IntEnum):
     TRAINING = 2
     EVALUATING = 3
     SAVING = 4
+    CONNECTING = 5
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,12 @@ class Beat:
     """The step being worked on."""
     part_size: int = 0
     """Examples in the current forward pass."""
+    is_waiting: bool = False
+    """The worker is in a collective, while loading or saving."""
+
+    @property
+    def may_wait_for_others(self) -> bool:
+        return self.is_waiting or self.phase not in (Phase.LOADING, Phase.SAVING)
 
 
 class Heart:
@@ -44,12 +53,24 @@ class Heart:
         self.phase = Phase.LOADING
         self.step = 0
         self.part_size = 0
+        self._is_waiting = False
 
     def beat(self, phase: Phase | None = None) -> None:
         self.phase = self.phase if phase is None else phase
         self._count += 1
         self._file.seek(0)
-        self._file.write(LAYOUT.pack(self._count, self.phase, self.step, self.part_size))
+        self._file.write(LAYOUT.pack(self._count, self.phase, self.step, self.part_size, self._is_waiting))
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around collectives. A rank spins while it waits in NCCL, which must not pass for work."""
+        was_waiting, self._is_waiting = self._is_waiting, True
+        self.beat()
+        try:
+            yield
+        finally:
+            self._is_waiting = was_waiting
+            self.beat()
 
 
 def read_beat(path: Path) -> Beat:
@@ -59,27 +80,32 @@ def read_beat(path: Path) -> Beat:
         return Beat()
 
 
-def work_done(pids: Sequence[int]) -> float:
-    """Grows while the processes compute, read or write: in CPU seconds, with 10 MB counting as one."""
+def work_done(pid: int, may_spin: bool) -> float:
+    """Grows while a worker computes, reads or writes: in CPU seconds, with 10 MB counting as one."""
     total = 0.0
-    for pid in pids:
-        try:
-            process = psutil.Process(pid)
-            for each in (process, *process.children(recursive=True)):  # compilers run as children
-                total += sum(each.cpu_times()[:2])
-                if hasattr(each, "io_counters"):
-                    counters = each.io_counters()
-                    total += (counters.read_bytes + counters.write_bytes) / 1e7
-        except psutil.Error:
-            continue
+    with suppress(psutil.Error):
+        worker = psutil.Process(pid)
+        for each in (worker, *worker.children(recursive=True)):  # compilers run as children
+            total += 0 if may_spin and each is worker else sum(each.cpu_times()[:2])
+            if hasattr(each, "io_counters"):
+                counters = each.io_counters()
+                total += (counters.read_bytes + counters.write_bytes) / 1e7
     return total
+
+
+def data_sent() -> float:
+    """Gigabytes through this host's network: the only sign of life in a long broadcast between nodes."""
+    counters = psutil.net_io_counters()
+    return (counters.bytes_sent + counters.bytes_recv) / 1e9 if counters else 0
 
 
 class Watchdog:
     """Ranks wait for each other, so the run hangs only when none of them has made progress."""
 
-    def __init__(self, hang_seconds: float | None, now: float | None = None) -> None:
+    def __init__(self, hang_seconds: float | None, now: float | None = None, *, ranks_spin: bool = False) -> None:
         self._fixed_limit = hang_seconds
+        # Where CPU time cannot show that a slow phase is alive, it gets as long as a run without a pace.
+        self._least_idle = FIRST_LIMIT_SECONDS if ranks_spin and not hang_seconds else LEAST_IDLE_SECONDS
         self._longest_gap: float | None = None
         self._beats: Sequence[Beat] = ()
         self._work = 0.0
@@ -106,4 +132,6 @@ class Watchdog:
         # Loading, the first step, evaluation and saving take as long as they take, while the workers keep busy.
         if abs(work - self._work) > 1 and now - self.last_beat < max(LONGEST_BUSY_SECONDS, self.limit):
             self._work, self.last_progress = work, now
-        return now - self.last_progress > max(self.limit, LEAST_IDLE_SECONDS)
+        if all(beat.phase == Phase.CONNECTING for beat in beats):
+            return now - self.last_progress > max(self._fixed_limit or CONNECTING_SECONDS, LEAST_IDLE_SECONDS)
+        return now - self.last_progress > max(self.limit, self._least_idle)

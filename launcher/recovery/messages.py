@@ -39,6 +39,7 @@ BEHIND_CUDA = ("index_out_of_range", "out_of_memory", "gpu_lost", "kernel_mismat
 
 # fmt: off
 ROWS = [
+    Row("nondeterministic", "ROOT", [r"Error: .{0,200}does not have a deterministic implementation"]),
     # The user's reward failed. Whatever it quotes, the run's own files and devices are fine.
     Row("unknown", "VAGUE", [r"^[\w.]*\bRewardError\b"]),
     Row("host_out_of_memory", "ROOT", [
@@ -104,6 +105,8 @@ ROWS = [
     ]),
     Row("driver_mismatch", "ROOT", [r"(Error 802|CUDA error): system not yet initialized"],
         fix="start nvidia-fabricmanager, in the same version as the driver"),
+    Row("device_mismatch", "ROOT", [r"(?i:cuda failure) (\d+ )?'invalid device ordinal'"],
+        fix="NCCL needs every rank to see all of its node's GPUs: under SLURM, give srun --gpu-bind=none"),
     Row("device_mismatch", "ROOT", [
         r"Expected all tensors to be on the same device", r"Duplicate GPU detected", r"invalid device ordinal",
         r"Placeholder storage has not been allocated on MPS", r"indices should be either on cpu or on the same device",

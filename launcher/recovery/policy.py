@@ -67,6 +67,8 @@ def decide(situation: Situation, plan: Plan, failure: Failure, earlier: Sequence
         if safer := raise_precision(situation, plan):
             return Decision(action="retry", plan=safer[0], remark=f"now in {safer[1]}")
         return stop(*_why_nonfinite(situation, plan, failure))
+    if failure.cause == "communication" and repeats and not any(each.step for each in (failure, *earlier)):
+        return stop("the processes have never reached each other")
     if failure.cause == "unknown" and repeats:
         return stop("it came back at the same step")
     if failure.cause == "cuda_fault" and repeats:
@@ -75,6 +77,16 @@ def decide(situation: Situation, plan: Plan, failure: Failure, earlier: Sequence
         remark = "it came back at the same step, so this try runs with CUDA_LAUNCH_BLOCKING=1"
         return Decision(action="retry", plan=plan, remark=remark, show_rows=True, launch_blocking=True)
     return Decision(action="retry", plan=plan, delay=delay, show_rows=failure.cause == "crash" and repeats > 1)
+
+
+def without_determinism(situation: Situation, plan: Plan, failure: Failure) -> tuple[Plan, str] | None:
+    """Under `train.deterministic=auto`, the plan to go on with when an operator has no deterministic form, and why."""
+    is_allowed = situation.config.train.deterministic == "auto" and plan.deterministic
+    if failure.cause != "nondeterministic" or not is_allowed:
+        return None
+    operator = failure.evidence.partition(" does not have")[0].rpartition("Error: ")[2]
+    why = f"{operator} has no deterministic form, so from here on restarts agree only to rounding"
+    return replace(plan, deterministic=False, reasons=[*plan.reasons, f"Determinism is off: {why}."]), why
 
 
 def without_gpu(situation: Situation, plan: Plan, lost: int) -> tuple[Situation, Decision]:

@@ -82,6 +82,11 @@ CAUSES = {
         "the precision does not suit the GPU or the weights",
         "use train.precision=auto: bf16 needs capability 8.0, and trainable weights stay in fp32",
     ),
+    "nondeterministic": Cause(
+        "stop",
+        "an operator has no deterministic form",
+        "use train.deterministic=auto, which then goes on without determinism",
+    ),
     "disk_full": Cause("stop", "the disk or its quota is full", "free some space, then run the same command again"),
     "access": Cause(
         "stop",

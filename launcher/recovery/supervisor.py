@@ -3,7 +3,6 @@
 With several supervisors (torchrun, SLURM), each runs this same loop, and the first one writes the run's history.
 """
 
-import os
 import signal
 import socket
 import tempfile
@@ -16,14 +15,16 @@ from typing import Any
 from ftlaunch.cluster.group import Group, NodeLost
 from ftlaunch.data.batches import rows_of_step
 from ftlaunch.data.store import Examples
-from ftlaunch.findings import Exit
+from ftlaunch.findings import Exit, Refusal
+from ftlaunch.hardware.environment import unless_set_by_user
 from ftlaunch.planning.plan import Plan, Situation
 from ftlaunch.processes.children import Children
 from ftlaunch.processes.system import free_port, on_stop_signals
 from ftlaunch.records import from_json
 from ftlaunch.recovery.attempt import Attempt, Ending, StopRequest
 from ftlaunch.recovery.job import Job
-from ftlaunch.recovery.policy import Decision, Failure, decide, first_cause, without_gpu
+from ftlaunch.recovery.policy import Decision, Failure, decide, first_cause, without_determinism, without_gpu
+from ftlaunch.recovery.signatures import Weight
 from ftlaunch.run import checkpoints
 from ftlaunch.run.events import drop_torn_line, of_kind
 from ftlaunch.run.folder import RunFolder
@@ -32,6 +33,7 @@ from ftlaunch.sharing.secrets import redacted
 
 EXITS = {"finished": Exit.DONE, "failed": Exit.FAILED, "stopped": Exit.STOPPED}
 RESERVE_BYTES = 2**17
+NVML_SECONDS = 30
 
 
 @dataclass(kw_only=True)
@@ -41,7 +43,7 @@ class Supervisor:
     plan: Plan
     weights: str
     gpu_ids: list[str]
-    """This node's usable GPUs; empty where the launcher has already chosen this rank's."""
+    """This node's usable GPUs, in the order of the ranks that take them."""
     children: Children
     group: Group
     progress: Progress
@@ -98,6 +100,10 @@ class Supervisor:
                 continue  # The workers saved, and asked for a fresh start: their memory was creeping up.
 
             failure = first_cause(failures)
+            if relaxed := without_determinism(self.situation, self.plan, failure):
+                self._log("note", message=redacted(relaxed[1]), code=failure.cause)
+                self._adopt(relaxed[0])
+                continue
             decision = decide(self.situation, self.plan, failure, earlier)
             if failure.cause == "gpu_lost" and decision.action == "retry" and self.plan.device == "cuda":
                 decision = self._drop_gpu(failure.rank)
@@ -105,27 +111,29 @@ class Supervisor:
             if decision.action == "stop":
                 return "failed"
             earlier.append(failure)
-            if decision.plan != self.plan and self.group.is_leader:
-                self.run.write_plan(decision.plan)
-            self.plan = decision.plan
+            self._adopt(decision.plan)
             deadline = time.monotonic() + decision.delay
             while time.monotonic() < deadline and not self._stop.asked:
                 time.sleep(0.05)
+
+    def _adopt(self, plan: Plan) -> None:
+        if plan != self.plan and self.group.is_leader:
+            self.run.write_plan(plan)
+        self.plan = plan
 
     def _run_attempt(self, launch_blocking: bool) -> list[Ending]:
         start = self.group.together(self._next_start, here=self.group.is_leader)[0]
         self._attempt = start["attempt"]
         self.group.begin_round(self._attempt)
         jobs = self._jobs(start)
-        # What users have set themselves stands, except the switch that keeps corrupt copies away.
-        planned = self.plan.environment.items()
-        environment = {name: value for name, value in planned if name not in os.environ or "P2P" in name}
+        environment = unless_set_by_user(self.plan.environment)
+        gpus = self.plan.gpus or None if self.plan.strategy == "device_map" else jobs[0].local_processes
+        used = self.gpu_ids[:gpus] if self.plan.device == "cuda" else []
         if launch_blocking:
             environment["CUDA_LAUNCH_BLOCKING"] = "1"
         if self.plan.device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = "-1"
-        elif self.gpu_ids:
-            used = self.gpu_ids if self.plan.strategy == "device_map" else self.gpu_ids[: len(jobs)]
+        elif used:
             is_rocm = self.situation.machine.torch.hip  # There, HIP's own variable wins.
             environment["HIP_VISIBLE_DEVICES" if is_rocm else "CUDA_VISIBLE_DEVICES"] = ",".join(used)
         logs = [self.run.logs / f"attempt-{self._attempt}-rank-{job.rank}.log" for job in jobs]
@@ -136,7 +144,31 @@ class Supervisor:
         for job in jobs:
             job.go_file.touch()
         ending = attempt.watch(self.group, self._stop, self.progress.tick)
+        if used and ending.failures:
+            ending.failures.extend(self._vanished_gpus(used, jobs, first_cause(ending.failures)))
         return [from_json(Ending, each) for each in self.group.share(ending)]
+
+    def _vanished_gpus(self, used: list[str], jobs: list[Job], seen: Failure) -> list[Failure]:
+        """To a worker, a GPU that falls off the bus is a launch failure or a hang like any other."""
+        if seen.cause not in ("cuda_fault", "hang", "communication", "crash", "device_mismatch", "driver_mismatch"):
+            return []
+        try:
+            gone = self.children.start("ftlaunch.hardware.nvml:vanished", used).result("asking NVML", NVML_SECONDS)
+        except Refusal:
+            return []
+        first_rank = jobs[0].rank - jobs[0].local_rank
+        return [
+            replace(
+                seen,
+                cause="gpu_lost",
+                evidence=f"{gpu} no longer answers, after: {seen.evidence}",
+                weight=Weight.ROOT,
+                time=0,
+                rank=first_rank + used.index(gpu) % jobs[0].local_processes,
+                fix="",
+            )
+            for gpu in gone
+        ]
 
     def _next_start(self) -> dict[str, Any]:
         for step, damage in checkpoints.set_aside_damaged(self.run.checkpoints):

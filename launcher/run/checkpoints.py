@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ftlaunch.processes.system import flush_to_disk
+from ftlaunch.processes.system import flush_to_disk, rename
 from ftlaunch.records import checksum, read_json, write_json
 
 FORMAT = 1
@@ -45,7 +45,7 @@ def commit(checkpoints: Path, step: int, state: dict[str, Any], sealed: dict[str
     write_json(aside / STATE, state)
     write_json(aside / MANIFEST, {"format": FORMAT, "step": step, "xxh3_128": sealed | seal(aside / STATE)})
     flush_to_disk(aside)
-    aside.rename(folder_of(checkpoints, step))
+    rename(aside, folder_of(checkpoints, step))
     flush_to_disk(checkpoints)
 
 
@@ -76,7 +76,7 @@ def set_aside_damaged(checkpoints: Path) -> Iterator[tuple[int, str]]:
     for step in saved_steps(checkpoints):
         if not (damage := damage_in(checkpoints, step)):
             return
-        folder_of(checkpoints, step).rename(checkpoints / f"damaged-{step:06d}-{time.time_ns()}")
+        rename(folder_of(checkpoints, step), checkpoints / f"damaged-{step:06d}-{time.time_ns()}")
         yield step, damage
 
 
@@ -100,4 +100,4 @@ def prune(checkpoints: Path, keep: int) -> None:
             continue
     for step in steps[keep:]:
         if step not in best:
-            shutil.rmtree(folder_of(checkpoints, step).rename(checkpoints / f".removing-{step:06d}"))
+            shutil.rmtree(rename(folder_of(checkpoints, step), checkpoints / f".removing-{step:06d}"))

@@ -25,7 +25,7 @@ EXECUTION_KEYS = (
     *PLANNING_KEYS,
     *("checkpoint.", "recovery.", "run.", "slurm.", "track.", "hub.", "eval."),
     *("train.max_steps", "train.epochs", "train.eval_every", "train.keep_best", "train.patience"),
-    *("model.trust_remote_code", "grpo.reward_seconds"),
+    *("train.deterministic", "model.trust_remote_code", "grpo.reward_seconds"),
     *(f"trainer_args.{name}" for name in ("ddp_", "torch_", "tf32", "vllm_", "use_vllm", "log_level", "use_liger")),
 )
 # Files may move: what is in them is compared instead.
@@ -76,6 +76,8 @@ def check_contents(run: RunFolder, config: Config, new: RunRecord) -> None:
 def plan_key(config: Config, machine: Machine, given_processes: int | None) -> str:
     """Equal while a stored plan still applies. Free memory is left out: it never is the same twice."""
     settings = {key: value for key, value in _settings(config).items() if key.startswith(PLANNING_KEYS)}
+    if config.train.deterministic != "auto":  # Left out at its default, so that the keys that 0.1.0 stored still match.
+        settings["train.deterministic"] = config.train.deterministic
     gpus = [(gpu.name, gpu.memory_gib) for gpu in machine.gpus]
     hardware = [machine.nodes, machine.cores, machine.cpu_bf16, machine.peer_to_peer, machine.kernels, gpus]
     return xxhash.xxh3_64_hexdigest(

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from ftlaunch.config.schema import Config
 from ftlaunch.data.summary import DataSummary
-from ftlaunch.findings import Finding, Refusal, has_errors
+from ftlaunch.findings import Finding, Refusal, has_errors, note
 from ftlaunch.hardware.compatibility import check_machine
-from ftlaunch.hardware.machine import Machine
+from ftlaunch.hardware.machine import Machine, freest_first
 from ftlaunch.hardware.profile import read_profile
 from ftlaunch.hardware.survey import survey
 from ftlaunch.model.shape import ModelShape
@@ -20,9 +20,11 @@ from ftlaunch.planning.planner import make_plan
 from ftlaunch.processes.children import Child, Children
 from ftlaunch.processes.system import has_nvidia_driver
 from ftlaunch.records import from_json
+from ftlaunch.recovery.signatures import find_signature
 from ftlaunch.run.folder import RunFolder
 
 LIBRARIES = ("ftlaunch", "torch", "transformers", "accelerate", "peft", "trl", "bitsandbytes")
+NO_GPU = "-1"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,8 @@ class Inspection:
     shape: ModelShape | None = None
     vocabulary: Vocabulary | None = None
     data: DataSummary | None = None
+    gpu_gib: float = 0.0
+    """What the user's own code took on a GPU, as each worker's will."""
 
 
 def standby_for(config: Config) -> Children:
@@ -57,14 +61,37 @@ def staged_tokenizer(children: Children) -> Path:
     return children.scratch / "tokenizer"
 
 
-def start_inspection(children: Children, config: Config, run: RunFolder | None = None) -> Child:
-    continued = str(run.path.absolute()) if run and run.exists() else None
-    request = Request(config=config, tokenizer_folder=str(staged_tokenizer(children)), run=continued)
-    return children.start("ftlaunch.run.preflight:inspect", request, environment={"CUDA_VISIBLE_DEVICES": "-1"})
+class Inspector:
+    """Checks the model and the data in a child, which begins at once, beside the hardware's probes.
+
+    A user's reward or recipe may want a GPU. Then the child waits until the GPUs are measured and proven.
+    """
+
+    def __init__(self, children: Children, config: Config, run: RunFolder | None = None) -> None:
+        continued = str(run.path.absolute()) if run and run.exists() else None
+        self._children = children
+        self._request = Request(config=config, tokenizer_folder=str(staged_tokenizer(children)), run=continued)
+        has_own_code = not config.trainer.startswith("ftlaunch.") or any(":" in each for each in config.grpo.rewards)
+        self._child = None if has_own_code else self._start(NO_GPU)
+
+    def _start(self, gpu: str) -> Child:
+        environment = {"CUDA_VISIBLE_DEVICES": gpu}
+        return self._children.start("ftlaunch.run.preflight:inspect", self._request, environment=environment)
+
+    def finish(self, machine: Machine | None) -> Inspection:
+        """`machine` is this one; None where the run is meant for another."""
+        child = self._child or self._start(machine.gpus[0].id if machine and machine.gpus else NO_GPU)
+        inspection = from_json(Inspection, child.result("checking the model and the data"))
+        return replace(inspection, findings=[_if_gpu_is_missing(each, machine) for each in inspection.findings])
 
 
-def finish_inspection(child: Child) -> Inspection:
-    return from_json(Inspection, child.result("checking the model and the data"))
+def _if_gpu_is_missing(finding: Finding, machine: Machine | None) -> Finding:
+    found = finding.level == "error" and find_signature(finding.message)
+    if not found or found[0].cause not in ("driver_mismatch", "kernel_mismatch") or (machine and machine.gpus):
+        return finding
+    if machine:
+        return replace(finding, fix="this run has no GPU: let that code use the CPU, or run it where there is one")
+    return note(finding.code, f"{finding.message}; it needs a GPU, so it is tried when the run starts")
 
 
 def fetch_weights(children: Children, config: Config, model: ModelFiles) -> tuple[str, str]:
@@ -77,9 +104,13 @@ def fetch_weights(children: Children, config: Config, model: ModelFiles) -> tupl
 def examine_machine(children: Children, config: Config) -> tuple[Machine, list[Finding]]:
     if config.hardware.profile:
         machine = read_profile(config.hardware.profile)
-        return (replace(machine, gpus=[]), []) if config.hardware.device == "cpu" else (machine, check_machine(machine))
-    needs_bitsandbytes = config.model.quantization != "none"
-    return survey(children, cpu_only=config.hardware.device == "cpu", bitsandbytes=needs_bitsandbytes)
+        if config.hardware.device == "cpu":
+            return replace(machine, gpus=[]), []
+        findings = check_machine(machine)
+    else:
+        needs_bitsandbytes = config.model.quantization != "none"
+        machine, findings = survey(children, cpu_only=config.hardware.device == "cpu", bitsandbytes=needs_bitsandbytes)
+    return freest_first(machine), findings
 
 
 def situation_from(
@@ -92,6 +123,8 @@ def situation_from(
     """Refuses if there are errors so far; `findings` holds them all."""
     if has_errors(findings) or inspection.shape is None:
         raise Refusal(*findings)
+    left = [replace(gpu, free_gib=max(0, gpu.free_gib - inspection.gpu_gib)) for gpu in machine.gpus]
+    machine = replace(machine, gpus=left)
     workload = workload_of(config, inspection.shape, inspection.data)
     return Situation(
         config=config, machine=machine, shape=inspection.shape, workload=workload, given_processes=given_processes

@@ -15,7 +15,7 @@ from ftlaunch.recovery.supervisor import Supervisor
 from ftlaunch.report.page import write_report
 from ftlaunch.run import continuation
 from ftlaunch.run.folder import RunFolder
-from ftlaunch.run.inspection import fetch_weights, finish_inspection, standby_for, start_inspection
+from ftlaunch.run.inspection import Inspector, fetch_weights, standby_for
 from ftlaunch.run.progress import Progress
 from ftlaunch.run.setup import claimed, new_run_path, set_up
 from ftlaunch.run.summary import show_plan, show_result
@@ -96,14 +96,14 @@ def _prepare(run: RunFolder, config: Config, children: Children, group: Group) -
 
     def begin() -> None:
         nonlocal inspecting
-        inspecting = start_inspection(children, config, run)
+        inspecting = Inspector(children, config, run)
 
     group.together(begin, here=group.is_leader)
     nodes, hardware_findings = examine_nodes(group, children, config, run)
 
     def check_and_store() -> bool:
         assert inspecting
-        inspection = finish_inspection(inspecting)
+        inspection = inspecting.finish(nodes[0].machine)
         findings = hardware_findings + inspection.findings
         findings += [] if has_errors(findings) else check_outlets(children, config)
         outcome = set_up(run, config, children, weakest(nodes), inspection, findings, given_processes)
@@ -130,7 +130,7 @@ def _prepare(run: RunFolder, config: Config, children: Children, group: Group) -
         situation=record.situation(config, given_processes),
         plan=run.plan(),
         weights=weights,
-        gpu_ids=[] if place.local_size > 1 else [gpu.id or str(number) for number, gpu in enumerate(gpus)],
+        gpu_ids=[gpu.id for gpu in gpus],
         children=children,
         group=group,
         progress=Progress(run, record.total_steps, visible=group.is_leader),

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
+
 from ftlaunch.config.schema import Config, LoraSettings
 from ftlaunch.data.prepare import hash_inputs, prepare_data
 from ftlaunch.findings import Finding, Refusal, note, refuse
@@ -14,6 +16,7 @@ from ftlaunch.model.files import fetch_weights, fingerprint, locate_model, reloc
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.source import ModelFiles
 from ftlaunch.model.tokenizer import has_tokenizer, prepare_tokenizer
+from ftlaunch.planning.memory import GIB
 from ftlaunch.records import from_json
 from ftlaunch.run.continuation import names_same_model
 from ftlaunch.run.folder import RunFolder
@@ -65,7 +68,10 @@ def inspect(argument: dict[str, Any]) -> Inspection:
             checks.findings += findings
     if recipe and data:
         checks.findings += recipe.check(config, Path(data.folder))
-    return Inspection(findings=checks.findings, model=files, shape=shape, vocabulary=vocabulary, data=data)
+    gpu_gib = torch.cuda.max_memory_reserved() / GIB if torch.cuda.is_initialized() else 0.0
+    return Inspection(
+        findings=checks.findings, model=files, shape=shape, vocabulary=vocabulary, data=data, gpu_gib=gpu_gib
+    )
 
 
 def _describe(config: Config, files: ModelFiles, checks: _Collector) -> ModelShape:
@@ -84,7 +90,7 @@ def _keeps_its_tokens(run: RunFolder, config: Config, checks: _Collector) -> boo
     if not (run.data.exists() and run.tokenizer.exists()):
         return False
     try:
-        return hash_inputs(config) == run.record().data.inputs
+        return hash_inputs(config, run.record().data.commits) == run.record().data.inputs
     except Refusal as refusal:
         is_gone = config.data == run.config().data and all(each.code == "data_missing" for each in refusal.findings)
         if is_gone:

@@ -19,6 +19,7 @@ from ftlaunch.terminal import duration, err, out, print_findings, printable, say
 
 LINE_SECONDS = 15
 ACTIVITIES = {
+    Phase.CONNECTING: "connecting the processes",
     Phase.LOADING: "loading the model",
     Phase.WARMING_UP: "taking the first step",
     Phase.EVALUATING: "trying the model on the held-out rows",

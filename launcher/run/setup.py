@@ -18,6 +18,7 @@ from ftlaunch.findings import Finding, refuse
 from ftlaunch.hardware.machine import Machine
 from ftlaunch.planning.memory import GIB, optimizer_bytes, trainable_parameters
 from ftlaunch.planning.plan import Plan, Situation
+from ftlaunch.planning.planner import fits, with_memory
 from ftlaunch.processes.children import Children
 from ftlaunch.processes.system import flush_to_disk
 from ftlaunch.records import to_json, write_whole
@@ -80,7 +81,8 @@ def set_up(
     assert inspection.model and inspection.vocabulary and inspection.data
     key = continuation.plan_key(config, machine, given_processes)
     stored = run.record() if run.exists() else None
-    if stored and stored.plan_key == key:
+    # Other people's jobs may have taken the GPUs' memory since.
+    if stored and stored.plan_key == key and (not machine.gpus or fits(with_memory(situation, run.plan()))):
         plan = run.plan()
     else:
         plan, findings = plan_after(findings, situation)
@@ -93,7 +95,7 @@ def set_up(
         shape=situation.shape,
         vocabulary=inspection.vocabulary,
         data=inspection.data,
-        machine=machine,
+        machine=situation.machine,
         total_steps=total_steps(config, inspection.data.train),
         working_directory=stored.working_directory if stored else str(Path.cwd()),
         plan_key=key,

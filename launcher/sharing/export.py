@@ -11,6 +11,7 @@ from ftlaunch.data.store import Examples
 from ftlaunch.findings import refuse
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.model.loading import DTYPES, free_memory, load_weights
+from ftlaunch.processes.system import rename
 from ftlaunch.sharing.card import model_card
 from ftlaunch.sharing.gguf import write_gguf
 
@@ -53,6 +54,6 @@ def export(trained: TrainedRun, folder: Path, precision: str, converter: Path | 
         if converter:
             write_gguf(trained, aside, converter, gguf_type)
         if folder.exists():
-            folder.rename(Path(scratch) / "old")
-        aside.rename(folder)
+            rename(folder, Path(scratch) / "old")
+        rename(aside, folder)
     return divergence

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ftlaunch.config.schema import Config
-from ftlaunch.findings import Finding, Refusal, error, warning
+from ftlaunch.findings import Finding, Refusal, error, has_errors, warning
 from ftlaunch.processes.children import Children
 from ftlaunch.records import from_json
 from ftlaunch.run.events import of_kind
 from ftlaunch.run.folder import RunFolder
+from ftlaunch.sharing.secrets import redacted
 from ftlaunch.terminal import command_line, print_findings, say_labelled
 
 ACCESS_SECONDS = 60
@@ -22,7 +23,9 @@ def check_outlets(children: Children, config: Config) -> list[Finding]:
     findings = [
         error("config", f"track.to names {name}, which is not installed", f"pip install {name}") for name in missing
     ]
-    if config.hub.repo and not findings:
+    if "wandb" in config.track.to and not findings:
+        findings += _check_wandb(children)
+    if config.hub.repo and not has_errors(findings):
         try:
             found = children.start("ftlaunch.sharing.hub:check_access", config.hub).result(
                 "asking the hub", ACCESS_SECONDS
@@ -31,6 +34,15 @@ def check_outlets(children: Children, config: Config) -> list[Finding]:
         except Refusal as refusal:
             findings.append(warning("network", f"{refusal}; the upload is tried at the end"))
     return findings
+
+
+def _check_wandb(children: Children) -> Iterator[Finding]:
+    try:
+        if children.start("ftlaunch.sharing.trackers:lacks_wandb_login").result("checking wandb", ACCESS_SECONDS):
+            fix = "run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline; `ftlaunch resume` catches up"
+            yield warning("access", "wandb has no login on this machine, so it will get nothing", fix)
+    except Refusal as refusal:
+        yield warning("access", redacted(str(refusal)), "run `wandb login`")
 
 
 @contextmanager

@@ -52,6 +52,13 @@ def _wandb(run: RunFolder, cursor: Cursor) -> Sink:
     return lambda step, metrics, _: tracked.log({"step": step, **metrics}), tracked.finish
 
 
+def lacks_wandb_login(_nothing: None) -> bool:
+    """Looks for credentials on this machine, and asks no server."""
+    import wandb
+
+    return wandb.setup().settings.mode in ("online", "shared") and not wandb.login(prompt=False, verify=False)
+
+
 def _mlflow(run: RunFolder, cursor: Cursor) -> Sink:
     from mlflow import MlflowClient
     from mlflow.entities import Metric, Param

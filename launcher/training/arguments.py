@@ -12,6 +12,7 @@ from transformers import Trainer
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import Finding, error, nearest
 from ftlaunch.planning.plan import Plan
+from ftlaunch.training.determinism import ddp_arguments
 
 WARMUP_SHARE, MOST_WARMUP_STEPS = 0.05, 100
 # Our key for each field that the launcher owns. A name that ends in `_` stands for all that begin with it.
@@ -105,7 +106,7 @@ def _problem(name: str, value: Any, fields: dict[str, Any]) -> Finding | None:
 def common_arguments(config: Config, plan: Plan, total_steps: int, scratch: str) -> dict[str, Any]:
     defaults = {
         "warmup_steps": min(MOST_WARMUP_STEPS, math.floor(WARMUP_SHARE * total_steps)),
-        "ddp_find_unused_parameters": False,
+        **ddp_arguments(plan),
         "ddp_broadcast_buffers": False,  # It would be a collective in every forward pass, and ranks differ in those.
         "logging_steps": 10,
     }
@@ -117,6 +118,8 @@ def common_arguments(config: Config, plan: Plan, total_steps: int, scratch: str)
         "bf16": plan.precision == "bf16",
         "fp16": plan.precision == "fp16",
         "use_cpu": plan.device == "cpu",
+        # accelerate takes GPUs to mean NCCL, and would gather in a form that gloo refuses.
+        "ddp_backend": "gloo" if (plan.device, plan.backend) == ("cuda", "gloo") else None,
         "activation_checkpointing": False,
         "save_strategy": "no",
         "logging_strategy": "no",

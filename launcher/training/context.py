@@ -9,11 +9,15 @@ import torch
 import torch.distributed as dist
 from transformers import AutoTokenizer
 
+from ftlaunch.compute.cuda_attention import use_lean_attention
 from ftlaunch.data.store import Examples
+from ftlaunch.findings import refuse
 from ftlaunch.planning.plan import Situation
-from ftlaunch.recovery.heartbeat import Heart
+from ftlaunch.processes.system import spills_gpu_memory
+from ftlaunch.recovery.heartbeat import Heart, Phase
 from ftlaunch.recovery.job import Job
 from ftlaunch.run.folder import RunFolder
+from ftlaunch.training.determinism import make_deterministic
 
 T = TypeVar("T")
 # The supervisor's watchdog ends a hang. The process group must not end a slow save first.
@@ -33,13 +37,35 @@ class Context:
         self.tokenizer = AutoTokenizer.from_pretrained(self.run.tokenizer, trust_remote_code=trust)
         self.device = torch.device(self.plan.device)
         torch.set_num_threads(self.plan.threads)
+        if self.plan.deterministic:
+            make_deterministic()
         if self.plan.device == "cuda":
             self.device = torch.device("cuda", job.local_rank)
-            torch.cuda.set_device(self.device)
+            self._set_up_cuda()
         if self.world > 1:
-            # FSDP's offloaded shards are reduced on the host.
-            backend = "cpu:gloo,cuda:nccl" if self.plan.offload else self.plan.backend
-            dist.init_process_group(backend, timeout=COLLECTIVE_TIMEOUT)
+            self._connect()
+
+    def _set_up_cuda(self) -> None:
+        torch.cuda.set_device(self.device)
+        use_lean_attention()
+        if spills_gpu_memory():  # A plan that is too large must fail, so that it shrinks, and not crawl.
+            is_spread = self.plan.strategy == "device_map"
+            for index in range(torch.cuda.device_count()) if is_spread else [self.device.index]:
+                free, total = torch.cuda.mem_get_info(index)
+                torch.cuda.set_per_process_memory_fraction(free / total, index)
+
+    def _connect(self) -> None:
+        """NCCL connects at its first collective. One is made here, where the watchdog gives it little time."""
+        self.heart.beat(Phase.CONNECTING)
+        # FSDP's offloaded shards are reduced on the host.
+        backend = "cpu:gloo,cuda:nccl" if self.plan.offload else self.plan.backend
+        dist.init_process_group(backend, timeout=COLLECTIVE_TIMEOUT)
+        count = torch.ones(1, device=self.device)
+        dist.all_reduce(count)
+        if count.item() != self.world:
+            message = f"the first all-reduce counted {count.item():g} of {self.world} processes"
+            raise refuse("communication", message, "set NCCL_P2P_DISABLE=1, and run `ftlaunch doctor` on each node")
+        self.heart.beat(Phase.LOADING)
 
     @property
     def situation(self) -> Situation:
@@ -49,7 +75,8 @@ class Context:
         """Every rank's value, in order of rank."""
         values = [value] * self.world
         if self.world > 1:
-            dist.all_gather_object(values, value)
+            with self.heart.waiting():
+                dist.all_gather_object(values, value)
         return values
 
     def event(self, event: str, **fields: Any) -> None:

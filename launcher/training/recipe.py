@@ -108,6 +108,9 @@ class Recipe(Trainer):  # type: ignore[misc]
         self.sums = Sums()
         self.step_result = StepResult()
         self.scorer.install()
+        internals.no_data_parallel(self)
+        # DDP begins by broadcasting the weights.
+        self.accelerator.prepare = self.context.heart.waiting()(self.accelerator.prepare)
         self._apply_plan()
 
     def get_train_dataloader(self) -> DataLoader[Any]:

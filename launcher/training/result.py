@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from ftlaunch import internals
 from ftlaunch.compute.sampling import Sampling
 from ftlaunch.inference.answers import answer
-from ftlaunch.processes.system import flush_to_disk
+from ftlaunch.processes.system import flush_to_disk, rename
 from ftlaunch.records import read_json, write_json
 from ftlaunch.recovery.heartbeat import Phase
 from ftlaunch.sharing.card import model_card
@@ -42,8 +42,8 @@ def write_model(context: Context, model: Any) -> None:
         if run.model.exists():
             # A finished run that was made longer keeps its earlier result.
             earlier = run.path / f"model-step-{run.finished_at() or 0:06d}"
-            run.model.rename(earlier) if run.finished_at() and not earlier.exists() else shutil.rmtree(run.model)
-        aside.rename(run.model)
+            rename(run.model, earlier) if run.finished_at() and not earlier.exists() else shutil.rmtree(run.model)
+        rename(aside, run.model)
         flush_to_disk(run.path)
 
 
@@ -55,8 +55,9 @@ def _write_whole(context: Context, model: Any, folder: str) -> None:
         for shard in shards.values():
             if id(shard) not in gathered:
                 value = shard.detach().to(context.device)
-                value = value.full_tensor() if isinstance(value, DTensor) else value
-                gathered[id(shard)] = value.cpu() if context.rank == 0 else None
+                with context.heart.waiting():
+                    value = value.full_tensor() if isinstance(value, DTensor) else value
+                    gathered[id(shard)] = value.cpu() if context.rank == 0 else None
         weights = {name: gathered[id(shard)] for name, shard in shards.items()}
         del model.config.distributed_config
     if context.rank == 0:

@@ -100,9 +100,9 @@ def _scorer(context: Context, model: Any) -> Scorer:
     device = model.get_input_embeddings().weight.device if plan.strategy != "fsdp" else context.device
     if context.config.train.fast and plan.strategy in ("single", "ddp"):
         scorer.try_fused_head(device)
-    if plan.packing and not scorer.try_packing(device):
-        context.event(
-            "note", message="packed examples did not reproduce this model's padded results, so rows are padded"
-        )
+    with context.heart.waiting():  # Under FSDP, each forward pass gathers weights.
+        if plan.packing and not scorer.try_packing(device):
+            message = "packed examples did not reproduce this model's padded results, so rows are padded"
+            context.event("note", message=message)
     internals.reshard(model)
     return scorer
