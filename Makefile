@@ -4,7 +4,16 @@ PYTHON ?= python3
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: install demo test lint typecheck test-lowest test-gpu test-slurm bench gauntlet docs
+SIM := build/sim
+SIM_READY := $(SIM)/.installed
+SIMULATE := $(SIM)/bin/python -m tests.simulator
+CUDA_HEADERS := "nvidia-cuda-crt==13.0.*" "nvidia-cuda-cccl==13.0.*"
+ON_CPU := not (gpu or simulator or slurm or windows)
+# Exit status 77 means that this machine lacks what the command needs, and the command has said what.
+OR_SKIP = || { status=$$?; [ $$status -eq 77 ] && echo "skipped" || exit $$status; }
+
+.PHONY: install demo test lint typecheck test-lowest test-gpu test-sim sim-machines test-slurm test-windows
+.PHONY: gpu-report bench gauntlet docs
 
 install: $(READY)
 
@@ -16,7 +25,7 @@ demo: $(READY)
 	$(BIN)/ftlaunch recipe=sft_lora
 
 test: lint typecheck
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slurm"
+	$(BIN)/pytest -n 2 --dist loadfile -m "$(ON_CPU)"
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -29,15 +38,36 @@ typecheck: $(READY)
 	MYPYPATH=build/mypy $(BIN)/mypy build/mypy/ftlaunch scripts
 
 test-lowest:
-	$(PYTHON) scripts/install.py build/lowest constraints-lowest.txt
-	build/lowest/bin/pytest -m "not slurm" $(ARGS)
+	$(PYTHON) scripts/install.py build/lowest --constraints constraints-lowest.txt --torch 2.11.0 --also $(CUDA_HEADERS)
+	build/lowest/bin/pytest -n 2 --dist loadfile -m "$(ON_CPU)" $(ARGS)
+	build/lowest/bin/python -m tests.simulator 2xa100 pytest -n 2 -m "(gpu or simulator) and not slurm" $(ARGS)
 
 test-gpu: $(READY)
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -m gpu $(ARGS)
 
-test-slurm: $(READY)
-	@scripts/slurm_cluster.sh $(BIN)/pytest -m slurm tests/cluster || \
-	  { status=$$?; [ $$status -eq 77 ] && echo "skipped: SLURM cannot start here" || exit $$status; }
+$(SIM_READY): pyproject.toml
+	$(PYTHON) scripts/install.py $(SIM) --torch 2.14.1 --extra test --also $(CUDA_HEADERS)
+	touch $@
+
+test-sim: $(SIM_READY)
+	@$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going sim-machines sim-2xa100 sim-t4 sim-h100
+
+sim-machines: $(SIM_READY)
+	$(SIMULATE) t4 pytest -m "simulator and not slurm" $(ARGS)
+
+sim-%: $(SIM_READY)
+	$(SIMULATE) $* pytest -m gpu $(ARGS)
+
+test-slurm: $(READY) $(SIM_READY)
+	@{ scripts/slurm_cluster.sh $(BIN)/pytest -m "slurm and not simulator" tests/cluster && \
+	  scripts/slurm_cluster.sh $(SIMULATE) 2xa100 pytest -m "slurm and simulator" tests/cluster; } $(OR_SKIP)
+
+test-windows:
+	@scripts/wine.sh -m pytest -p no:cacheprovider tests/windows $(ARGS) </dev/null $(OR_SKIP)
+
+# It installs nothing: a machine without a network runs it with the Python that has ftlaunch.
+gpu-report:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) scripts/gpu_report.py $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python scripts/bench.py $(ARGS)

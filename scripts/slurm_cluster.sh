@@ -45,10 +45,14 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 ReturnToService=2
 KillWait=10
-NodeName=node1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001 CPUs=4 RealMemory=4000
-NodeName=node2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002 CPUs=4 RealMemory=4000
+GresTypes=gpu
+NodeName=node1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001 CPUs=4 RealMemory=4000 Gres=gpu:2
+NodeName=node2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002 CPUs=4 RealMemory=4000 Gres=gpu:2
 PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 CONF
+# Stand-ins for the GPUs' device files. SLURM allocates and binds them as it would real ones.
+ln -s /dev/null "$state/gpu0" && ln -s /dev/zero "$state/gpu1"
+echo "Name=gpu File=$state/gpu[0-1] Flags=nvidia_gpu_env" >"$state/gres.conf"
 
 mkdir "$state"/{controller,spool-node1,spool-node2}
 (umask 077 && head -c 128 /dev/urandom >"$state/munge.key")

@@ -1,15 +1,37 @@
 import json
 import os
+import sys
+from dataclasses import replace
 from functools import cache
 
 import pytest
 from hypothesis import settings
+
+from tests.simulator.machines import IS_SIMULATED, MACHINES
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("gpu"):
+        import torch
+
+        if torch.cuda.device_count() < (count := marker.kwargs.get("count", 1)):
+            pytest.skip(f"needs {count} CUDA GPU(s); `make test-sim` simulates them")
+    if item.get_closest_marker("simulator") and not IS_SIMULATED:
+        pytest.skip("needs the simulated driver: `make test-sim`")
+    if item.get_closest_marker("windows") and sys.platform != "win32":
+        pytest.skip("needs Windows: `make test-windows` uses Wine")
+
+
+@pytest.fixture
+def simulated(tmp_path):
+    """`simulated("2xa100", fault=...)` gives the variables that put a launch on that machine."""
+    return lambda name, **changes: replace(MACHINES[name], **changes).variables(tmp_path / "machine")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -56,3 +78,17 @@ def job(tiny, rows):
         "train.precision=fp32",  # Runs are compared to 1e-4, also on a CPU whose plan would choose bf16.
         "hardware.device=cpu",
     ]
+
+
+@pytest.fixture(scope="session")
+def gpu_job(job):
+    """`job` on the machine's GPUs, as the plan sees fit."""
+    return [*job, "hardware.device=auto", "train.precision=auto", "checkpoint.every_steps=3"]
+
+
+@pytest.fixture(scope="session")
+def on_cpu(job, tmp_path_factory):
+    """The undisturbed run of `job`."""
+    from tests.driving import train
+
+    return train(tmp_path_factory.mktemp("cpu") / "run", *job)

@@ -18,7 +18,8 @@ from ftlaunch.processes.system import CAN_FORK
 FTLAUNCH = [sys.executable, "-m", "ftlaunch"]
 PATIENCE = 300
 ROOT = Path(__file__).parent.parent
-PACED = f"trainer={Path(__file__).parent / 'own_code.py'}:PacedRecipe"
+OWN_CODE = Path(__file__).parent / "own_code.py"
+PACED = f"trainer={OWN_CODE}:PacedRecipe"
 
 
 def ftlaunch(*words, expect=0, launcher=FTLAUNCH, **options):
@@ -55,6 +56,19 @@ def started(*words, launcher=FTLAUNCH, **options):
             if process.poll() is None:
                 for each in [*psutil.Process(process.pid).children(recursive=True), process]:
                     each.kill()
+
+
+def by_hand(rank, port):
+    """The variables that any launcher gives two nodes of one rank each."""
+    values = {
+        "RANK": rank,
+        "WORLD_SIZE": 2,
+        "LOCAL_RANK": 0,
+        "LOCAL_WORLD_SIZE": 1,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+    }
+    return os.environ | {name: str(value) for name, value in values.items()}
 
 
 def finish(process, expect=0):

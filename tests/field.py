@@ -40,6 +40,7 @@ MACHINES = {
     "2x4090-windows": machine(2, "RTX 4090", "8.9", 23.6, torch=replace(CUDA_13, nccl=False), **WINDOWS),
     "2x4090-broken-p2p": machine(2, "RTX 4090", "8.9", 23.6, peer_to_peer="broken"),
     "1xt4": machine(1, "T4", "7.5", 14.7, host_memory_gib=12.7),
+    "mac": machine(1, "Apple GPU", "", 96, os="macos", os_version="15.3", torch=TorchBuild(version="2.13.0")),
 }
 SIZES = (
     "vocab_size",

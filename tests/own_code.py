@@ -3,6 +3,7 @@
 import time
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ftlaunch.recipes.sft import SftRecipe
 
@@ -37,6 +38,69 @@ class OutOfRangeRecipe(SftRecipe):
     def loss(self, model, values):
         model.get_input_embeddings()(torch.tensor([10**6], device=self.args.device))
         return super().loss(model, values)
+
+
+class RacingRecipe(SftRecipe):
+    """From its fifth step on, uses an operator that has no deterministic form on any device."""
+
+    def loss(self, model, values):
+        if self.state.global_step >= 4:
+            zero = torch.zeros(1, device=self.args.device)
+            zero.put_(zero.long(), zero + 1)
+        return super().loss(model, values)
+
+
+class SpillingRecipe(SftRecipe):
+    """Asks for more than the GPU has free, but less than it has in all, whenever a pass has more than one example."""
+
+    def loss(self, model, values):
+        free, total = torch.cuda.mem_get_info()
+        torch.empty((free + total) // 2 if len(values) > 1 else 1, dtype=torch.uint8, device="cuda")
+        return super().loss(model, values)
+
+
+class GrowingRecipe(SftRecipe):
+    """Each example needs 64 MiB in the first steps, and twice that later."""
+
+    def loss(self, model, values):
+        each = 2**26 if self.state.global_step < 4 else 2**27
+        torch.empty(each * len(values), dtype=torch.uint8, device="cuda")
+        return super().loss(model, values)
+
+
+class AttentionCounter(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.kernels = set()
+
+    def __torch_dispatch__(self, operator, _types, arguments=(), options=None):
+        name = operator.__name__
+        self.kernels |= {kernel for kernel in ("cudnn", "flash", "efficient") if f"{kernel}_attention" in name}
+        self.kernels |= {"plain"} if "safe_softmax" in name else set()
+        return operator(*arguments, **(options or {}))
+
+
+class GpuWatchingRecipe(SftRecipe):
+    """Records how the GPUs are used."""
+
+    def loss(self, model, values):
+        with AttentionCounter() as counter:
+            loss = super().loss(model, values)
+        states = [state["state1"] for state in self.optimizer.state.values() if "state1" in state]
+        self.step_result.values |= {
+            **{f"attention/{kernel}": 1 for kernel in counter.kernels},
+            "devices": len({weight.device for weight in self.model.parameters()}),
+            "gpu": torch.cuda.get_device_properties(self.args.device).pci_bus_id,
+            "expandable": any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot()),
+            "paged": any(getattr(state, "is_paged", False) for state in states),
+            "pinned_bytes": torch.cuda.host_memory_stats().get("allocated_bytes.peak", 0),
+        }
+        return loss
+
+
+def judged_on_a_gpu(completions, **_):
+    judge = torch.ones(2**28, dtype=torch.uint8, device="cuda")
+    return [float(judge[0]) * len(text) / 100 for text in completions]
 
 
 def letters(completions, prompt, **_):

@@ -36,8 +36,12 @@ def test_one_task_per_gpu_is_adopted():
     )
 
 
-def test_a_task_that_sees_only_its_own_gpu_uses_device_zero():
-    assert detect_placement(step(GPUS_PER_TASK=1) | {"CUDA_VISIBLE_DEVICES": "0"}).local_index == 0
+@pytest.mark.parametrize("environment", [step(GPUS_PER_TASK=1, GPUS_ON_NODE=1), step(GPUS_ON_NODE=2)])
+def test_tasks_that_are_bound_to_their_gpus_are_refused(environment):
+    with pytest.raises(Refusal) as refusal:
+        detect_placement(environment | {"CUDA_VISIBLE_DEVICES": "0"})
+    assert "--gpu-bind=none" in refusal.value.findings[0].fix
+    assert detect_placement(step(GPUS_PER_TASK=1, GPUS_ON_NODE=2) | {"CUDA_VISIBLE_DEVICES": "0,1"}).adopted
 
 
 def test_two_jobs_on_one_node_get_different_ports():

@@ -12,6 +12,7 @@ import pytest
 from tests.driving import (
     FTLAUNCH,
     PACED,
+    assert_same_to_rounding,
     assert_same_weights,
     events,
     failures,
@@ -98,3 +99,41 @@ def test_a_sweep_is_queued(job, tmp_path):
     assert len(submit(tmp_path, "--multirun", *job, "train.lr=1e-3,2e-3", "run.dir=sweep")) == 2
     wait_until_queue_is_empty()
     assert [events(tmp_path / "sweep" / name, "step")[0]["lr"] for name in "01"] == [1e-3, 2e-3]
+
+
+BOUND = "--nodes=2 --ntasks-per-node=2 --gpus-per-task=1"
+
+
+def run_script(folder, shape, start, words):
+    script = f"#!/bin/bash\n#SBATCH {shape}\n{start} {shlex.join([*FTLAUNCH, *words, 'run.dir=run'])}\n"
+    subprocess.run(["sbatch", "--wait", "--output=output"], input=script, text=True, cwd=folder, check=False)
+    return (folder / "output").read_text()
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(
+    ("shape", "start"),
+    [(BOUND, ""), (BOUND, "srun --gpu-bind=none"), ("--nodes=2 --gpus=4 --ntasks-per-gpu=1", "")],
+    ids=["bare", "unbound", "bare, with a task for each GPU"],
+)
+def test_every_allocated_gpu_trains(gpu_job, on_cpu, tmp_path, shape, start):
+    words = [*gpu_job, "train.precision=fp32", "recovery.drill=cuda_fault@5"]
+    output = run_script(tmp_path, shape, start, words)
+    assert "ddp on cuda x 4" in output
+    assert failures(tmp_path / "run") == [("cuda_fault", "retry")]
+    assert_same_to_rounding(tmp_path / "run", on_cpu)
+
+
+@pytest.mark.simulator
+def test_tasks_that_are_bound_to_their_gpus_are_refused(gpu_job, tmp_path):
+    assert "--gpu-bind=none" in run_script(tmp_path, BOUND, "srun", gpu_job)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.simulator
+def test_a_submitted_job_uses_only_the_gpus_that_it_was_given(gpu_job, on_cpu, tmp_path):
+    words = [*gpu_job, "train.precision=fp32", "slurm.nodes=2", "slurm.gpus=1", "slurm.cpus=1", "run.dir=run"]
+    ftlaunch("submit", *words, cwd=tmp_path)
+    wait_until_queue_is_empty()
+    assert "ddp on cuda x 2" in next(tmp_path.glob("*.out")).read_text()
+    assert_same_to_rounding(tmp_path / "run", on_cpu)

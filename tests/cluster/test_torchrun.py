@@ -11,6 +11,7 @@ from tests.driving import (
     PACED,
     assert_same_to_rounding,
     assert_same_weights,
+    by_hand,
     events,
     failures,
     finish,
@@ -32,19 +33,6 @@ def one_node(*options):
 def two_nodes():
     rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
     return [*TORCHRUN, "--nnodes=2", "--nproc-per-node=1", *rendezvous, "-m", "ftlaunch"]
-
-
-def by_hand(rank, port):
-    """The variables that any launcher gives two nodes of one rank each."""
-    values = {
-        "RANK": rank,
-        "WORLD_SIZE": 2,
-        "LOCAL_RANK": 0,
-        "LOCAL_WORLD_SIZE": 1,
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": port,
-    }
-    return os.environ | {name: str(value) for name, value in values.items()}
 
 
 @pytest.fixture(scope="module")

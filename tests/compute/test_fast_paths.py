@@ -105,6 +105,16 @@ def test_bf16_keeps_fp32_gradients_close_to_the_plain_path(tiny):
     assert (found - wanted).norm() < 0.03 * wanted.norm()
 
 
+def test_in_bf16_a_small_adapter_is_not_rounded_away(tiny):
+    model, _ = adapted(tiny(), torch.bfloat16)
+    fuse_lora(model)
+    layer, x = model.get_base_model().model.layers[0].mlp.up_proj, torch.randn(4096, 64).bfloat16()
+    layer.lora_B["default"].weight.data *= 2e-4
+    exact = layer.scaling["default"] * layer.lora_B["default"](layer.lora_A["default"](x.float()))
+    effect = layer(x).float() - x.float() @ layer.base_layer.weight.float().T
+    assert ((effect * exact).sum() / exact.square().sum()).item() == pytest.approx(1, abs=0.1)
+
+
 def test_the_check_itself_catches_a_hybrid_whose_examples_would_meet(tiny):
     scorer = Scorer(adapted(tiny("lfm2"))[0].get_base_model())
     assert not scorer.try_packing(CPU)
@@ -226,3 +236,13 @@ def test_each_epoch_has_every_row_once(examples, batch):
     for epoch in (0, 1):
         rows = [row for step in range(steps) for row in rows_of_step(config, examples, epoch * steps + step + 1)]
         assert sorted(rows) == list(range(examples))
+
+
+def test_a_packed_row_gets_no_mask_for_its_sliding_window(tiny):
+    model, shape = adapted(tiny("mistral", sliding_window=3))
+    speed_up(model, shape)
+    masks, attention = [], model.get_base_model().model.layers[0].self_attn
+    attention.register_forward_pre_hook(lambda _, __, named: masks.append(named["attention_mask"]), with_kwargs=True)
+    model(**padded_batch(ROWS, LABELS, CPU), fused_lm_head=True)
+    model(input_ids=torch.tensor(ROWS[:1]))
+    assert [mask is None for mask in masks] == [True, False]

@@ -91,14 +91,6 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
     assert "has no sheet" in refusal(tmp_path / "a.xlsx", subset="other")
 
 
-def test_a_hub_id_goes_to_datasets_and_class_labels_become_their_names(monkeypatch):
-    rows = datasets.Dataset.from_dict({"text": ["fine"], "label": [1]})
-    rows = rows.cast_column("label", datasets.ClassLabel(names=["bad", "good"]))
-    monkeypatch.setattr(datasets, "load_dataset", lambda *names: {("some/reviews", "en"): {"train": rows}}[names])
-    assert prepare("some/reviews", subset="en").texts() == ["user:fine|assistant:good|"]
-    assert "did not load from the hub" in refusal("some/other")
-
-
 def test_arrow_adds_no_null_arguments_to_tool_calls(tmp_path):
     calls = [{"name": "f", "arguments": {"city": "Oslo"}}, {"name": "g", "arguments": {"count": 2}}]
     rows = [{"messages": [user("go"), assistant("", tool_calls=[{"function": call}])]} for call in calls]

@@ -90,8 +90,7 @@ def test_what_verdicts_on_two_gpus_mean(children, monkeypatch, failing, cause, p
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_every_probe_passes_on_real_gpus(children):
+def test_every_probe_passes_on_gpus(children):
     machine, findings = survey(children, thorough=True, bitsandbytes=True)
     assert not has_errors(findings), findings
     assert [gpu.capability for gpu in machine.gpus] == [

@@ -3,7 +3,9 @@ from dataclasses import replace
 import pytest
 
 from ftlaunch.findings import Refusal
+from ftlaunch.hardware.machine import freest_first
 from ftlaunch.planning.ladders import raise_precision, shrink
+from ftlaunch.planning.memory import estimate
 from ftlaunch.planning.planner import make_plan
 from ftlaunch.records import write_json
 from tests.driving import ftlaunch_json
@@ -119,3 +121,51 @@ def test_plan_needs_only_a_profile_and_a_config_json(tmp_path):
 def test_likely_mistakes_get_a_warning(words, said):
     messages = [finding.message for finding in make_plan(situation("8xa100", "llama-7b", *words))[1]]
     assert [said in message for message in messages] == [True] * bool(said)
+
+
+def with_free_memory(case, *gibs):
+    gpus = [replace(gpu, free_gib=gib) for gpu, gib in zip(case.machine.gpus, gibs, strict=False)]
+    return replace(case, machine=freest_first(replace(case.machine, gpus=gpus)))
+
+
+@pytest.mark.parametrize(
+    ("words", "free", "expected"),
+    [
+        ([], (3, 79, 79, 79), {"strategy": "ddp", "processes": 3}),
+        ([], (3, 5, 79, 3), {"strategy": "single"}),
+        ([], (60, 79, 79, 50), {"strategy": "ddp", "processes": 4}),
+        (["strategy=device_map"], (3, 79, 79, 79), {"gpus": 3}),
+        (["hardware.processes=2"], (30, 79, 3, 3), {"strategy": "ddp", "processes": 2}),
+    ],
+)
+def test_busy_gpus_are_left_out_unless_they_are_needed(words, free, expected):
+    plan = make_plan(with_free_memory(situation("8xa100", "llama-7b", *words), *free))[0]
+    assert {name: getattr(plan, name) for name in expected} == expected
+
+
+def test_a_refusal_speaks_of_the_freest_gpus():
+    with pytest.raises(Refusal, match=r"and 20\.0 GiB are free"):
+        make_plan(with_free_memory(situation("8xa100", "llama-70b"), 3, 20, 20))
+
+
+@pytest.mark.parametrize(
+    ("version", "precision"), [("15.3", "bf16"), ("14.0", "bf16"), ("13.6.1", "fp32"), (None, "fp32")]
+)
+def test_a_mac_trains_in_bf16_from_macos_14(version, precision):
+    case = situation("mac", "qwen-3b", SHORT)
+    assert make_plan(replace(case, machine=replace(case.machine, os_version=version)))[0].precision == precision
+
+
+def test_the_estimate_for_a_mac_counts_attention_scores():
+    case = situation("mac", "qwen-3b", "train.batch_size=1", "train.gradient_checkpointing=false")
+    plan = make_plan(case)[0]
+    scores = 36 * 16 * 2048**2 * 4  # layers, heads, and a square of fp32
+    assert estimate(case, plan).working - estimate(case, replace(plan, device="cuda")).working > scores
+
+
+@pytest.mark.parametrize("words", [["hardware.processes=1"], ["hardware.processes=2"]])
+@pytest.mark.parametrize(("driver", "is_needed"), [("535.183.01", True), ("550.54.14", False)])
+def test_rtx_40_cards_on_an_old_driver_get_what_accelerate_demands(words, driver, is_needed):
+    case = situation("2x4090", "llama-7b", SHORT, *words)
+    plan = make_plan(replace(case, machine=replace(case.machine, driver=driver)))[0]
+    assert ({"NCCL_P2P_DISABLE", "NCCL_IB_DISABLE"} <= plan.environment.keys()) == is_needed

@@ -154,3 +154,9 @@ def test_code_from_a_models_repository_runs_only_when_trusted(job, tiny, tmp_pat
     assert not (tmp_path / "ran").exists()
     ftlaunch(*words, "model.trust_remote_code=true", env=environment)
     assert (tmp_path / "ran").exists()
+
+
+def test_a_reward_that_needs_a_gpu_is_refused_without_one_but_can_be_submitted(job, tmp_path):
+    words = [*job, "recipe=grpo", "grpo.num_generations=2", f"grpo.rewards=[{ROOT}/tests/own_code.py:judged_on_a_gpu]"]
+    assert "this run has no GPU" in ftlaunch("plan", *words, expect=2).stderr
+    assert "tried when the run starts" in ftlaunch("submit", *words, "--dry-run", cwd=tmp_path).stderr

@@ -1,3 +1,5 @@
+import os
+import time
 from dataclasses import replace
 
 import pytest
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 
 from ftlaunch.planning.planner import make_plan
 from ftlaunch.recovery.growth import GrowthWatch
-from ftlaunch.recovery.heartbeat import Beat, Phase, Watchdog
+from ftlaunch.recovery.heartbeat import Beat, Phase, Watchdog, work_done
 from ftlaunch.recovery.policy import Failure, decide, first_cause, without_gpu
 from ftlaunch.recovery.signatures import Weight
 from ftlaunch.run import checkpoints
@@ -123,3 +125,23 @@ def test_pruning_keeps_the_best(tmp_path):
         saved(tmp_path, step, best_step=min(step, 2))
         checkpoints.prune(tmp_path, keep=2)
     assert checkpoints.saved_steps(tmp_path) == [5, 4, 2]
+
+
+def test_a_worker_that_spins_in_a_collective_does_no_work():
+    counted = work_done(os.getpid(), may_spin=False) - work_done(os.getpid(), may_spin=True)
+    assert counted == pytest.approx(time.process_time(), rel=0.1, abs=0.5)
+    waiting = [Beat(1, Phase.EVALUATING), Beat(1, Phase.WARMING_UP), Beat(1, Phase.SAVING, is_waiting=True)]
+    assert all(beat.may_wait_for_others for beat in waiting)
+    assert not any(Beat(1, phase).may_wait_for_others for phase in (Phase.LOADING, Phase.SAVING))
+
+
+@pytest.mark.parametrize(("phase", "limit"), [(Phase.CONNECTING, 120), (Phase.LOADING, 300), (Phase.EVALUATING, 300)])
+def test_a_collective_that_never_returns_costs_minutes(phase, limit):
+    watchdog, beats = Watchdog(None, now=0, ranks_spin=True), [Beat(1, phase, is_waiting=True)]
+    assert next(second for second in range(4000) if watchdog.is_hung(beats, 0, second)) == limit + 1
+
+
+def test_processes_that_never_connect_stop_at_the_second_try_but_an_outage_is_waited_for():
+    unconnected = failure("communication", step=0)
+    assert [each.action for each in decisions(unconnected, unconnected)] == ["retry", "stop"]
+    assert {each.action for each in decisions(failure("communication"), *[unconnected] * 3)} == {"retry"}

@@ -29,6 +29,10 @@ CAUSED = "\nThe above exception was the direct cause of the following exception:
 OFFLINE = "requests.exceptions.ConnectionError: HTTPSConnectionPool(host='hub', port=443): Max retries exceeded"
 
 LINES = {
+    "nondeterministic": [
+        "RuntimeError: _histc_cuda with floating point input does not have a deterministic implementation, but you set",
+        "RewardError: the reward r.py:f raised RuntimeError: put_ does not have a deterministic implementation, but",
+    ],
     "out_of_memory": [
         'RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":830',
         "RuntimeError: Triton Error [CUDA]: out of memory",
@@ -316,3 +320,8 @@ def test_the_command_on_healthy_and_missing_logs(tmp_path, capsys):
     assert main(["diagnose", str(tmp_path / "log"), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["cause"] is None
     assert main(["diagnose", str(tmp_path / "absent")]) == main(["diagnose", str(tmp_path)]) == 2
+
+
+def test_nccl_on_a_bound_gpu_gets_the_fix_for_that():
+    log = f"n1:7:7 [0] transport/p2p.cc:290 NCCL WARN Cuda failure 101 'invalid device ordinal'\n{NCCL}\n"
+    assert "--gpu-bind=none" in diagnose(log).fix

@@ -6,6 +6,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from ftlaunch.config.compose import load_config
+from ftlaunch.processes.children import Children
+from ftlaunch.sharing.outlets import check_outlets
 from tests.driving import events, ftlaunch, losses
 
 TOKEN = "hf_" + "s3cret" * 5
@@ -132,3 +135,18 @@ def test_trackers_get_one_continuous_run_through_restarts_and_an_outage(job, tmp
     parts = list(run.glob("wandb/offline-run-*/*.wandb"))
     assert len({part.name for part in parts}) == 1
     assert sum(b"train/loss" in part.read_bytes() for part in parts) == 2
+
+
+@pytest.mark.parametrize(
+    ("variables", "is_lacking"), [({}, True), ({"WANDB_API_KEY": "0" * 40}, False), ({"WANDB_MODE": "offline"}, False)]
+)
+def test_a_missing_wandb_login_is_said_before_training(tmp_path, monkeypatch, variables, is_lacking):
+    for name in ("WANDB_API_KEY", "WANDB_MODE"):
+        monkeypatch.delenv(name, raising=False)
+    alone = {"HOME": str(tmp_path), "WANDB_BASE_URL": "http://127.0.0.1:9", "WANDB_ERROR_REPORTING": "false"}
+    for name, value in (alone | variables).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+    with Children() as children:
+        findings = check_outlets(children, load_config(["track.to=[wandb]"]))
+    assert [(each.level, "no login" in each.message) for each in findings] == [("warning", True)] * is_lacking

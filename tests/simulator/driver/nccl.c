@@ -24,7 +24,7 @@ typedef struct {
 
 typedef struct {
   atomic_long arrivals;
-  int gpus[MOST_GPUS];
+  char gpus[MOST_GPUS][64];
   Call calls[MOST_GPUS];
   char slots[MOST_GPUS][SLOT_BYTES];
 } Shared;
@@ -70,12 +70,13 @@ ncclResult_t ncclCommInitRank(ncclComm_t *made, int ranks, ncclUniqueId id, int 
   close(file);
   ncclComm_t comm = *made = malloc(sizeof *comm);
   *comm = (struct ncclComm){.shared = shared, .ranks = ranks, .rank = rank, .device = sim_current_device()};
-  shared->gpus[rank] = sim_gpu_of(comm->device);
+  /* The nodes of the test cluster share this host, but each stands for a machine with GPUs of its own. */
+  snprintf(shared->gpus[rank], sizeof shared->gpus[rank], "%s %d", sim_text("SLURMD_NODENAME"), sim_gpu_of(comm->device));
   sim_launch("ncclCommInitRank", comm->device);
   barrier(comm);
   unlink(path);
   for (int other = 0; other < ranks; other++)
-    if (other != rank && shared->gpus[other] == shared->gpus[rank])
+    if (other != rank && strcmp(shared->gpus[other], shared->gpus[rank]) == 0)
       return warn(ncclInvalidUsage, "Duplicate GPU detected : %s", "two ranks are on one CUDA device");
   return ncclSuccess;
 }
