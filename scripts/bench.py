@@ -119,7 +119,7 @@ class Bench:
                 for each in self.examples(1, self.options.steps)
             ]
         (scratch / "rows.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-        tuning = CPU_TUNING[self.work] if plan.device == "cpu" else Tuning(micro_batch=BATCH)
+        tuning = CPU_TUNING[self.work] if plan.device == "cpu" else Tuning(micro_batch=config.batch_size)
         if "flash_attn" in self.ours.record().machine.kernels:
             tuning = replace(tuning, attention="flash_attention_2", padding_free=True)
         changes = {"attention": "eager"} | changes if tool.endswith("-eager") else changes
@@ -129,7 +129,7 @@ class Bench:
             out=scratch / "out",
             scratch=scratch,
             steps=self.options.steps,
-            batch=BATCH,
+            batch=config.batch_size,
             lr=config.train.lr,
             on_cpu=plan.device == "cpu",
             tuning=None if tool == "trl-defaults" else replace(tuning, precision=plan.precision, **changes),

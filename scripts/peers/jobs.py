@@ -21,6 +21,7 @@ class Tuning:
     precision: str = "fp32"
     attention: str = "sdpa"
     padding_free: bool = False
+    liger: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +82,7 @@ def trl(job: Job) -> list[str]:
         arguments["max_length"] = job.max_length
     if tuning := job.tuning:
         loading = {"dtype": DTYPES[tuning.precision], "attn_implementation": tuning.attention}
-        arguments |= {"model_init_kwargs": loading, "activation_checkpointing": False}
+        arguments |= {"model_init_kwargs": loading, "activation_checkpointing": False, "use_liger_kernel": tuning.liger}
         arguments |= {"padding_free": True} if tuning.padding_free and not job.grpo else {}
     return _script(job, "trl_script.py", arguments)
 

@@ -1,0 +1,243 @@
+"""All that a short while on a real GPU should tell, the most telling first. It needs no network.
+
+Models have real shapes and random weights. Each result is written as it comes, and parts that find no time left say so.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from bench import Bench
+from measuring import FTLAUNCH, ROOT, events, measure
+from safetensors.torch import load_file
+
+from ftlaunch.hardware.nvml import read_driver
+from ftlaunch.run.folder import RunFolder
+
+STEPS, WARM_STEPS, BATCH = 14, 2, 32
+LONGEST_PART_SECONDS = 240
+MEMORY_CASES = [
+    ("small", ()),
+    ("small", ("recipe=sft_full",)),
+    ("small", ("recipe=sft_qlora",)),
+    ("small", ("recipe=dpo",)),
+    ("large", ()),
+    ("large", ("recipe=sft_qlora", "train.gradient_checkpointing=true")),
+]
+
+
+@dataclass(frozen=True)
+class Trained:
+    run: RunFolder
+    device_gib: float
+    """By how much the GPU's free memory fell, as the driver sees it: with the context and the allocator's spare."""
+
+    @property
+    def tokens_per_second(self) -> float:
+        steps = events(self.run.path, "step")
+        seconds = steps[-1]["time"] - steps[WARM_STEPS - 1]["time"]
+        return float(sum(step["tokens"] for step in steps[WARM_STEPS:]) / seconds)
+
+
+@dataclass
+class Report:
+    scratch: Path
+    shapes: dict[str, str]
+    gpu: str
+    _runs: dict[tuple[str, ...], Trained] = field(default_factory=dict)
+
+    def words(self, size: str, *settings: str) -> list[str]:
+        model, data = self.scratch / self.shapes[size], self.scratch / "rows.jsonl"
+        if not model.exists():
+            measure([sys.executable, str(ROOT / "scripts/random_model.py"), model.name, str(model)], self.log)
+        if not data.exists():
+            write_rows(data)
+        words = [f"model.name={model}", f"data.path={data}", "data.eval_size=0", "hardware.processes=1"]
+        return [*FTLAUNCH, *words, f"train.batch_size={BATCH}", f"train.max_steps={STEPS}", *settings]
+
+    @property
+    def log(self) -> Path:
+        return self.scratch / "log"
+
+    def trained(self, size: str, *settings: str) -> Trained:
+        if (key := (size, *settings)) not in self._runs:
+            run, words = Path(tempfile.mkdtemp(dir=self.scratch)), self.words(size, *settings)
+            with lowest_free_memory(self.gpu) as free:
+                measure([*words, f"run.dir={run}"], self.log)
+            self._runs[key] = Trained(RunFolder(run), free[0] - min(free))
+        return self._runs[key]
+
+    def kill(self) -> Iterator[str]:
+        calm, run = self.trained("small").run, self.scratch / "killed"
+        words = [*self.words("small", "checkpoint.every_steps=3"), f"run.dir={run}"]
+        with self.log.open("w") as log, subprocess.Popen(words, stdout=log, stderr=log) as process:
+            while process.poll() is None and len(events(run, "step")) < 5:
+                time.sleep(0.005)
+            if process.poll() is None:
+                os.kill(events(run, "attempt")[-1]["pids"][0], signal.SIGKILL)
+        if process.returncode or len(attempts := events(run, "attempt")) != 2:
+            raise RuntimeError(f"the run was not killed, or did not go on:\n{self.log.read_text()}")
+        ours, theirs = (load_file(each / "model/adapter_model.safetensors") for each in (run, calm.path))
+        differences = [float((ours[name] - theirs[name]).abs().max()) for name in ours]
+        is_same = all(torch.equal(ours[name], theirs[name]) for name in ours)
+        verdict = "bit-identical weights" if is_same else f"OTHER WEIGHTS, by up to {max(differences):.2g}"
+        plan = calm.plan()
+        how = f"{plan.precision}, determinism {'on' if plan.deterministic else 'OFF'}"
+        yield f"LoRA on {self.shapes['small']} ({how}), resumed from step {attempts[1]['from_step']}: {verdict}."
+
+    def tests(self) -> Iterator[str]:
+        workers = min(8, psutil.cpu_count(logical=False) or 1)
+        parallel = ["-n", str(workers)] if importlib.util.find_spec("xdist") else []
+        command = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb=short", "-rf", "-p", "no:warnings"]
+        folders = ["tests/gpu", "tests/hardware/test_doctor.py", "tests/training/test_determinism.py"]
+        with subprocess.Popen([*command, *parallel, *folders], cwd=ROOT, stdout=subprocess.PIPE, text=True) as tests:
+            yield from (f"    {line.rstrip()}" for line in tests.stdout or ())
+        if tests.returncode:
+            raise RuntimeError("some tests failed")
+
+    def memory(self) -> Iterator[str]:
+        yield "| Model | Settings | Estimate, GiB | Tensors' peak, GiB | Whole peak, GiB |\n" + "|---" * 5 + "|"
+        for size, settings in MEMORY_CASES:
+            name = f"| {self.shapes[size]} | {' '.join(settings) or 'LoRA'} |"
+            try:
+                trained = self.trained(size, *settings, *(["train.max_steps=3"] if settings else []))
+            except RuntimeError as problem:
+                yield f"{name} failed: {' '.join(str(problem).partition('error: ')[2].split())[:200]} | | |"
+                continue
+            peak = max(step["memory_gib"] for step in events(trained.run.path, "step"))
+            whole = f"{trained.device_gib:.2f}" if trained.device_gib else "not reported"
+            yield f"{name} {trained.run.plan().memory.estimate_gib:.2f} | {peak:.2f} | {whole} |"
+
+    def determinism(self) -> Iterator[str]:
+        on, off = (self.trained("small", *each).tokens_per_second for each in ([], ["train.deterministic=false"]))
+        yield f"LoRA on {self.shapes['small']}: {on:,.0f} tokens/s with it, {off:,.0f} without: {on / off - 1:+.0%}."
+
+    def speed(self, size: str) -> Iterator[str]:
+        ours = self.trained(size)
+        has_liger = "liger_kernel" in ours.run.record().machine.kernels
+        bench = Bench("gsm8k", ours.run, argparse.Namespace(steps=STEPS, threads=ours.run.plan().threads))
+        peer = bench.run_peer("trl", {"liger": has_liger})
+        theirs = sum(peer.tokens[WARM_STEPS:]) / (peer.times[-1] - peer.times[WARM_STEPS])
+        peak = max(step["memory_gib"] for step in events(ours.run.path, "step"))
+        yield (
+            f"ftlaunch {ours.tokens_per_second:,.0f} tokens/s in {peak:.2f} GiB; tuned trl "
+            f"{'with' if has_liger else 'without'} Liger {theirs:,.0f} tokens/s in {peer.gpu_gib:.2f} GiB: "
+            f"{ours.tokens_per_second / theirs:.2f}x. One run each."
+        )
+
+
+def write_rows(path: Path) -> None:
+    """Uneven lengths like GSM8K's: about 60 tokens of question and 100 of answer."""
+    dice = random.Random(0)
+
+    def text(usual: int) -> str:
+        return " ".join(f"w{dice.randrange(2000)}" for _ in range(round(usual * dice.lognormvariate(0, 0.35))))
+
+    rows = ({"prompt": text(60), "chosen": text(100), "rejected": text(100)} for _ in range(STEPS * BATCH))
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+@contextmanager
+def lowest_free_memory(gpu: str) -> Iterator[list[float]]:
+    """A list that fills with readings of the GPU's free GiB."""
+
+    def read() -> float:
+        return next((card.gpu.free_gib for card in read_driver().cards if card.gpu.id == gpu), 0.0)
+
+    def watch() -> None:
+        while not done.wait(0.2):
+            readings.append(read())
+
+    readings, done = [read()], threading.Event()
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield readings
+    finally:
+        done.set()
+
+
+class OutOfTime(BaseException):
+    pass
+
+
+def end_the_part(*_: Any) -> None:
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+    raise OutOfTime
+
+
+def main(options: argparse.Namespace, scratch: Path) -> int:
+    deadline, failed = time.monotonic() + options.seconds, []
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    options.out.write_text("")
+
+    def write(text: str) -> None:
+        print(text, flush=True)
+        with options.out.open("a") as file:
+            file.write(text + "\n")
+
+    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(scratch / "hf"), "FTLAUNCH_CACHE": str(scratch / "cache")}
+    machine = json.loads(subprocess.run([*FTLAUNCH, "doctor", "--json"], stdout=subprocess.PIPE).stdout)
+    write("# GPU report\n")
+    for finding in machine["findings"]:
+        write(f"- {finding['level']}: {finding['message']}")
+    if not (machine["ok"] and machine["gpus"]):
+        write("\nThis machine has no GPU that works, so there is nothing to report.")
+        return 2
+    gpu, is_simulated = machine["gpus"][0], machine["gpus"][0]["name"].startswith("Simulated")
+    write(f"\n{len(machine['gpus'])} x {gpu['name']}, driver {machine['driver']}, torch {machine['torch']['version']}.")
+    if is_simulated:
+        write("**A rehearsal on the simulator, with a tiny model. No figure here says anything about a GPU.**")
+    shapes = {"small": "tiny", "large": "tiny"} if is_simulated else {"small": "1b", "large": "8b"}
+    report, everywhere = Report(scratch, shapes, gpu["id"]), dict(os.environ)
+    parts: dict[str, Callable[[], Iterator[str]]] = {
+        "A kill": report.kill,
+        "The GPU tests": report.tests,
+        f"Speed on {shapes['small']}": partial(report.speed, "small"),
+        "The cost of determinism": report.determinism,
+        "The memory estimate": report.memory,
+        f"Speed on the larger shape, {shapes['large']}": partial(report.speed, "large"),
+    }
+    signal.signal(signal.SIGALRM, end_the_part)
+    for title, part in parts.items():
+        write(f"\n## {title}\n")
+        began = time.monotonic()
+        os.environ.clear()
+        os.environ |= everywhere | ({} if part == report.tests else {"CUDA_VISIBLE_DEVICES": gpu["id"]})
+        try:
+            if (seconds := min(LONGEST_PART_SECONDS, int(deadline - began))) < 1:
+                raise OutOfTime
+            signal.alarm(seconds)
+            for text in part():
+                write(text)
+        except (OutOfTime, Exception) as problem:
+            write(f"\nFAILED: {str(problem)[-2000:] or 'out of time'}")
+            failed.append(title)
+        signal.alarm(0)
+        write(f"\n({time.monotonic() - began:.0f} s)")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu-report.md")
+    parser.add_argument("--seconds", type=int, default=510, help="when to give up on what is left")
+    with tempfile.TemporaryDirectory() as folder:
+        sys.exit(main(parser.parse_args(), Path(folder)))
