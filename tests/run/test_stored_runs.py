@@ -1,4 +1,4 @@
-"""`format_1/run` was stopped in step 5 of 6 by the version that introduced format 1. It is never regenerated."""
+"""Each run under `format_1` was stopped in step 5 of 6 by ftlaunch 0.1.0. They are never regenerated."""
 
 import json
 import shutil
@@ -22,6 +22,17 @@ def test_a_stored_run_opens_and_resumes_where_it_was_moved_to(stored):
     ftlaunch("resume", run, f"model.name={stored / 'model'}", f"data.path={stored / 'rows.jsonl'}")
     assert events(run, "attempt")[-1]["from_step"] == 4
     torch.testing.assert_close(weights(run), load_file(stored / "undisturbed.safetensors"), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["dpo", "grpo", "fsdp", "focal"])
+def test_each_kind_of_stored_run_resumes_to_its_undisturbed_weights(stored, name):
+    """`focal` is the recipe from the docs of 0.1.0, word for word."""
+    run = stored / name / "run"
+    config = run / "config.yaml"
+    config.write_text(config.read_text().replace("/tmp/stored-run", str(stored)))
+    ftlaunch("resume", run)
+    assert events(run, "attempt")[-1]["from_step"] == 4
+    torch.testing.assert_close(weights(run), load_file(stored / name / "undisturbed.safetensors"), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("is_data_gone", [False, True])
