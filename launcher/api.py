@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ftlaunch.common.serialization import from_json
+from ftlaunch.common.system import INTERRUPT, detached
 from ftlaunch.config.compose import config_to_yaml, load_config
 from ftlaunch.config.keys import flatten
 from ftlaunch.findings import Exit, Finding, Refusal, refuse
-from ftlaunch.processes.system import INTERRUPT, detached
-from ftlaunch.records import from_json
+from ftlaunch.launch.setup import new_run_path
 from ftlaunch.report.status import run_status
 from ftlaunch.run.events import Event
 from ftlaunch.run.folder import RunFolder
-from ftlaunch.run.setup import new_run_path
 
 COMMAND = [sys.executable, "-P", "-X", "utf8", "-m", "ftlaunch"]
 """UTF-8 on both ends of the pipes: Windows' own code page cannot hold every prompt."""

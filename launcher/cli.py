@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 
 from ftlaunch.commands import COMMANDS
+from ftlaunch.common.terminal import findings_json, print_findings, print_json
 from ftlaunch.findings import Exit, Refusal, nearest, refuse
 from ftlaunch.hardware.builds import require_recent_torch
-from ftlaunch.terminal import findings_json, print_findings, print_json
 
 INTERRUPTED = 130
 WITHOUT_TORCH = ("status", "report", "diagnose", "completion")
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except (Refusal, OSError) as problem:
-        from ftlaunch.recovery.diagnosis import refusal_from
+        from ftlaunch.failures.diagnosis import refusal_from
 
         findings = refusal_from(problem).findings
         if "--json" in words:

@@ -9,9 +9,9 @@ import torch
 from datasets import Dataset
 from trl import DPOConfig, DPOTrainer
 
-from ftlaunch import internals
 from ftlaunch.compute.scoring import padded_batch
-from ftlaunch.data.store import IGNORED, Example, Examples
+from ftlaunch.data.store import IGNORE_INDEX, Example, Examples
+from ftlaunch.model import internals
 from ftlaunch.training.recipe import Item, Parts, Recipe
 
 
@@ -43,7 +43,7 @@ class DpoRecipe(Recipe, DPOTrainer):  # type: ignore[misc]
         sequences = [pair.input_ids for pair in values] + [pair.rejected_ids or [] for pair in values]
         labels = [pair.labels for pair in values] + [pair.rejected_labels or [] for pair in values]
         batch = padded_batch(sequences, labels, self.args.device)
-        batch["completion_mask"] = (batch.pop("labels") != IGNORED).long()
+        batch["completion_mask"] = (batch.pop("labels") != IGNORE_INDEX).long()
         mean = internals.trl_loss(self, model, batch, return_outputs=False)
         metrics = internals.take_trl_metrics(self)
         self.sums["accuracy"] += metrics["rewards/accuracies"] * len(values)

@@ -15,15 +15,15 @@ import torch
 import trl
 from datasets import Dataset
 
-from ftlaunch import internals
 from ftlaunch.compute.sampling import Sampling, sample
 from ftlaunch.config.schema import Config
 from ftlaunch.data.batches import seed_of
 from ftlaunch.data.store import Examples
 from ftlaunch.findings import Finding, error
 from ftlaunch.inference.answers import to_text
+from ftlaunch.model import internals
 from ftlaunch.planning.memory import generation_batch
-from ftlaunch.recipes.reward_calls import Reward, load_rewards, try_rewards, weighted_totals
+from ftlaunch.rewards.calls import Reward, load_rewards, try_rewards, weighted_totals
 from ftlaunch.training.recipe import EVAL_BATCH, Item, Parts, Recipe
 
 LOSSES_OVER_ALL_TOKENS = ("dapo", "cispo", "vespo")
@@ -156,7 +156,7 @@ class GrpoRecipe(internals.GrpoHooks, Recipe, trl.GRPOTrainer):  # type: ignore[
         seeds = [0] * len(prompts) if greedy else self._seeds
         size = generation_batch(len(prompts) * context.world, context.plan)
         others_busy = (lambda busy: any(context.gather(busy))) if context.plan.strategy == "fsdp" else None
-        context.heart.part_size = 0
+        context.heartbeat.micro_batch_size = 0
         was_training, completions = self.model.training, []
         self.model.eval()  # Gradient checkpointing would switch the cache off.
         try:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 
 from ftlaunch.compute.scoring import padded_batch
-from ftlaunch.data.store import IGNORED, Example, Examples
+from ftlaunch.data.store import IGNORE_INDEX, Example, Examples
 from ftlaunch.training.recipe import Item, Parts, Recipe
 
 
@@ -24,7 +24,9 @@ class SftRecipe(Recipe):
         # A decoder has nothing to predict its first token from.
         first = 0 if self.context.record.shape.encoder_decoder else 1
         chosen = [(examples[row], int(examples.lengths[row])) for row in rows]
-        return [Item(each, tokens, sum(label != IGNORED for label in each.labels[first:])) for each, tokens in chosen]
+        return [
+            Item(each, tokens, sum(label != IGNORE_INDEX for label in each.labels[first:])) for each, tokens in chosen
+        ]
 
     def loss(self, model: Any, values: list[Example]) -> torch.Tensor:
         batch = padded_batch([each.input_ids for each in values], [each.labels for each in values], self.args.device)

@@ -31,9 +31,9 @@ def write_rows(path: Path, count: int) -> None:
 def measure(path: str, model: str) -> None:
     """Runs in a process of its own, so that the peak memory is this preparation's alone, imports included."""
     from ftlaunch.data.prepare import prepare_data
+    from ftlaunch.data.tokenizer import prepare_tokenizer
     from ftlaunch.model.describe import describe_model
     from ftlaunch.model.files import locate_model
-    from ftlaunch.model.tokenizer import prepare_tokenizer
 
     config = Config(model=ModelConfig(name=model), data=DataConfig(path=path))
     files = locate_model(config.model)

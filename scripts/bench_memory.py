@@ -80,7 +80,7 @@ def gpu_sizes(folder: Path) -> None:
     from ftlaunch.model.describe import describe_model
     from ftlaunch.model.loading import add_adapter
     from ftlaunch.planning.memory import ALLOCATOR_SLACK, estimate
-    from ftlaunch.planning.plan import Situation, workload_of
+    from ftlaunch.planning.plan import PlannerInputs, workload_of
     from ftlaunch.planning.planner import make_plan
 
     gpu = Gpu(name="roomy", capability="9.0", memory_gib=1000, free_gib=1000)
@@ -102,8 +102,8 @@ def gpu_sizes(folder: Path) -> None:
             [f"recipe={recipe}", f"data.max_length={length}", "train.batch_size=1", "train.fast=false"]
         )
         shape = describe_model(config, str(folder))
-        situation = Situation(config=config, machine=machine, shape=shape, workload=workload_of(config, shape, None))
-        parts = estimate(situation, make_plan(situation)[0])
+        inputs = PlannerInputs(config=config, machine=machine, shape=shape, workload=workload_of(config, shape, None))
+        parts = estimate(inputs, make_plan(inputs)[0])
         expected = replace(parts, runtime=0, working=parts.working / ALLOCATOR_SLACK).gib
         with torch.device("meta"):
             dtype = torch.bfloat16 if config.lora.enabled else torch.float32

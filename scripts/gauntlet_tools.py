@@ -16,7 +16,7 @@ from measuring import FTLAUNCH, ROOT
 from peers.environments import python_of
 from peers.jobs import NO_TELEMETRY, PEERS, Job, Tuning
 
-from ftlaunch.processes.system import free_port
+from ftlaunch.common.system import free_port
 
 STEPS, BATCH, SAVE_EVERY = 14, 4, 3
 LEARNING_RATE = 3e-3

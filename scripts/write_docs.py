@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ftlaunch.config.keys import all_keys, default_of, describe_type
-from ftlaunch.recovery.signatures import CAUSES
+from ftlaunch.failures.causes import CAUSES
 
 DOCS = Path(__file__).parent.parent / "docs"
 MADE = "<!-- Made by `make docs`; edit scripts/write_docs.py. -->"

@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ftlaunch.processes.system import CAN_FORK
+from ftlaunch.common.system import CAN_FORK
 
 FTLAUNCH = [sys.executable, "-m", "ftlaunch"]
 PATIENCE = 300

@@ -9,9 +9,9 @@ from tempfile import TemporaryDirectory
 from ftlaunch.config.compose import load_config
 from ftlaunch.hardware.compatibility import check_machine
 from ftlaunch.hardware.machine import Gpu, Machine, TorchBuild
+from ftlaunch.launch.inspection import Inspection, planner_inputs
 from ftlaunch.model.describe import describe_model
 from ftlaunch.planning.planner import make_plan
-from ftlaunch.run.inspection import Inspection, situation_from
 
 CUDA_13 = TorchBuild(
     version="2.13.0",
@@ -70,12 +70,12 @@ def write_model(name, folder):
 
 
 @cache
-def situation(machine_name, model_name, *words):
+def inputs(machine_name, model_name, *words):
     config, chosen = load_config(words), MACHINES[machine_name]
     with TemporaryDirectory() as folder:
         shape = describe_model(config, write_model(model_name, folder))
-    return situation_from(config, chosen, Inspection(findings=[], shape=shape), check_machine(chosen))
+    return planner_inputs(config, chosen, Inspection(findings=[], shape=shape), check_machine(chosen))
 
 
 def plan_for(*arguments):
-    return make_plan(situation(*arguments))[0]
+    return make_plan(inputs(*arguments))[0]

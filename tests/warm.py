@@ -14,15 +14,15 @@ from pathlib import Path
 from unittest.mock import patch
 
 from ftlaunch import cli
+from ftlaunch.common.system import has_nvidia_driver, on_stop_signals
 from ftlaunch.processes import children, standby
-from ftlaunch.processes.system import has_nvidia_driver, on_stop_signals
 
 PRELOAD = [
     "tests.warm",
-    "ftlaunch.run.launch",
-    "ftlaunch.run.preflight",
+    "ftlaunch.launch.main",
+    "ftlaunch.launch.preflight",
     "ftlaunch.training.session",
-    "ftlaunch.inference.conversation",
+    "ftlaunch.inference.chat",
     "ftlaunch.inference.evaluation",
     "ftlaunch.recipes.sft",
     "ftlaunch.recipes.dpo",

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ftlaunch.cluster.placement import Placement
+from ftlaunch.common.serialization import from_json, to_json
+from ftlaunch.failures.diagnosis import refusal_from
 from ftlaunch.findings import Finding, Refusal
-from ftlaunch.records import from_json, to_json
-from ftlaunch.recovery.diagnosis import refusal_from
 
 
 class NodeLost(Exception):
@@ -20,21 +20,21 @@ class Group:
         self.size = placement.size
         self.is_leader = placement.index == 0
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Waits for every supervisor, and returns the value of each, as plain JSON."""
         return [json.loads(to_json(value))]
 
     def broadcast(self, value: Any) -> Any:
         """The leader's value."""
-        return self.share(value)[0]
+        return self.all_gather(value)[0]
 
-    def together(self, work: Callable[[], Any], *, here: bool) -> list[Any]:
+    def run_collectively(self, work: Callable[[], Any], *, here: bool) -> list[Any]:
         """Does `work` on the supervisors where `here` holds. When one of them refuses, all do."""
         try:
             mine = {"result": work() if here else None}
         except (Refusal, OSError) as problem:
             mine = {"findings": refusal_from(problem).findings}
-        outcomes = self.share(mine)
+        outcomes = self.all_gather(mine)
         findings = [from_json(Finding, each) for outcome in outcomes for each in outcome.get("findings", [])]
         if findings:
             raise Refusal(*dict.fromkeys(findings))
@@ -52,7 +52,7 @@ class Group:
     def others_progressed(self, progressed_here: bool) -> bool:
         return False
 
-    def hurry(self) -> None:
+    def shorten_timeout(self) -> None:
         """The run is ending, so a silent supervisor is not waited for long."""
 
     def close(self) -> None:

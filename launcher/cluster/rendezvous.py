@@ -16,11 +16,11 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import create_rd
 
 from ftlaunch.cluster.group import Group, NodeLost
 from ftlaunch.cluster.placement import Placement
-from ftlaunch.records import to_json
+from ftlaunch.common.serialization import to_json
 
 POLL_SECONDS = 0.02
 PULSE_SECONDS = 0.5
-HURRIED_SECONDS = 5
+SHORT_TIMEOUT_SECONDS = 5
 
 
 class StoreGroup(Group):
@@ -36,7 +36,7 @@ class StoreGroup(Group):
             self._root = self._connect()
             self._store = PrefixStore(self._agree_on_launch(self._root), self._root)
         threading.Thread(target=self._pulse, daemon=True).start()
-        self._names = self.share(placement.node_name)
+        self._names = self.all_gather(placement.node_name)
 
     def _connect(self) -> Store:
         place = self.placement
@@ -94,7 +94,7 @@ class StoreGroup(Group):
         elif now - self._pulses[index][1] > self._wait:
             raise NodeLost(f"{self._names[index]} has not answered for {self._wait:g} s (recovery.node_wait_seconds)")
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         self._shares += 1
         self._pulses.clear()
         keys = [f"share/{self._shares}/{index}" for index in range(self.size)]
@@ -124,14 +124,14 @@ class StoreGroup(Group):
         self._progress_seen = count
         return by_others
 
-    def hurry(self) -> None:
-        self._wait = min(self._wait, HURRIED_SECONDS)
+    def shorten_timeout(self) -> None:
+        self._wait = min(self._wait, SHORT_TIMEOUT_SECONDS)
 
     def close(self) -> None:
         """Nobody leaves before the leader has had its say: launchers end every rank when one exits with an error."""
         with suppress(NodeLost):
-            self.hurry()
-            self.share(None)
+            self.shorten_timeout()
+            self.all_gather(None)
             if self.is_leader:
                 time.sleep(10 * POLL_SECONDS)  # It may host the store, which the others are still reading.
         self._closed.set()

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from rich.text import Text
 
-from ftlaunch import terminal
 from ftlaunch.commands.options import Parser, config_from
+from ftlaunch.common import terminal
 from ftlaunch.config.schema import Config
-from ftlaunch.data.store import IGNORED, SPLITS, Examples
+from ftlaunch.data.store import IGNORE_INDEX, SPLITS, Examples
 from ftlaunch.data.summary import DataSummary
 from ftlaunch.findings import Exit, Finding, Refusal, refuse
 
@@ -66,9 +66,9 @@ def _check_dump(target: Path, config: Config) -> None:
 def _prepare(config: Config) -> tuple[Any, DataSummary, list[Finding], bool]:
     # These import torch, which --help and a mistyped setting should not wait for.
     from ftlaunch.data.prepare import prepare_data
+    from ftlaunch.data.tokenizer import prepare_tokenizer
     from ftlaunch.model.describe import describe_model
     from ftlaunch.model.files import locate_model
-    from ftlaunch.model.tokenizer import prepare_tokenizer
 
     files = locate_model(config.model)
     shape = describe_model(config, files.folder)
@@ -118,7 +118,7 @@ def _print_examples(train: Examples, count: int, tokenizer: Any, encoder_decoder
         if encoder_decoder:
             spans = [(False, ids), (True, labels)]
         else:
-            groups = groupby(zip(ids, labels, strict=True), lambda pair: pair[1] != IGNORED)
+            groups = groupby(zip(ids, labels, strict=True), lambda pair: pair[1] != IGNORE_INDEX)
             spans = [(learned, [token for token, _ in group]) for learned, group in groups]
         terminal.say(_highlighted(spans, tokenizer, full))
 

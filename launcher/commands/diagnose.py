@@ -5,11 +5,11 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from ftlaunch.commands.options import Parser
+from ftlaunch.common.terminal import command_line, print_json, say, say_labelled
+from ftlaunch.failures.causes import CAUSES
+from ftlaunch.failures.diagnosis import Diagnosis, diagnose_lines
+from ftlaunch.failures.log_files import read_log
 from ftlaunch.findings import Exit, refuse
-from ftlaunch.recovery.diagnosis import Diagnosis, diagnose_lines
-from ftlaunch.recovery.log_files import read_log
-from ftlaunch.recovery.signatures import CAUSES
-from ftlaunch.terminal import command_line, print_json, say, say_labelled
 
 
 def main(argv: list[str]) -> int:

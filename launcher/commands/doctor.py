@@ -3,18 +3,18 @@
 from dataclasses import asdict
 
 from ftlaunch.commands.options import Parser
+from ftlaunch.common.terminal import findings_json, print_findings, print_json, say_labelled
 from ftlaunch.findings import Exit, has_errors
 from ftlaunch.hardware.compatibility import supports_bf16
+from ftlaunch.hardware.detect import PRELOAD, detect_hardware
 from ftlaunch.hardware.machine import Machine
-from ftlaunch.hardware.survey import PRELOAD, survey
 from ftlaunch.processes.children import Children
-from ftlaunch.terminal import findings_json, print_findings, print_json, say_labelled
 
 
 def main(argv: list[str]) -> int:
     arguments = Parser("doctor", __doc__, json=True).parse(argv)
     with Children(PRELOAD) as children:
-        machine, findings = survey(children, thorough=True)
+        machine, findings = detect_hardware(children, thorough=True)
     if arguments.json:
         print_json(findings_json(findings) | asdict(machine))
     else:

@@ -5,9 +5,9 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from ftlaunch.commands.options import Parser
+from ftlaunch.common.terminal import findings_json, print_findings, print_json, print_table, say
 from ftlaunch.findings import Exit
 from ftlaunch.run.folder import RunFolder
-from ftlaunch.terminal import findings_json, print_findings, print_json, print_table, say
 
 
 def main(argv: list[str]) -> int:

@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 
 from ftlaunch.commands.options import Parser
+from ftlaunch.common.terminal import say_labelled
 from ftlaunch.findings import Exit, refuse
 from ftlaunch.run.folder import RunFolder
-from ftlaunch.terminal import say_labelled
 
 CONVERTER = "convert_hf_to_gguf.py"
 
@@ -27,8 +27,8 @@ def main(argv: list[str]) -> int:
     _check_target(run, folder, arguments.overwrite)
     converter = _find_converter(arguments.llama_cpp) if arguments.gguf else None
 
+    from ftlaunch.inference.export import export
     from ftlaunch.inference.models import TrainedRun, quiet_libraries  # These import torch.
-    from ftlaunch.sharing.export import export
 
     quiet_libraries()
     trained = TrainedRun.open(run, run.config(), arguments.step)

@@ -30,7 +30,7 @@ def main(argv: list[str]) -> int:
     run = RunFolder.open(arguments.run)
     prompts = _prompts(arguments)
 
-    from ftlaunch.inference.conversation import Conversation  # It imports torch.
+    from ftlaunch.inference.chat import Conversation  # It imports torch.
 
     conversation = Conversation(run, arguments)
     if prompts is None:

@@ -1,11 +1,11 @@
 """Runs every check and shows the plan with its reasons. It loads no weights and writes no run."""
 
 from ftlaunch.commands.options import Parser, config_from
+from ftlaunch.common.terminal import print_findings, print_json, say
 from ftlaunch.findings import Exit
+from ftlaunch.launch.inspection import Inspector, examine_machine, plan_after, planner_inputs, standby_for
+from ftlaunch.report.summary import show_plan
 from ftlaunch.run.folder import plan_json
-from ftlaunch.run.inspection import Inspector, examine_machine, plan_after, situation_from, standby_for
-from ftlaunch.run.summary import show_plan
-from ftlaunch.terminal import print_findings, print_json, say
 
 
 def main(argv: list[str]) -> int:
@@ -18,12 +18,12 @@ def main(argv: list[str]) -> int:
         machine, findings = examine_machine(children, config)
         inspection = inspector.finish(None if config.hardware.profile else machine)
     findings += inspection.findings
-    situation = situation_from(config, machine, inspection, findings)
-    plan, findings = plan_after(findings, situation)
+    inputs = planner_inputs(config, machine, inspection, findings)
+    plan, findings = plan_after(findings, inputs)
     if arguments.json:
         print_json(plan_json(plan, findings))
     else:
         print_findings(findings)
-        show_plan(config, situation.shape, inspection.data, plan)
+        show_plan(config, inputs.shape, inspection.data, plan)
         say("".join(f"\n- {reason}" for reason in plan.reasons))
     return Exit.DONE

@@ -1,10 +1,10 @@
 """Writes RUN/report.html: curves, failures, the plan and samples on one page that needs no network."""
 
 from ftlaunch.commands.options import Parser
+from ftlaunch.common.terminal import say
 from ftlaunch.findings import Exit
 from ftlaunch.report.page import write_report
 from ftlaunch.run.folder import RunFolder
-from ftlaunch.terminal import say
 
 
 def main(argv: list[str]) -> int:

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from ftlaunch.cluster.slurm_job import launch_in_job
 from ftlaunch.commands.options import Parser
+from ftlaunch.launch.slurm_job import launch_in_job
 from ftlaunch.run.folder import RunFolder
 
 

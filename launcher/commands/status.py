@@ -4,10 +4,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ftlaunch.commands.options import Parser
+from ftlaunch.common.terminal import print_json, say
 from ftlaunch.findings import Exit
 from ftlaunch.report.status import find_runs, print_status, print_status_table, run_status
 from ftlaunch.run.folder import RUNS, RunFolder
-from ftlaunch.terminal import print_json, say
 
 
 def main(argv: list[str]) -> int:

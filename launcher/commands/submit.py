@@ -11,16 +11,17 @@ from functools import partial
 
 from ftlaunch.cluster.sbatch import batch_script, check_slurm
 from ftlaunch.commands.options import Parser, config_from
+from ftlaunch.common.files import atomic_write
+from ftlaunch.common.terminal import command_line, print_findings, say_labelled
 from ftlaunch.config.overrides import split_override
 from ftlaunch.config.paths import with_absolute_paths
 from ftlaunch.findings import Exit, Refusal, has_errors, refuse
+from ftlaunch.launch import inspection
+from ftlaunch.launch.setup import claimed, new_run_path
+from ftlaunch.launch.sweep import members_of
 from ftlaunch.planning.planner import make_plan
-from ftlaunch.records import write_whole
-from ftlaunch.run import continuation, inspection
+from ftlaunch.run import continuation
 from ftlaunch.run.folder import RunFolder
-from ftlaunch.run.setup import claimed, new_run_path
-from ftlaunch.run.sweep import members_of
-from ftlaunch.terminal import command_line, print_findings, say_labelled
 
 NOT_FOR_THE_JOB = ("slurm", "run.dir", "hardware.profile")
 
@@ -56,7 +57,7 @@ def _submit(arguments: argparse.Namespace, overrides: Sequence[str]) -> None:
             raise Refusal(*checked.findings)
         if config.hardware.profile:
             machine, findings = inspection.examine_machine(children, config)
-            make_plan(inspection.situation_from(config, replace(machine, nodes=config.slurm.nodes), checked, findings))
+            make_plan(inspection.planner_inputs(config, replace(machine, nodes=config.slurm.nodes), checked, findings))
         print_findings(checked.findings)
         if not arguments.dry_run:
             inspection.fetch_weights(children, config, checked.model)
@@ -81,7 +82,7 @@ def _submit(arguments: argparse.Namespace, overrides: Sequence[str]) -> None:
     with claimed(run):
         if run.exists():
             continuation.check_settings(run, config)
-        write_whole(run.path / "job.sbatch", script)
+        atomic_write(run.path / "job.sbatch", script)
     queued = subprocess.run(["sbatch", "--parsable", run.path / "job.sbatch"], capture_output=True, text=True)
     if queued.returncode:
         raise refuse(

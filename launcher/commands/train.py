@@ -7,9 +7,9 @@ from functools import partial
 
 from ftlaunch.commands import COMMANDS
 from ftlaunch.commands.options import Parser, config_from
+from ftlaunch.common.terminal import say
 from ftlaunch.config.keys import all_keys, default_of
 from ftlaunch.findings import Exit
-from ftlaunch.terminal import say
 
 
 def main(argv: list[str]) -> int:
@@ -36,11 +36,11 @@ def main(argv: list[str]) -> int:
 
 def _train(arguments: argparse.Namespace, argv: list[str]) -> int:
     if arguments.multirun:
-        from ftlaunch.run.sweep import run_sweep
+        from ftlaunch.launch.sweep import run_sweep
 
         return run_sweep(arguments.overrides, partial(config_from, arguments))
     config = config_from(arguments)
-    from ftlaunch.cluster.slurm_job import launch_in_job
+    from ftlaunch.launch.slurm_job import launch_in_job
 
     return launch_in_job(config, argv)
 

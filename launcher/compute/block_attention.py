@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ftlaunch.planning.memory import MOST_KEPT_KEYS
+from ftlaunch.compute.limits import MOST_KEPT_KEYS
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ftlaunch.planning.memory import FUSED_HEAD_ELEMENTS
+from ftlaunch.compute.limits import FUSED_HEAD_ELEMENTS
 
 
 class _HeadLogProbs(torch.autograd.Function):
@@ -15,15 +15,17 @@ class _HeadLogProbs(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, heat: float) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float
+    ) -> Tensor:
         log_probs = torch.empty(len(hidden), dtype=torch.float32, device=hidden.device)
         gradient = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         rows = max(1, FUSED_HEAD_ELEMENTS[hidden.device.type] // len(weight))
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             logits = torch.nn.functional.linear(hidden[chunk].to(weight.dtype), weight, bias).float()
-            if heat != 1:
-                logits.div_(heat)
+            if temperature != 1:
+                logits.div_(temperature)
             chosen = logits.gather(1, targets[chunk, None])
             largest = logits.amax(1, keepdim=True)
             total = logits.sub_(largest).exp_().sum(1, keepdim=True)
@@ -31,7 +33,7 @@ class _HeadLogProbs(torch.autograd.Function):
             if gradient is not None:
                 # The target is subtracted in fp32: in 16 bits, a confident prediction would cancel to noise.
                 excess = logits.div_(total).scatter_add_(1, targets[chunk, None], -torch.ones_like(total))
-                gradient[chunk] = excess.to(weight.dtype) @ weight / -heat
+                gradient[chunk] = excess.to(weight.dtype) @ weight / -temperature
         ctx.save_for_backward(gradient)
         return log_probs
 

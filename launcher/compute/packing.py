@@ -19,7 +19,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from ftlaunch.compute.block_attention import Block, block_attention, one_token_attention
 from ftlaunch.compute.cuda_attention import lean_sdpa
-from ftlaunch.planning.memory import BLOCK_QUERIES
+from ftlaunch.compute.limits import BLOCK_QUERIES
 
 ATTENTION = "ftlaunch_sdpa"
 BLOCK_DEVICES = ("cpu",)

@@ -21,11 +21,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from ftlaunch.failures.causes import NonFiniteError
 from ftlaunch.model.vocabulary import Vocabulary
-
-
-class NonFiniteError(ArithmeticError):
-    """A NaN or an infinity that must not reach the weights."""
 
 
 @dataclass(frozen=True, kw_only=True)

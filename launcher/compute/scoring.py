@@ -19,7 +19,7 @@ from transformers.utils import ModelOutput
 from ftlaunch.compute.fused_head import head_log_probs
 from ftlaunch.compute.last_layer import only_at
 from ftlaunch.compute.packing import ATTENTION, Tokens, pack, without_masks
-from ftlaunch.data.store import IGNORED
+from ftlaunch.data.store import IGNORE_INDEX
 
 
 @dataclass
@@ -41,7 +41,7 @@ def padded_batch(sequences: Sequence[Sequence[int]], labels: Sequence[Sequence[i
         return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=filler).to(device)
 
     mask = padded([[1] * len(sequence) for sequence in sequences], 0)
-    return {"input_ids": padded(sequences, 0), "attention_mask": mask, "labels": padded(labels, IGNORED)}
+    return {"input_ids": padded(sequences, 0), "attention_mask": mask, "labels": padded(labels, IGNORE_INDEX)}
 
 
 @dataclass
@@ -73,11 +73,11 @@ class Scorer:
         if self.model.config.is_encoder_decoder:
             decoder_ids = self.model.prepare_decoder_input_ids_from_labels(labels=labels)
             inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "decoder_input_ids": decoder_ids}
-            wanted = labels != IGNORED
+            wanted = labels != IGNORE_INDEX
             places = wanted.flatten().nonzero().squeeze(1)
         else:
             labels = labels[:, 1:]
-            wanted = labels != IGNORED
+            wanted = labels != IGNORE_INDEX
             inputs, places = self._causal_inputs(input_ids, attention_mask, wanted)
 
         values = self._at_places(inputs, places, labels[wanted])

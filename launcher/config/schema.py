@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+from ftlaunch.config.tasks import TASKS, TaskSpec
+
 T = TypeVar("T")
 Auto = Literal["auto"]
 
@@ -186,11 +188,15 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
 
     @property
+    def task_spec(self) -> TaskSpec:
+        return TASKS[self.task]
+
+    @property
     def batch_size(self) -> int:
         """Examples (for GRPO, completions) per optimizer step."""
-        return self.train.batch_size or (2 * self.grpo.num_generations if self.task == "grpo" else 8)
+        return self.train.batch_size or (2 * self.grpo.num_generations if self.task_spec.generates else 8)
 
     @property
     def rows_per_step(self) -> int:
         """Rows of the data that one step uses."""
-        return max(1, self.batch_size // self.grpo.num_generations) if self.task == "grpo" else self.batch_size
+        return max(1, self.batch_size // self.grpo.num_generations) if self.task_spec.generates else self.batch_size

@@ -6,10 +6,10 @@ import operator
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, get_args, get_origin
 
+from ftlaunch.config.drill import parse_drills
 from ftlaunch.config.keys import all_keys, alternatives, describe_type, flatten
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import Finding, Refusal, error, nearest
-from ftlaunch.recovery.drill import parse_drills
 
 BOUNDS = {
     "min": (operator.ge, "at least"),
@@ -157,7 +157,7 @@ def _contradictions(config: Config) -> Iterator[Finding]:
         yield error("config", "train.keep_best and train.patience need evaluations", "add train.eval_every=50")
     if train.eval_every and config.data.eval_size == 0 and not config.data.eval_path:
         yield error("config", "train.eval_every needs held-out rows", "remove data.eval_size=0")
-    if config.task == "grpo":
+    if config.task_spec.generates:
         group = grpo.num_generations
         if group > 0 and config.batch_size % group:
             below = config.batch_size // group * group

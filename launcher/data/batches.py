@@ -16,7 +16,7 @@ PACKED_PADDING_ALLOWANCE = 1.5
 
 def steps_per_generation(config: Config) -> int:
     """GRPO may take several optimizer steps on one batch of completions."""
-    return int(config.trainer_args.get("num_iterations", 1)) if config.task == "grpo" else 1
+    return int(config.trainer_args.get("num_iterations", 1)) if config.task_spec.generates else 1
 
 
 def total_steps(config: Config, examples: int) -> int:
@@ -35,7 +35,7 @@ def rows_of_step(config: Config, examples: int, step: int) -> list[int]:
     """Steps count from 1. An epoch's last batch may be short, except for GRPO, which runs on into the next epoch."""
     size, seed = config.rows_per_step, config.train.seed
     batch = (step - 1) // steps_per_generation(config)
-    if config.task == "grpo":
+    if config.task_spec.generates:
         places = (divmod(position, examples) for position in range(batch * size, (batch + 1) * size))
         return [int(_epoch_order(seed, epoch, examples)[place]) for epoch, place in places]
     epoch, place = divmod(batch, math.ceil(examples / size))

@@ -14,9 +14,9 @@ from typing import Any
 import xxhash
 from filelock import FileLock
 
+from ftlaunch.common.system import flush_to_disk, rename
 from ftlaunch.data.store import read_manifest
 from ftlaunch.findings import Refusal, refuse
-from ftlaunch.processes.system import flush_to_disk, rename
 
 UNUSED_SECONDS = 30 * 24 * 3600
 
@@ -54,18 +54,18 @@ def cached(key: str, build: Callable[[Path], None]) -> Path:
             os.utime(folder)
         return folder
     _evict(folder.parent)
-    aside = folder.with_suffix(f".{os.getpid()}.partial")
+    staging = folder.with_suffix(f".{os.getpid()}.partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not _is_whole(folder):
                 for remains in [folder, *folder.parent.glob(f"{key}.*.partial")]:
                     shutil.rmtree(remains, ignore_errors=True)
-                aside.mkdir()
-                build(aside)
-                for path in aside.iterdir():
+                staging.mkdir()
+                build(staging)
+                for path in staging.iterdir():
                     flush_to_disk(path)
-                rename(aside, folder)
+                rename(staging, folder)
     except OSError as failure:
         raise refuse(
             "disk_full" if failure.errno in (errno.ENOSPC, errno.EDQUOT) else "access",
@@ -73,7 +73,7 @@ def cached(key: str, build: Callable[[Path], None]) -> Path:
             "set FTLAUNCH_CACHE to a folder that is writable and has room",
         ) from None
     finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
     return folder
 
 

@@ -1,6 +1,6 @@
 """Fits an example into the length limit, giving up the prompt's tokens before the answer's."""
 
-from ftlaunch.data.store import IGNORED
+from ftlaunch.data.store import IGNORE_INDEX
 
 
 def prompt_room(prompt: int, answer: int, limit: int) -> int:
@@ -19,8 +19,8 @@ def cut_middle(ids: list[int], labels: list[int], keep: int) -> tuple[list[int],
     head = keep // 3
     tail = len(ids) - (keep - head)
     # An earlier answer that lost its start is no longer learned.
-    whole = next((at for at in range(tail, len(ids)) if labels[at] == IGNORED), len(ids))
-    return ids[:head] + ids[tail:], labels[:head] + [IGNORED] * (whole - tail) + labels[whole:]
+    whole = next((at for at in range(tail, len(ids)) if labels[at] == IGNORE_INDEX), len(ids))
+    return ids[:head] + ids[tail:], labels[:head] + [IGNORE_INDEX] * (whole - tail) + labels[whole:]
 
 
 def windows(ids: list[int], limit: int) -> list[list[int]]:

@@ -7,7 +7,7 @@ from ftlaunch.config.schema import Config
 from ftlaunch.data.cutting import cut_middle, prompt_room, windows
 from ftlaunch.data.messages import Conversation, Message
 from ftlaunch.data.records import BadRow, as_text
-from ftlaunch.data.store import IGNORED, Example
+from ftlaunch.data.store import IGNORE_INDEX, Example
 from ftlaunch.data.template import ChatTemplate, Tools
 from ftlaunch.data.tokens import BREAK, Tokens
 from ftlaunch.data.turns import Piece, Turns
@@ -52,9 +52,9 @@ class Encoder:
             return Draft([[Piece(conversation.text, True)]], is_text=True, remarks=remarks)
         answers = [each for each in (conversation.answer, conversation.rejected) if each and self.task != "grpo"]
         original = [conversation.history + answers, conversation.tools]
-        messages, tools = defused = self.tokens.defused(original)
+        messages, tools = escape_special_tokens = self.tokens.escape_special_tokens(original)
         draft = self._chat(messages, tools, len(answers), with_prompt)
-        if defused != original:
+        if escape_special_tokens != original:
             draft.remarks.add("special_text")
         if self.task == "grpo" and conversation.answer:
             draft.reference = _plain(conversation.answer)
@@ -110,7 +110,7 @@ class Encoder:
             raise BadRow("has no text to learn")
         if len(parts) > 1:
             draft.remarks.add("text_split")
-        examples = [Example(part, [IGNORED, *part[1:]]) for part in parts]
+        examples = [Example(part, [IGNORE_INDEX, *part[1:]]) for part in parts]
         return Encoded(examples, parts[0][: min(_TEXT_PROMPT_TOKENS, len(parts[0]) // 2)], draft.remarks)
 
     def _source_and_target(self, draft: Draft, sequences: list[list[int]]) -> Encoded:
@@ -129,11 +129,11 @@ class Encoder:
     def _causal(self, draft: Draft, sequences: list[list[list[int]]], prompt: list[int]) -> Encoded:
         if not draft.sequences[0][-1].learned:
             ids = self._fit(draft, sequences[0][0], self.limit)
-            return Encoded([Example(ids, [IGNORED] * len(ids))], ids, draft.remarks)
+            return Encoded([Example(ids, [IGNORE_INDEX] * len(ids))], ids, draft.remarks)
         ids, labels = [], []
         for piece, piece_ids in zip(draft.sequences[0][:-1], sequences[0], strict=False):
             ids += piece_ids
-            labels += piece_ids if piece.learned else [IGNORED] * len(piece_ids)
+            labels += piece_ids if piece.learned else [IGNORE_INDEX] * len(piece_ids)
         if not ids:
             raise BadRow("has a prompt that gives no tokens")
         answers = [sequence[-1] for sequence in sequences]
@@ -141,7 +141,7 @@ class Encoder:
         if room < len(ids):
             draft.remarks.add("prompt_cut")
             ids, labels = cut_middle(ids, labels, room)
-            prompt = cut_middle(prompt, [IGNORED] * len(prompt), room)[0]
+            prompt = cut_middle(prompt, [IGNORE_INDEX] * len(prompt), room)[0]
         for answer in answers:
             self._check_answer(draft, answer)
             if room + len(answer) > self.limit:
@@ -155,7 +155,7 @@ class Encoder:
     def _fit(self, draft: Draft, ids: list[int], room: int) -> list[int]:
         if len(ids) > room:
             draft.remarks.add("prompt_cut")
-        return cut_middle(ids, [IGNORED] * len(ids), room)[0]
+        return cut_middle(ids, [IGNORE_INDEX] * len(ids), room)[0]
 
     def _check_answer(self, draft: Draft, ids: list[int]) -> None:
         if not ids:

@@ -12,9 +12,9 @@ import datasets
 import numpy as np
 from huggingface_hub import HfApi
 
+from ftlaunch.common.serialization import from_json, read_json, write_json
 from ftlaunch.data.cache import cache_root, key_of
 from ftlaunch.model.hub_retries import status_behind, with_retries
-from ftlaunch.records import from_json, read_json, write_json
 
 LARGE_BYTES, SAMPLE_BYTES = 2**31, 2**30
 """Under `data.limit`, rows of a split above the first size are drawn from files of about the second."""

@@ -13,12 +13,12 @@ from typing import IO, Any
 
 import xxhash
 
+from ftlaunch.common.files import checksum
 from ftlaunch.data.json_files import read_json
 from ftlaunch.data.records import TOO_LARGE, BadRow, Record
 from ftlaunch.data.tables import IsHeader, read_delimited, read_workbook
 from ftlaunch.data.text_files import COMPRESSED_SUFFIXES, bounded_lines, detect_encoding, open_bytes, open_text
 from ftlaunch.findings import Finding, refuse, warning
-from ftlaunch.records import checksum
 
 FORMATS = {
     **dict.fromkeys([".jsonl", ".json", ".ndjson"], "json"),

@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from ftlaunch.findings import refuse
 
 FORMAT = 1
-IGNORED = -100
+IGNORE_INDEX = -100
+IGNORED = IGNORE_INDEX  # its name in 0.1.0, which users' recipes import
 MANIFEST = "manifest.json"
 Split = Literal["train", "eval"]
 SPLITS: tuple[Split, Split] = ("train", "eval")
@@ -101,7 +102,7 @@ class Examples:
     def _sequence(self, start: int, middle: int, end: int) -> tuple[list[int], list[int]]:
         stored = np.asarray(self._tokens[start:middle], dtype=np.int64)
         ids = stored & (_LEARNED - 1)
-        labels = self._tokens[middle:end] if self._encoder_decoder else np.where(stored >= _LEARNED, ids, IGNORED)
+        labels = self._tokens[middle:end] if self._encoder_decoder else np.where(stored >= _LEARNED, ids, IGNORE_INDEX)
         return ids.tolist(), labels.tolist()
 
     def origin(self, index: int) -> str:
@@ -153,10 +154,13 @@ class SplitWriter:
             return [[], []]
         self.highest_id = max(self.highest_id, max(ids), max(labels, default=0))
         self.longest = max(self.longest, len(ids) + (len(labels) if self._encoder_decoder else 0))
-        self.longest_labels = max(self.longest_labels, len(labels) - labels.count(IGNORED))
+        self.longest_labels = max(self.longest_labels, len(labels) - labels.count(IGNORE_INDEX))
         if self._encoder_decoder:
             return [ids, labels]
-        return [[token if label == IGNORED else token | _LEARNED for token, label in zip(ids, labels, strict=True)], []]
+        return [
+            [token if label == IGNORE_INDEX else token | _LEARNED for token, label in zip(ids, labels, strict=True)],
+            [],
+        ]
 
     def close(self) -> None:
         for file in self._files:

@@ -29,14 +29,14 @@ class Tokens:
         self.before: list[int] = wrapped[:at]
         self.after: list[int] = wrapped[at + len(bare) :]
 
-    def defused(self, value: Any) -> Any:
+    def escape_special_tokens(self, value: Any) -> Any:
         """`value` with the special-token text in its strings marked to stay text."""
         if isinstance(value, str):
             return self.special.sub(lambda match: match[0][0] + BREAK + match[0][1:], value)
         if isinstance(value, dict):
-            return {key: self.defused(item) for key, item in value.items()}
+            return {key: self.escape_special_tokens(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.defused(item) for item in value]
+            return [self.escape_special_tokens(item) for item in value]
         return value
 
     def encode(self, sequences: list[list[Piece]]) -> list[list[list[int]]]:

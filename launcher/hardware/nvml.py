@@ -9,10 +9,10 @@ from typing import Any
 
 import pynvml
 
+from ftlaunch.failures.causes import CAUSES
 from ftlaunch.findings import Finding, error, warning
 from ftlaunch.hardware.host import gib
 from ftlaunch.hardware.machine import Gpu
-from ftlaunch.recovery.signatures import CAUSES
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 

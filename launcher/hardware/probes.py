@@ -70,7 +70,7 @@ def collective(task: dict[str, Any]) -> None:
 
 
 def quantized_layer(device: str) -> None:
-    from ftlaunch.internals import import_bitsandbytes  # A second that the other probes need not wait.
+    from ftlaunch.model.internals import import_bitsandbytes  # A second that the other probes need not wait.
 
     import_bitsandbytes()
     from bitsandbytes.nn import Linear4bit

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+from ftlaunch.common.serialization import from_json, read_json
 from ftlaunch.config.keys import alternatives, describe_type
 from ftlaunch.findings import Refusal, error, refuse
 from ftlaunch.hardware.machine import FORMAT, Machine
-from ftlaunch.records import from_json, read_json
 
 FIX = "write one on that machine with `ftlaunch doctor --json > machine.json`"
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from ftlaunch.failures.causes import CAUSES
+from ftlaunch.failures.diagnosis import diagnose_exception
 from ftlaunch.findings import Finding, error, has_errors, note, warning
 from ftlaunch.hardware.builds import version_of, which_build
 from ftlaunch.hardware.compatibility import check_machine
 from ftlaunch.hardware.host import available_memory, gib, read_host
 from ftlaunch.hardware.machine import Gpu, Machine, TorchBuild
 from ftlaunch.hardware.nvml import Card, health_of, hides_all, read_driver, visible_cards
-from ftlaunch.recovery.diagnosis import diagnose_exception
-from ftlaunch.recovery.signatures import CAUSES
 
 LEAST_FREE_GIB = 1.0
 """With less, even a probe may not get its CUDA context."""

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ftlaunch.failures.diagnosis import Diagnosis, diagnose_exit, diagnose_lines
+from ftlaunch.failures.signatures import Weight
 from ftlaunch.processes.children import POLL_SECONDS, Child, Children
-from ftlaunch.recovery.diagnosis import Diagnosis, diagnose_exit, diagnose_lines
-from ftlaunch.recovery.signatures import Weight
 
 WRONG_RESULT = "WrongResultError: "
 GRACE_SECONDS = 1.0

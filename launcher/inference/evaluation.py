@@ -9,20 +9,21 @@ from typing import Any, TypeVar
 import torch
 from rich.progress import track
 
+from ftlaunch.common.files import atomic_write
+from ftlaunch.common.serialization import write_json
+from ftlaunch.common.terminal import err, say
 from ftlaunch.compute.sampling import Sampling
 from ftlaunch.compute.scoring import Scorer, padded_batch
 from ftlaunch.data.batches import split_by_budget
 from ftlaunch.data.prepare import prepare_eval_file
-from ftlaunch.data.store import IGNORED, Examples, Row
+from ftlaunch.data.store import IGNORE_INDEX, Examples, Row
 from ftlaunch.findings import Finding, refuse
 from ftlaunch.inference.answers import generate_ids, to_text
 from ftlaunch.inference.measures import Measure, own_measure, text_measures
 from ftlaunch.inference.models import Side, TrainedRun
-from ftlaunch.internals import transformers_model
+from ftlaunch.model.internals import transformers_model
 from ftlaunch.model.loading import free_memory
-from ftlaunch.recipes.reward_calls import RewardError, load_rewards, weighted_totals
-from ftlaunch.records import write_json, write_whole
-from ftlaunch.terminal import err, say
+from ftlaunch.rewards.calls import RewardError, load_rewards, weighted_totals
 
 T = TypeVar("T")
 TOKENS_PER_PASS = 2048
@@ -57,7 +58,7 @@ class Evaluation:
         self._rows = [self._examples.row(number) for number in range(count)]
         other = self._config.eval.forgetting_path
         self._other = self._prepare(other, detect=True) if other else None
-        self._rewards = load_rewards(self._config) if self._config.task == "grpo" else []
+        self._rewards = load_rewards(self._config) if self._config.task_spec.generates else []
         for spec in self._config.eval.metric:  # A broken metric is found before any weights load.
             own_measure(spec, [row.reference or "" for row in self._rows[:3]], self._rows[:3])
 
@@ -76,7 +77,7 @@ class Evaluation:
 
     def run(self) -> dict[str, Any]:
         sides = {side: self._measure(side) for side in SIDES}
-        if self._config.task == "dpo":
+        if self._config.task_spec.examples == "pairs":
             gains = zip(sides["tuned"].preference, sides["original"].preference, strict=True)
             sides["tuned"].measures["reward_accuracy"] = Measure([float(tuned > original) for tuned, original in gains])
         answers_file = self._save_answers(sides)
@@ -102,9 +103,9 @@ class Evaluation:
             return _mean_losses(scorer, sequences, device, f"{side}: {what}")
 
         pairs = [self._examples[number] for number in range(len(rows))]
-        if self._config.task != "grpo":
+        if not self._config.task_spec.generates:
             found.measures["loss"] = loss([(each.input_ids, each.labels) for each in pairs], "loss")
-        if self._config.task == "dpo":
+        if self._config.task_spec.examples == "pairs":
             rejected = loss([(each.rejected_ids or [], each.rejected_labels or []) for each in pairs], "rejected")
             found.preference = [
                 bad - good for good, bad in zip(_sums(found.measures["loss"]), _sums(rejected), strict=True)
@@ -157,7 +158,7 @@ class Evaluation:
             return json.dumps(fields, ensure_ascii=False) + "\n"
 
         file = self._trained.run.path / "eval-answers.jsonl"
-        write_whole(file, "".join(line(number, row) for number, row in enumerate(self._rows)))
+        atomic_write(file, "".join(line(number, row) for number, row in enumerate(self._rows)))
         return file
 
 
@@ -175,7 +176,7 @@ def _sums(loss: Measure) -> list[float]:
 @torch.no_grad()
 def _mean_losses(scorer: Scorer, sequences: Sequence[Labelled], device: torch.device, what: str) -> Measure:
     first = 0 if scorer.model.config.is_encoder_decoder else 1
-    counts = [max(1, sum(label != IGNORED for label in labels[first:])) for _, labels in sequences]
+    counts = [max(1, sum(label != IGNORE_INDEX for label in labels[first:])) for _, labels in sequences]
     means = [0.0] * len(sequences)
     for part in _tracked(split_by_budget([len(ids) for ids, _ in sequences], 64, TOKENS_PER_PASS, scorer.packed), what):
         ids, labels = zip(*(sequences[number] for number in part), strict=True)

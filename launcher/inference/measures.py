@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ftlaunch.common.user_code import load_object
 from ftlaunch.data.store import Row
 from ftlaunch.findings import refuse
-from ftlaunch.user_code import load_object
 
 RESAMPLES = 1000
 LONG_ANSWER_WORDS = 5

@@ -11,17 +11,17 @@ import transformers
 from peft import PeftModel
 from transformers import AutoTokenizer
 
-from ftlaunch import internals
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import refuse
 from ftlaunch.inference.placement import best_device, device_map_on_cuda
+from ftlaunch.model import internals
 from ftlaunch.model.embeddings import apply_vocabulary
 from ftlaunch.model.files import fetch_weights, relocate
 from ftlaunch.model.loading import add_adapter, freeze_all_but_text, load_weights
+from ftlaunch.model.tensors import read_tensors
 from ftlaunch.planning.memory import weight_bytes
 from ftlaunch.run import checkpoints
 from ftlaunch.run.folder import RunFolder, RunRecord
-from ftlaunch.training.state import read_tensors
 
 Side = Literal["original", "tuned"]
 
@@ -45,7 +45,7 @@ class TrainedRun:
     @classmethod
     def open(cls, run: RunFolder, config: Config, step: int | None = None) -> Self:
         record, steps = run.record(), checkpoints.saved_steps(run.checkpoints)
-        if step is not None and (step not in steps or checkpoints.damage_in(run.checkpoints, step)):
+        if step is not None and (step not in steps or checkpoints.verify_checkpoint(run.checkpoints, step)):
             fix = f"choose from {', '.join(map(str, steps))}" if steps else "leave --step out"
             raise refuse("run", f"{run.path} has no whole checkpoint of step {step}", fix)
         if step is None and not run.model.exists() and not (step := checkpoints.newest_whole(run.checkpoints)):

@@ -9,8 +9,8 @@ from ftlaunch.compute.cuda_attention import use_lean_attention
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import refuse
 from ftlaunch.hardware import probes
+from ftlaunch.hardware.checks import PEER_FIX
 from ftlaunch.hardware.nvml import read_driver
-from ftlaunch.hardware.proof import PEER_FIX
 from ftlaunch.hardware.reading import LEAST_FREE_GIB, cards_of_cuda
 from ftlaunch.planning.memory import GIB
 

@@ -1,1 +1,1 @@
-"""A model's files, shape, tokenizer and weights."""
+"""A model's files, shape and weights."""

@@ -11,10 +11,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 from transformers.pytorch_utils import Conv1D
 
+from ftlaunch.common.serialization import read_json
 from ftlaunch.config.schema import Config, LoraSettings
 from ftlaunch.findings import nearest, refuse
 from ftlaunch.model.shape import ModelShape
-from ftlaunch.records import read_json
 
 NOT_TEXT = re.compile(r"(^|\.)(\w*(vision|visual|audio|image|multi_modal|mm_proj)\w*|connector)(\.|$)")
 ROUTER_NAMES = ("gate", "router", "shared_expert_gate")

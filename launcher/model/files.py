@@ -11,11 +11,11 @@ import xxhash
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, IncompleteSnapshotError
 
+from ftlaunch.common.serialization import read_json
 from ftlaunch.config.schema import ModelConfig
 from ftlaunch.findings import Refusal, nearest, refuse
 from ftlaunch.model.hub_retries import BUSY_STATUSES, status_behind, with_retries
 from ftlaunch.model.source import ModelFiles
-from ftlaunch.records import read_json
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 ADAPTER_CONFIG = "adapter_config.json"

@@ -1,20 +1,17 @@
-"""Loads weights where a plan wants them, and attaches the adapter."""
+"""Loads weights, quantized or not, and attaches the adapter."""
 
 import gc
-import re
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import BitsAndBytesConfig
-from transformers.distributed import DistributedConfig
 
-from ftlaunch import internals
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import refuse
+from ftlaunch.model import internals
 from ftlaunch.model.describe import NOT_TEXT, empty_model, linear_layers, lora_targets, model_class, read_model_config
 from ftlaunch.model.embeddings import trainable_token_indices
-from ftlaunch.planning.plan import Plan
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -44,39 +41,6 @@ def free_memory() -> None:
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
-
-
-def load_for_training(folder: str, config: Config, plan: Plan, device: torch.device, *, trainable: bool) -> Any:
-    """Weights that will be trained are fp32 whatever the precision; frozen ones are held in it."""
-    placement: dict[str, Any] = {"device_map": "auto" if plan.strategy == "device_map" else {"": device}}
-    if plan.strategy == "fsdp":
-        placement = {"distributed_config": _sharding(folder, config, plan, trainable)}
-    elif plan.device == "mps":
-        placement = {}  # Moved below: loading straight onto MPS is slow.
-    dtype = torch.float32 if trainable else DTYPES[plan.precision]
-    with internals.sharding_on(plan.device):
-        model = load_weights(folder, config, dtype, plan.quantization, attn_implementation=plan.attention, **placement)
-    if plan.device == "mps":
-        model.to(device)
-    if plan.offload:
-        internals.move_shards_to_host(model)
-    if {"cpu", "disk"} & set(map(str, getattr(model, "hf_device_map", {}).values())) and plan.strategy == "device_map":
-        message = "device_map would put layers on the CPU or on disk, where they cannot be trained"
-        raise refuse("out_of_memory", message, "use recipe=sft_qlora, or more GPUs")
-    return model
-
-
-def _sharding(folder: str, config: Config, plan: Plan, trainable: bool) -> Any:
-    empty = empty_model(folder, config.model.trust_remote_code)
-    # transformers' default plan knows only Llama's names, so each block that the model calls indivisible is added.
-    blocks = [name for name, module in empty.named_modules() if type(module).__name__ in empty._no_split_modules]
-    patterns = [re.sub(r"\.\d+(?=\.|$)", ".*", name) for name in blocks]
-    return DistributedConfig(
-        fsdp_size=plan.processes,
-        fsdp_plan=dict.fromkeys(patterns, "free_full_weight"),
-        fsdp_cpu_offload=plan.offload,
-        fsdp_mixed_precision=trainable and plan.precision == "bf16",
-    )
 
 
 def _quantization(kind: str, dtype: torch.dtype | str, empty: Any) -> Any:

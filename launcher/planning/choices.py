@@ -3,28 +3,28 @@
 from ftlaunch.hardware.builds import version_of
 from ftlaunch.hardware.compatibility import supports_bf16
 from ftlaunch.hardware.machine import Machine
-from ftlaunch.planning.plan import Precision, Situation
+from ftlaunch.planning.plan import PlannerInputs, Precision
 
 WITHOUT_PEERS = {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}
 DRIVER_THAT_KNOWS_RTX_40 = (550, 40)
 
 
-def choose_precision(situation: Situation) -> tuple[Precision, str]:
-    wanted, machine = situation.config.train.precision, situation.machine
+def choose_precision(inputs: PlannerInputs) -> tuple[Precision, str]:
+    wanted, machine = inputs.config.train.precision, inputs.machine
     if wanted != "auto":
         return wanted, f"{wanted}, as train.precision asks."
     if supports_bf16(machine):
         return "bf16", "bf16, which this hardware computes natively; trainable weights stay in fp32."
     if machine.device != "cuda":
         return "fp32", f"fp32, because this {machine.device.upper()} has no native bf16."
-    if situation.shape.overflows_in_fp16:
-        return "fp32", f"fp32: the GPU has no native bf16, and {situation.shape.model_type} overflows in fp16."
+    if inputs.shape.overflows_in_fp16:
+        return "fp32", f"fp32: the GPU has no native bf16, and {inputs.shape.model_type} overflows in fp16."
     return "fp16", "fp16 with loss scaling, because the GPU only emulates bf16; trainable weights stay in fp32."
 
 
-def choose_attention(situation: Situation, precision: Precision) -> tuple[str, bool, str]:
+def choose_attention(inputs: PlannerInputs, precision: Precision) -> tuple[str, bool, str]:
     """The kernel, and whether examples are packed."""
-    config, machine, shape = situation.config, situation.machine, situation.shape
+    config, machine, shape = inputs.config, inputs.machine, inputs.shape
     kernel = config.model.attention
     if kernel == "auto" and not shape.supports_sdpa:
         if shape.supports_flash and "flash_attn" in machine.kernels and precision == "bf16":
@@ -38,9 +38,9 @@ def choose_attention(situation: Situation, precision: Precision) -> tuple[str, b
     return "sdpa", False, f"SDPA attention on padded rows, because {why}."
 
 
-def choose_backend(situation: Situation) -> tuple[str, dict[str, str], str]:
+def choose_backend(inputs: PlannerInputs) -> tuple[str, dict[str, str], str]:
     """How several processes talk, and the environment for it."""
-    machine = situation.machine
+    machine = inputs.machine
     if machine.device != "cuda" or not machine.torch.nccl:
         return "gloo", {}, "Processes talk over gloo, which goes through host memory."
     environment = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "NCCL_DEBUG": "WARN"}

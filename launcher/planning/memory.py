@@ -3,14 +3,11 @@
 import math
 from dataclasses import astuple, dataclass
 
+from ftlaunch.compute.limits import BLOCK_QUERIES, FUSED_HEAD_ELEMENTS, MOST_KEPT_KEYS
 from ftlaunch.model.shape import ModelShape
-from ftlaunch.planning.plan import Plan, Situation
+from ftlaunch.planning.plan import Plan, PlannerInputs
 
 GIB = 2**30
-FUSED_HEAD_ELEMENTS = {"cuda": 2**25, "mps": 2**24, "cpu": 2**23 - 2**16}
-"""The fused head computes this many logits at a time. From 32 MiB, glibc would map fresh pages for each chunk."""
-BLOCK_QUERIES, MOST_KEPT_KEYS = 128, 512
-"""A CPU attends in blocks. One with more keys than this is not kept for the backward pass, but computed again."""
 QUANTIZED_BYTES = {"8bit": 1.01, "4bit": 0.52}
 # The CUDA context with its workspaces; on a CPU, the interpreter with its libraries.
 RUNTIME_BYTES = {"cuda": 0.8 * GIB, "mps": 0.6 * GIB, "cpu": 0.52 * GIB}
@@ -34,27 +31,27 @@ class Estimate:
         return float(sum(astuple(self))) / GIB
 
 
-def trainable_parameters(situation: Situation) -> int:
-    return situation.shape.adapter_parameters if situation.config.lora.enabled else situation.shape.parameters
+def trainable_parameters(inputs: PlannerInputs) -> int:
+    return inputs.shape.adapter_parameters if inputs.config.lora.enabled else inputs.shape.parameters
 
 
-def share_of_batch(situation: Situation, plan: Plan) -> int:
-    return math.ceil(situation.config.batch_size / plan.processes)
+def share_of_batch(inputs: PlannerInputs, plan: Plan) -> int:
+    return math.ceil(inputs.config.batch_size / plan.processes)
 
 
-def estimate(situation: Situation, plan: Plan) -> Estimate:
-    config, shape = situation.config, situation.shape
+def estimate(inputs: PlannerInputs, plan: Plan) -> Estimate:
+    config, shape = inputs.config, inputs.shape
     width = 4 if plan.precision == "fp32" else 2
-    trainable = trainable_parameters(situation)
-    weights = _frozen_bytes(situation, plan, width) + 4 * trainable
-    training = trainable * (4 + optimizer_bytes(situation))
-    working = max(_training_pass(situation, plan, width), _generation(situation, plan, width))
+    trainable = trainable_parameters(inputs)
+    weights = _frozen_bytes(inputs, plan, width) + 4 * trainable
+    training = trainable * (4 + optimizer_bytes(inputs))
+    working = max(_training_pass(inputs, plan, width), _generation(inputs, plan, width))
 
     if plan.strategy == "ddp":
         training += 4 * trainable  # the buckets that gradients are reduced in
     if plan.strategy == "device_map":
-        devices = plan.gpus or max(1, len(situation.machine.gpus))
-        logits = _logits(situation, plan, width)
+        devices = plan.gpus or max(1, len(inputs.machine.gpus))
+        logits = _logits(inputs, plan, width)
         weights, training, working = weights / devices, training / devices, working / devices + logits
     if plan.strategy == "fsdp":
         resident = 0 if plan.offload else 1 / plan.processes
@@ -71,27 +68,26 @@ def estimate(situation: Situation, plan: Plan) -> Estimate:
     runtime = RUNTIME_BYTES[plan.device] + NCCL_BYTES * (plan.backend == "nccl")
     if plan.quantization != "none":
         runtime += BITSANDBYTES_IN_USE_BYTES
-    elif config.task == "grpo":  # trl imports it.
+    elif config.task_spec.generates:  # trl's GRPO imports it.
         runtime += BITSANDBYTES_IMPORTED_BYTES
     # The host's heap also fragments, the more so as passes differ in size.
-    unevenness = 1 - situation.workload.typical / situation.workload.longest
+    unevenness = 1 - inputs.workload.typical / inputs.workload.longest
     slack = ALLOCATOR_SLACK + UNEVEN_HEAP_SLACK * unevenness * (plan.device == "cpu")
     return Estimate(weights, training, working * slack, runtime)
 
 
-def optimizer_bytes(situation: Situation) -> float:
+def optimizer_bytes(inputs: PlannerInputs) -> float:
     """State per trainable parameter. Paged state counts too: paging it out at every step is too slow to plan on."""
-    name = str(situation.config.trainer_args.get("optim", "adamw"))
+    name = str(inputs.config.trainer_args.get("optim", "adamw"))
     if "sgd" in name or "adafactor" in name:
         return 0.1
     return (1 if "lion" in name else 2) * (1.02 if "8bit" in name else 4)
 
 
-def _frozen_bytes(situation: Situation, plan: Plan, width: int) -> float:
-    config, shape = situation.config, situation.shape
+def _frozen_bytes(inputs: PlannerInputs, plan: Plan, width: int) -> float:
+    config, shape = inputs.config, inputs.shape
     if not config.lora.enabled:
-        has_reference = config.task == "dpo" or (config.task == "grpo" and config.trainer_args.get("beta"))
-        return width * shape.parameters if has_reference else 0
+        return width * shape.parameters if config.task_spec.needs_reference(config.trainer_args) else 0
     return weight_bytes(shape, plan.quantization, width)
 
 
@@ -100,27 +96,25 @@ def weight_bytes(shape: ModelShape, quantization: str, width: int) -> float:
     return per_linear * shape.linear_parameters + width * (shape.parameters - shape.linear_parameters)
 
 
-def _tokens_per_pass(situation: Situation, plan: Plan) -> int:
-    longest = situation.workload.longest
+def _tokens_per_pass(inputs: PlannerInputs, plan: Plan) -> int:
+    longest = inputs.workload.longest
     return max(longest, min(plan.token_budget, plan.micro_batch_size * longest))
 
 
-def _is_fused(situation: Situation, plan: Plan) -> bool:
-    return situation.config.lora.enabled and situation.config.train.fast and plan.strategy in ("single", "ddp")
+def _is_fused(inputs: PlannerInputs, plan: Plan) -> bool:
+    return inputs.config.lora.enabled and inputs.config.train.fast and plan.strategy in ("single", "ddp")
 
 
-def _training_pass(situation: Situation, plan: Plan, width: int) -> float:
-    config, shape = situation.config, situation.shape
+def _training_pass(inputs: PlannerInputs, plan: Plan, width: int) -> float:
+    config, shape = inputs.config, inputs.shape
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     # What one layer saves for the backward pass, per token.
-    lora, is_fused = config.lora, _is_fused(situation, plan)
+    lora, is_fused = config.lora, _is_fused(inputs, plan)
     norms = 2 * shape.hidden * (2 * width if is_fused else 4 + width * (1 if lora.enabled else 2))
     attention: float = 3 * queries + 2 * keys if plan.packing else 2 * queries + 2 * max(keys, queries // 2)
     if plan.packing and plan.device == "cpu":
-        kept = min(situation.workload.longest, MOST_KEPT_KEYS)
-        attention = (
-            2 * queries + 2 * keys + shape.heads * kept * (kept + BLOCK_QUERIES) / 2 / situation.workload.longest
-        )
+        kept = min(inputs.workload.longest, MOST_KEPT_KEYS)
+        attention = 2 * queries + 2 * keys + shape.heads * kept * (kept + BLOCK_QUERIES) / 2 / inputs.workload.longest
     is_plain = (
         lora.target_modules == "all-linear" and not (lora.dropout or lora.use_dora) and plan.quantization == "none"
     )
@@ -130,7 +124,7 @@ def _training_pass(situation: Situation, plan: Plan, width: int) -> float:
     per_layer = norms + width * (attention + feed_forward)
     # MPS trains through SDPA's plain form, which keeps all scores too.
     if plan.attention == "eager" or plan.device == "mps" or (shape.dropout and plan.device == "cpu"):
-        per_layer += shape.heads * situation.workload.longest * (4 + width * (2 if shape.dropout else 0.5))
+        per_layer += shape.heads * inputs.workload.longest * (4 + width * (2 if shape.dropout else 0.5))
     if shape.dropout:
         per_layer += 2 * shape.hidden * width
     if config.lora.enabled and (config.lora.dropout or config.lora.use_dora):
@@ -143,24 +137,24 @@ def _training_pass(situation: Situation, plan: Plan, width: int) -> float:
     else:
         per_token = (layers + 1) * per_layer
     dequantized = 2 * width * shape.hidden * shape.intermediate * (plan.quantization != "none")
-    return _tokens_per_pass(situation, plan) * per_token + _logits(situation, plan, width) + dequantized
+    return _tokens_per_pass(inputs, plan) * per_token + _logits(inputs, plan, width) + dequantized
 
 
-def _logits(situation: Situation, plan: Plan, width: int) -> float:
-    config, shape, workload = situation.config, situation.shape, situation.workload
-    tokens = _tokens_per_pass(situation, plan)
+def _logits(inputs: PlannerInputs, plan: Plan, width: int) -> float:
+    config, shape, workload = inputs.config, inputs.shape, inputs.workload
+    tokens = _tokens_per_pass(inputs, plan)
     labels = min(tokens, workload.longest_labels * min(plan.micro_batch_size, math.ceil(tokens / workload.typical)))
-    if _is_fused(situation, plan) and not config.tokenizer.add_tokens and not shape.scaled_logits:
+    if _is_fused(inputs, plan) and not config.tokenizer.add_tokens and not shape.scaled_logits:
         return min(labels * shape.vocab_size, FUSED_HEAD_ELEMENTS[plan.device]) * (4 + width)
     head_gradient = 0 if config.lora.enabled else 4 * shape.vocab_size * shape.hidden
     return labels * shape.vocab_size * (8 + width) + head_gradient
 
 
-def _generation(situation: Situation, plan: Plan, width: int) -> float:
-    if situation.config.task != "grpo":
+def _generation(inputs: PlannerInputs, plan: Plan, width: int) -> float:
+    if not inputs.config.task_spec.generates:
         return 0
-    shape, sequences = situation.shape, generation_batch(situation.config.batch_size, plan)
-    cache = 2 * (shape.layers + 2) * shape.kv_heads * shape.head_dim * width * situation.workload.longest
+    shape, sequences = inputs.shape, generation_batch(inputs.config.batch_size, plan)
+    cache = 2 * (shape.layers + 2) * shape.kv_heads * shape.head_dim * width * inputs.workload.longest
     return sequences * (cache + 16 * shape.vocab_size)
 
 

@@ -1,4 +1,4 @@
-"""How a run is computed. Nothing in a plan changes what is learned."""
+"""How a run is computed. Of a plan, only precision and quantization change what is learned beyond rounding."""
 
 import math
 from dataclasses import dataclass, field
@@ -59,7 +59,7 @@ class Workload:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Situation:
+class PlannerInputs:
     """All that the planner knows."""
 
     config: Config
@@ -72,11 +72,12 @@ class Situation:
 
 def workload_of(config: Config, shape: ModelShape, data: DataSummary | None) -> Workload:
     """Without data, every example is taken to be as long as it may be."""
-    limit = config.data.max_length or min(shape.max_positions or 2048, 512 if config.task == "grpo" else 2048)
-    longest, labels, typical = (data.longest, data.longest_labels, data.mean_length) if data else (limit, limit, limit)
-    if config.task == "grpo":
+    task = config.task_spec
+    limit = config.data.max_length or min(shape.max_positions or 2048, 512 if task.generates else 2048)
+    longest, labels = (data.longest, data.longest_labels) if data else (limit, limit)
+    longest, labels = task.sequences_per_example * longest, task.sequences_per_example * labels
+    typical = data.mean_length if data else longest
+    if task.generates:
         labels = config.grpo.max_completion_length
         longest, typical = longest + labels, typical + labels
-    elif config.task == "dpo":
-        longest, labels, typical = 2 * longest, 2 * labels, typical if data else 2 * limit
     return Workload(longest=longest, longest_labels=labels, typical=math.ceil(min(typical, longest)))

@@ -8,7 +8,7 @@ from ftlaunch.findings import Finding, Refusal, error, has_errors, warning
 from ftlaunch.hardware.environment import allocator_environment
 from ftlaunch.planning import choices
 from ftlaunch.planning.memory import GIB, estimate, share_of_batch
-from ftlaunch.planning.plan import Memory, Plan, Situation, Strategy
+from ftlaunch.planning.plan import Memory, Plan, PlannerInputs, Strategy
 from ftlaunch.planning.rules import check_settings, check_strategy, requested_processes
 
 # Tokens per pass beyond which a device gets no faster.
@@ -26,17 +26,17 @@ STRATEGY_REASONS = {
 }
 
 
-def make_plan(situation: Situation) -> tuple[Plan, list[Finding]]:
+def make_plan(inputs: PlannerInputs) -> tuple[Plan, list[Finding]]:
     """Raises `Refusal` when the settings are unsafe or nothing fits. Busy GPUs are used only where they must be."""
-    gpus = situation.machine.gpus
+    gpus = inputs.machine.gpus
     idle = [gpu for gpu in gpus if gpu.free_gib >= IDLE_SHARE * gpus[0].free_gib]
     if len(idle) == len(gpus):
-        return _plan_on_all_gpus(situation)
+        return _plan_on_all_gpus(inputs)
     try:
-        plan, findings = _plan_on_all_gpus(replace(situation, machine=replace(situation.machine, gpus=idle)))
+        plan, findings = _plan_on_all_gpus(replace(inputs, machine=replace(inputs.machine, gpus=idle)))
     except Refusal as on_idle:
         try:
-            return _plan_on_all_gpus(situation)
+            return _plan_on_all_gpus(inputs)
         except Refusal:
             if any(finding.code == "out_of_memory" for finding in on_idle.findings):
                 raise on_idle from None
@@ -45,60 +45,60 @@ def make_plan(situation: Situation) -> tuple[Plan, list[Finding]]:
     return replace(plan, reasons=[*plan.reasons, reason]), findings
 
 
-def _plan_on_all_gpus(situation: Situation) -> tuple[Plan, list[Finding]]:
-    findings = list(check_settings(situation))
-    layouts = [(layout, list(check_strategy(situation, *layout))) for layout in _layouts(situation)]
+def _plan_on_all_gpus(inputs: PlannerInputs) -> tuple[Plan, list[Finding]]:
+    findings = list(check_settings(inputs))
+    layouts = [(layout, list(check_strategy(inputs, *layout))) for layout in _layouts(inputs)]
     allowed = [layout for layout, objections in layouts if not objections]
     if not allowed:
         findings += layouts[0][1]
     if has_errors(findings):
         raise Refusal(*findings)
 
-    candidates = list(_candidates(situation, allowed))
+    candidates = list(_candidates(inputs, allowed))
     plan = next((candidate for candidate in candidates if fits(candidate)), None)
     if plan is None:
-        raise Refusal(*findings, _nothing_fits(situation, min(candidates, key=lambda each: each.memory.estimate_gib)))
-    if situation.machine.peer_to_peer == "broken" and situation.config.hardware.profile:  # A probe warns by itself.
+        raise Refusal(*findings, _nothing_fits(inputs, min(candidates, key=lambda each: each.memory.estimate_gib)))
+    if inputs.machine.peer_to_peer == "broken" and inputs.config.hardware.profile:  # A probe warns by itself.
         message = "direct copies between these GPUs are corrupt, so peer-to-peer is off and training is slower"
         findings.append(warning("peer_to_peer", message, "turn off IOMMU and ACS in the BIOS, or update the driver"))
-    return replace(plan, reasons=_reasons(situation, plan, candidates[0])), findings
+    return replace(plan, reasons=_reasons(inputs, plan, candidates[0])), findings
 
 
 def fits(plan: Plan) -> bool:
     return plan.memory.estimate_gib <= HEADROOM * plan.memory.available_gib
 
 
-def with_memory(situation: Situation, plan: Plan) -> Plan:
-    machine, per_node = situation.machine, plan.processes // situation.machine.nodes
+def with_memory(inputs: PlannerInputs, plan: Plan) -> Plan:
+    machine, per_node = inputs.machine, plan.processes // inputs.machine.nodes
     if machine.gpus:
         used = machine.gpus[: plan.gpus or None] if plan.strategy == "device_map" else machine.gpus[:per_node]
-        available = min(gpu.free_gib - _vllm_share(situation) * gpu.memory_gib for gpu in used)
+        available = min(gpu.free_gib - _vllm_share(inputs) * gpu.memory_gib for gpu in used)
     else:
-        available = _host_gib(situation) / per_node
-    return replace(plan, memory=Memory(round(estimate(situation, plan).gib, 2), round(available, 2)))
+        available = _host_gib(inputs) / per_node
+    return replace(plan, memory=Memory(round(estimate(inputs, plan).gib, 2), round(available, 2)))
 
 
-def _vllm_share(situation: Situation) -> float:
+def _vllm_share(inputs: PlannerInputs) -> float:
     """Of each GPU, when trl runs vLLM beside training."""
-    options = situation.config.trainer_args
+    options = inputs.config.trainer_args
     is_beside = options.get("use_vllm") and options.get("vllm_mode", "colocate") == "colocate"
     return float(options.get("vllm_gpu_memory_utilization", 0.3)) if is_beside else 0
 
 
-def _host_gib(situation: Situation) -> float:
-    machine = situation.machine
-    return situation.config.hardware.host_memory_gib or machine.host_free_gib or machine.host_memory_gib
+def _host_gib(inputs: PlannerInputs) -> float:
+    machine = inputs.machine
+    return inputs.config.hardware.host_memory_gib or machine.host_free_gib or machine.host_memory_gib
 
 
-def _layouts(situation: Situation) -> list[tuple[Strategy, int]]:
+def _layouts(inputs: PlannerInputs) -> list[tuple[Strategy, int]]:
     """Strategies with their numbers of processes, fastest first."""
-    config, machine = situation.config, situation.machine
-    requested = requested_processes(situation)
+    config, machine = inputs.config, inputs.machine
+    requested = requested_processes(inputs)
     most = (requested or max(1, len(machine.gpus))) * machine.nodes
     busy = most
     if not requested and machine.nodes == 1:
-        is_grpo = config.task == "grpo"
-        busy = max(n for n in range(1, min(most, config.batch_size) + 1) if not is_grpo or config.batch_size % n == 0)
+        is_even = config.task_spec.generates  # Every rank samples the same number of completions.
+        busy = max(n for n in range(1, min(most, config.batch_size) + 1) if not is_even or config.batch_size % n == 0)
     fewest = (requested or 1) * machine.nodes
     if config.strategy != "auto":
         return [(config.strategy, {"ddp": busy, "fsdp": most}.get(config.strategy, fewest))]
@@ -107,37 +107,37 @@ def _layouts(situation: Situation) -> list[tuple[Strategy, int]]:
     return [("ddp" if busy > 1 else "single", busy), ("fsdp", most), ("device_map", fewest)]
 
 
-def _candidates(situation: Situation, layouts: list[tuple[Strategy, int]]) -> Iterator[Plan]:
-    config = situation.config
+def _candidates(inputs: PlannerInputs, layouts: list[tuple[Strategy, int]]) -> Iterator[Plan]:
+    config = inputs.config
     checkpointing = config.train.gradient_checkpointing
     variants = [(*layout, config.hardware.offload is True) for layout in layouts]
-    if config.hardware.offload == "auto" and situation.machine.device == "cuda" and not config.lora.enabled:
+    if config.hardware.offload == "auto" and inputs.machine.device == "cuda" and not config.lora.enabled:
         variants += [(*layout, True) for layout in layouts if layout[0] == "fsdp"]
     for strategy, processes, offload in variants:
-        base = _base_plan(situation, strategy, processes)
+        base = _base_plan(inputs, strategy, processes)
         if offload:
-            whole = estimate(situation, replace(base, strategy="single", processes=1))
-            if (whole.weights + whole.gradients_and_optimizer) / situation.machine.nodes > _host_gib(situation) * GIB:
+            whole = estimate(inputs, replace(base, strategy="single", processes=1))
+            if (whole.weights + whole.gradients_and_optimizer) / inputs.machine.nodes > _host_gib(inputs) * GIB:
                 if config.hardware.offload is True:
-                    yield replace(with_memory(situation, base), memory=Memory(whole.gib, _host_gib(situation)))
+                    yield replace(with_memory(inputs, base), memory=Memory(whole.gib, _host_gib(inputs)))
                 continue
         for recompute in (False, True) if checkpointing == "auto" else (checkpointing,):
-            for size, budget in _micro_batches(situation, base):
+            for size, budget in _micro_batches(inputs, base):
                 sized = replace(base, micro_batch_size=size, token_budget=budget)
-                yield with_memory(situation, replace(sized, gradient_checkpointing=recompute, offload=offload))
+                yield with_memory(inputs, replace(sized, gradient_checkpointing=recompute, offload=offload))
 
 
-def _base_plan(situation: Situation, strategy: Strategy, processes: int) -> Plan:
-    config, machine = situation.config, situation.machine
-    precision, _ = choices.choose_precision(situation)
-    attention, packing, _ = choices.choose_attention(situation, precision)
-    backend, environment, _ = choices.choose_backend(situation) if processes > 1 else (None, {}, "")
+def _base_plan(inputs: PlannerInputs, strategy: Strategy, processes: int) -> Plan:
+    config, machine = inputs.config, inputs.machine
+    precision, _ = choices.choose_precision(inputs)
+    attention, packing, _ = choices.choose_attention(inputs, precision)
+    backend, environment, _ = choices.choose_backend(inputs) if processes > 1 else (None, {}, "")
     environment = environment | choices.old_driver_environment(machine, processes) | allocator_environment(machine)
     if machine.device == "cpu":  # oneDNN keeps 0.25 MiB for each shape that it has seen, and passes differ in length.
         environment = environment | {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "256"}
     threads = config.hardware.threads
     if threads == "auto":
-        is_worth_threads = situation.shape.hidden >= NARROWEST_THREADED
+        is_worth_threads = inputs.shape.hidden >= NARROWEST_THREADED
         threads = max(1, machine.cores * machine.nodes // processes) if is_worth_threads else 1
     return Plan(
         strategy=strategy,
@@ -155,10 +155,10 @@ def _base_plan(situation: Situation, strategy: Strategy, processes: int) -> Plan
     )
 
 
-def _micro_batches(situation: Situation, plan: Plan) -> Iterator[tuple[int, int]]:
+def _micro_batches(inputs: PlannerInputs, plan: Plan) -> Iterator[tuple[int, int]]:
     """Examples and tokens per pass, halving down to one example."""
-    workload, wanted = situation.workload, situation.config.train.micro_batch_size
-    most = min(share_of_batch(situation, plan), 10**9 if wanted == "auto" else wanted)
+    workload, wanted = inputs.workload, inputs.config.train.micro_batch_size
+    most = min(share_of_batch(inputs, plan), 10**9 if wanted == "auto" else wanted)
     budget = most * workload.longest
     if wanted == "auto":
         budget = min(budget, SATURATING_TOKENS[plan.device])
@@ -169,20 +169,20 @@ def _micro_batches(situation: Situation, plan: Plan) -> Iterator[tuple[int, int]
         budget = max(budget // 2, min(workload.longest, workload.typical))
 
 
-def _reasons(situation: Situation, plan: Plan, fastest: Plan) -> list[str]:
+def _reasons(inputs: PlannerInputs, plan: Plan, fastest: Plan) -> list[str]:
     reasons = [STRATEGY_REASONS[plan.strategy].format(processes=plan.processes)]
     if plan.strategy != fastest.strategy:
         reasons.append(f"Not {fastest.strategy}: the whole model does not fit in {fastest.memory.available_gib} GiB.")
-    if plan.strategy == "ddp" and plan.processes < len(situation.machine.gpus) and not requested_processes(situation):
-        reasons.append(f"Some GPUs stay idle: a batch of {situation.config.batch_size} has no even share for them.")
-    reasons += [choices.choose_precision(situation)[1], choices.choose_attention(situation, plan.precision)[2]]
+    if plan.strategy == "ddp" and plan.processes < len(inputs.machine.gpus) and not requested_processes(inputs):
+        reasons.append(f"Some GPUs stay idle: a batch of {inputs.config.batch_size} has no even share for them.")
+    reasons += [choices.choose_precision(inputs)[1], choices.choose_attention(inputs, plan.precision)[2]]
     if plan.backend:
-        reasons.append(choices.choose_backend(situation)[2])
+        reasons.append(choices.choose_backend(inputs)[2])
     limit = "memory allows" if plan.token_budget < fastest.token_budget else "is useful or asked for"
     reasons.append(
         f"Up to {plan.micro_batch_size} examples and {plan.token_budget} tokens per pass, as much as {limit}."
     )
-    if situation.config.train.gradient_checkpointing != "auto":
+    if inputs.config.train.gradient_checkpointing != "auto":
         reasons.append(f"Gradient checkpointing is {'on' if plan.gradient_checkpointing else 'off'}, as asked.")
     elif plan.gradient_checkpointing:
         reasons.append("Gradient checkpointing, because the activations of the longest example do not fit otherwise.")
@@ -192,7 +192,7 @@ def _reasons(situation: Situation, plan: Plan, fastest: Plan) -> list[str]:
         reasons.append("Deterministic kernels, so that a run that is restarted ends with the same weights.")
     if plan.offload:
         reasons.append("The shards are kept in host memory, which is slow but lets the model fit.")
-    parts = estimate(situation, plan)
+    parts = estimate(inputs, plan)
     reasons.append(
         f"Memory per device: weights {parts.weights / GIB:.1f}, gradients and optimizer "
         f"{parts.gradients_and_optimizer / GIB:.1f}, the longest batch {parts.working / GIB:.1f}, "
@@ -201,16 +201,18 @@ def _reasons(situation: Situation, plan: Plan, fastest: Plan) -> list[str]:
     return reasons
 
 
-def _nothing_fits(situation: Situation, smallest: Plan) -> Finding:
-    config = situation.config
+def _nothing_fits(inputs: PlannerInputs, smallest: Plan) -> Finding:
+    config = inputs.config
     options = []
     if not config.lora.enabled:
         options.append("train an adapter with recipe=sft_qlora or recipe=sft_lora")
     elif config.model.quantization != "4bit":
-        options.append("quantize with " + ("recipe=sft_qlora" if config.task == "sft" else "model.quantization=4bit"))
+        options.append(
+            "quantize with " + ("recipe=sft_qlora" if config.recipe == "sft_lora" else "model.quantization=4bit")
+        )
     if config.strategy != "auto" or config.train.gradient_checkpointing is False:
         options.append("leave strategy and train.gradient_checkpointing at auto")
-    options += [f"lower data.max_length (now up to {situation.workload.longest} tokens)", "use a smaller model"]
+    options += [f"lower data.max_length (now up to {inputs.workload.longest} tokens)", "use a smaller model"]
     need, have = smallest.memory.estimate_gib, smallest.memory.available_gib
     message = f"the leanest plan needs {need:.1f} GiB per device, and {have:.1f} GiB are free"
     return error("out_of_memory", message, "; or ".join(options))

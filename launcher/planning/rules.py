@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from ftlaunch.config.schema import Config, LoraSettings
 from ftlaunch.findings import Finding, error, warning
 from ftlaunch.hardware.compatibility import supports_bf16
-from ftlaunch.planning.plan import Situation, Strategy
+from ftlaunch.planning.plan import PlannerInputs, Strategy
 
 
-def requested_processes(situation: Situation) -> int | None:
+def requested_processes(inputs: PlannerInputs) -> int | None:
     """Per node; None leaves it to the planner."""
-    wanted = situation.config.hardware.processes
-    return situation.given_processes or (None if wanted == "auto" else wanted)
+    wanted = inputs.config.hardware.processes
+    return inputs.given_processes or (None if wanted == "auto" else wanted)
 
 
-def check_settings(situation: Situation) -> Iterator[Finding]:
-    config, machine, shape = situation.config, situation.machine, situation.shape
-    precision, processes = config.train.precision, requested_processes(situation)
+def check_settings(inputs: PlannerInputs) -> Iterator[Finding]:
+    config, machine, shape = inputs.config, inputs.machine, inputs.shape
+    precision, processes = config.train.precision, requested_processes(inputs)
     if precision == "bf16" and machine.gpus and not supports_bf16(machine):
         message = f"{machine.gpus[0].name} has no native bf16; torch would emulate it, slowly and with more memory"
         yield error("precision", message, "use train.precision=auto")
@@ -30,13 +30,13 @@ def check_settings(situation: Situation) -> Iterator[Finding]:
         message = "FlashAttention needs a working flash-attn package and 16-bit precision"
         yield error("kernel_mismatch", message, "use model.attention=auto")
     if processes and machine.gpus and processes > len(machine.gpus):
-        key = "--nproc-per-node or --ntasks-per-node " if situation.given_processes else "hardware.processes="
+        key = "--nproc-per-node or --ntasks-per-node " if inputs.given_processes else "hardware.processes="
         message = f"{processes} processes cannot share {len(machine.gpus)} GPU(s)"
         yield error("device_mismatch", message, f"use {key}{len(machine.gpus)}")
-    if situation.given_processes and config.hardware.processes not in ("auto", situation.given_processes):
+    if inputs.given_processes and config.hardware.processes not in ("auto", inputs.given_processes):
         message = f"hardware.processes={config.hardware.processes}, but the launcher started {processes} on each node"
         yield error("config", message, "leave hardware.processes out")
-    if shape.encoder_decoder and config.task != "sft":
+    if shape.encoder_decoder and config.task_spec.decoder_only:
         yield error("config", f"{config.recipe} needs a decoder-only model", "use recipe=sft_lora or recipe=sft_full")
     can_offload = config.strategy in ("auto", "fsdp") and machine.device == "cuda" and not config.lora.enabled
     if config.hardware.offload is True and not can_offload:
@@ -46,7 +46,7 @@ def check_settings(situation: Situation) -> Iterator[Finding]:
         kind = shape.stored_quantization
         fix = f"add model.quantization={kind}" if kind in ("4bit", "8bit") else "name the unquantized model"
         yield error("model", f"this model's files are already quantized ({kind})", fix)
-    yield from _likely_mistakes(situation.config)
+    yield from _likely_mistakes(inputs.config)
 
 
 def _likely_mistakes(config: Config) -> Iterator[Finding]:
@@ -58,12 +58,12 @@ def _likely_mistakes(config: Config) -> Iterator[Finding]:
         yield warning("config", "all weights are trained, so the lora.* settings do nothing", "use recipe=sft_lora")
 
 
-def check_strategy(situation: Situation, strategy: Strategy, processes: int) -> Iterator[Finding]:
-    config, machine = situation.config, situation.machine
+def check_strategy(inputs: PlannerInputs, strategy: Strategy, processes: int) -> Iterator[Finding]:
+    config, machine = inputs.config, inputs.machine
     if strategy in ("single", "device_map") and processes > 1:
         message = f"strategy={strategy} runs in one process, but there are {processes}"
         yield error("device_mismatch" if strategy == "device_map" else "strategy", message, "use strategy=auto")
-    if config.task == "grpo" and config.batch_size % processes:
+    if config.task_spec.generates and config.batch_size % processes:
         size = config.grpo.num_generations
         fitting = next(batch for batch in range(config.batch_size, 10**9, size) if batch % processes == 0)
         message = f"GRPO cannot share {config.batch_size} completions evenly between {processes} processes"
@@ -75,11 +75,11 @@ def check_strategy(situation: Situation, strategy: Strategy, processes: int) -> 
             message = "device_map copies activations between GPUs, and on this machine such copies are corrupt"
             yield error("strategy", message, "use strategy=auto, or turn off IOMMU and ACS in the BIOS")
     if strategy == "fsdp":
-        yield from _check_fsdp(situation, processes)
+        yield from _check_fsdp(inputs, processes)
 
 
-def _check_fsdp(situation: Situation, processes: int) -> Iterator[Finding]:
-    config, machine = situation.config, situation.machine
+def _check_fsdp(inputs: PlannerInputs, processes: int) -> Iterator[Finding]:
+    config, machine = inputs.config, inputs.machine
     if machine.os != "linux" or (machine.gpus and not machine.torch.nccl):
         yield error("strategy", f"FSDP needs Linux and NCCL, and this is {machine.os}", "use strategy=auto")
     elif processes < 2:

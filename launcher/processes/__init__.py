@@ -1,1 +1,1 @@
-"""Child processes, and everything that differs between operating systems."""
+"""Child processes, and their signs of life."""

@@ -16,13 +16,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from ftlaunch.common.serialization import from_json, read_json, to_json
+from ftlaunch.common.system import CAN_FORK, detached, has_nvidia_driver, kill_tree
+from ftlaunch.common.terminal import duration, err, say
+from ftlaunch.failures.causes import CAUSES
+from ftlaunch.failures.diagnosis import diagnose_exit, diagnose_lines
 from ftlaunch.findings import Finding, Refusal, refuse
-from ftlaunch.processes.system import CAN_FORK, detached, has_nvidia_driver, kill_tree
 from ftlaunch.processes.task import Task
-from ftlaunch.records import from_json, read_json, to_json
-from ftlaunch.recovery.diagnosis import diagnose_exit, diagnose_lines
-from ftlaunch.recovery.signatures import CAUSES
-from ftlaunch.terminal import duration, err, say
 
 POLL_SECONDS = 0.02
 REMINDER_SECONDS = 30

@@ -13,9 +13,9 @@ import signal
 import sys
 from contextlib import suppress
 
-from ftlaunch.processes.system import die_with, on_stop_signals
+from ftlaunch.common.serialization import from_json
+from ftlaunch.common.system import die_with, on_stop_signals
 from ftlaunch.processes.task import Task, run_task
-from ftlaunch.records import from_json
 
 CUDA_ERROR_NOT_INITIALIZED = 3
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ftlaunch.common.serialization import from_json, to_json
+from ftlaunch.common.system import die_with
 from ftlaunch.findings import Refusal
-from ftlaunch.processes.system import die_with
-from ftlaunch.records import from_json, to_json
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,1 +1,1 @@
-"""How a run is going, and how it went: `status` and `report.html`. Nothing here imports torch."""
+"""What is shown of a run: progress, `status` and `report.html`."""

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ftlaunch.report.history import History
+from ftlaunch.run.history import History
 
 Point = tuple[float, float]
 HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 240, 52, 14, 12, 30

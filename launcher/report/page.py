@@ -7,15 +7,15 @@ from typing import Any
 
 from jinja2 import ChainableUndefined, Environment, FileSystemLoader
 
-from ftlaunch.records import write_whole
-from ftlaunch.recovery.signatures import CAUSES
+from ftlaunch.common.files import atomic_write
+from ftlaunch.common.secrets import redacted
+from ftlaunch.common.terminal import command_line, duration, printable
+from ftlaunch.failures.causes import CAUSES
 from ftlaunch.report.charts import Chart, chart
-from ftlaunch.report.history import History, history_of, is_number, settings_of, stored
 from ftlaunch.report.status import RunStatus, counted, status_from
 from ftlaunch.run.events import Event
 from ftlaunch.run.folder import RunFolder
-from ftlaunch.sharing.secrets import redacted
-from ftlaunch.terminal import command_line, duration, printable
+from ftlaunch.run.history import History, history_of, is_number, settings_of, stored
 
 MOST_LISTED = 50
 LONGEST_TEXT = 4000
@@ -49,7 +49,7 @@ def write_report(run: RunFolder) -> Path:
         )
     )
     file = run.path / "report.html"
-    write_whole(file, page)
+    atomic_write(file, page)
     return file
 
 

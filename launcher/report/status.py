@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from ftlaunch.common.terminal import command_line, duration, print_table, say_labelled
 from ftlaunch.findings import Refusal
-from ftlaunch.report.history import History, history_of, is_number, settings_of
 from ftlaunch.run.folder import RunFolder
-from ftlaunch.terminal import command_line, duration, print_table, say_labelled
+from ftlaunch.run.history import History, history_of, is_number, settings_of
 
 State = Literal["running", "stopped", "dead", "failed", "finished", "damaged"]
 ENDINGS: dict[str | None, State] = {"finished": "finished", "failed": "failed", "stopped": "stopped"}

@@ -1,1 +1,1 @@
-"""The run folder: its history, checkpoints and reports."""
+"""The run folder: its records, history and checkpoints."""

@@ -1,4 +1,4 @@
-"""Checkpoint folders that are whole or absent. The tensors inside are the business of `training/state.py`."""
+"""Checkpoint folders that are whole or absent. The tensors inside are the business of `model/tensors.py`."""
 
 import re
 import shutil
@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ftlaunch.processes.system import flush_to_disk, rename
-from ftlaunch.records import checksum, read_json, write_json
+from ftlaunch.common.files import checksum
+from ftlaunch.common.serialization import read_json, write_json
+from ftlaunch.common.system import flush_to_disk, rename
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -19,7 +20,7 @@ def folder_of(checkpoints: Path, step: int) -> Path:
     return checkpoints / f"step-{step:06d}"
 
 
-def aside_of(checkpoints: Path, step: int) -> Path:
+def staging_dir(checkpoints: Path, step: int) -> Path:
     return checkpoints / f".writing-{step:06d}"
 
 
@@ -41,15 +42,15 @@ def seal(path: Path) -> dict[str, str]:
 
 
 def commit(checkpoints: Path, step: int, state: dict[str, Any], sealed: dict[str, str]) -> None:
-    aside = aside_of(checkpoints, step)
-    write_json(aside / STATE, state)
-    write_json(aside / MANIFEST, {"format": FORMAT, "step": step, "xxh3_128": sealed | seal(aside / STATE)})
-    flush_to_disk(aside)
-    rename(aside, folder_of(checkpoints, step))
+    staging = staging_dir(checkpoints, step)
+    write_json(staging / STATE, state)
+    write_json(staging / MANIFEST, {"format": FORMAT, "step": step, "xxh3_128": sealed | seal(staging / STATE)})
+    flush_to_disk(staging)
+    rename(staging, folder_of(checkpoints, step))
     flush_to_disk(checkpoints)
 
 
-def damage_in(checkpoints: Path, step: int) -> str | None:
+def verify_checkpoint(checkpoints: Path, step: int) -> str | None:
     folder = folder_of(checkpoints, step)
     try:
         manifest = read_json(folder / MANIFEST)
@@ -67,14 +68,14 @@ def damage_in(checkpoints: Path, step: int) -> str | None:
 
 def newest_whole(checkpoints: Path) -> int | None:
     """For readers: changes nothing."""
-    return next((step for step in saved_steps(checkpoints) if not damage_in(checkpoints, step)), None)
+    return next((step for step in saved_steps(checkpoints) if not verify_checkpoint(checkpoints, step)), None)
 
 
 def set_aside_damaged(checkpoints: Path) -> Iterator[tuple[int, str]]:
     """Leaves a verified checkpoint, or none, as the newest. Yields the steps that were damaged, and how."""
     remove_unfinished(checkpoints)
     for step in saved_steps(checkpoints):
-        if not (damage := damage_in(checkpoints, step)):
+        if not (damage := verify_checkpoint(checkpoints, step)):
             return
         rename(folder_of(checkpoints, step), checkpoints / f"damaged-{step:06d}-{time.time_ns()}")
         yield step, damage

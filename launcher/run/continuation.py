@@ -4,11 +4,11 @@ import dataclasses
 
 import xxhash
 
+from ftlaunch.common.serialization import to_json
 from ftlaunch.config.keys import flatten
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import Refusal, refuse
 from ftlaunch.hardware.machine import Machine
-from ftlaunch.records import to_json
 from ftlaunch.run.checkpoints import last_step
 from ftlaunch.run.folder import RunFolder, RunRecord
 

@@ -8,6 +8,8 @@ from typing import Any, Self, TypeVar
 
 from filelock import FileLock, Timeout
 
+from ftlaunch.common.serialization import from_json, read_json, write_json
+from ftlaunch.common.terminal import findings_json
 from ftlaunch.config.schema import Config
 from ftlaunch.data.summary import DataSummary
 from ftlaunch.findings import Finding, nearest, refuse
@@ -15,10 +17,8 @@ from ftlaunch.hardware.machine import Machine
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.source import ModelFiles
 from ftlaunch.model.vocabulary import Vocabulary
-from ftlaunch.planning.plan import Plan, Situation, workload_of
-from ftlaunch.records import from_json, read_json, write_json
+from ftlaunch.planning.plan import Plan, PlannerInputs, workload_of
 from ftlaunch.run.events import Event, EventReader, append_event, of_kind
-from ftlaunch.terminal import findings_json
 
 T = TypeVar("T")
 FORMAT = 1
@@ -42,9 +42,9 @@ class RunRecord:
     """Stands for the machine and the settings that `plan.json` was made for."""
     versions: dict[str, str] = field(default_factory=dict)
 
-    def situation(self, config: Config, given_processes: int | None = None) -> Situation:
+    def planner_inputs(self, config: Config, given_processes: int | None = None) -> PlannerInputs:
         workload = workload_of(config, self.shape, self.data)
-        return Situation(
+        return PlannerInputs(
             config=config, machine=self.machine, shape=self.shape, workload=workload, given_processes=given_processes
         )
 
@@ -106,7 +106,7 @@ class RunFolder:
 
     @property
     def base(self) -> Path:
-        """The starting weights, where they differ from the named model's: see `model/base_copy.py`."""
+        """The starting weights, where they differ from the named model's: see `training/base_copy.py`."""
         return self.path / "base"
 
     @property

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from ftlaunch import internals
-from ftlaunch.compute.sampling import NonFiniteError
 from ftlaunch.data.batches import seed_of, steps_per_generation
-from ftlaunch.recovery.heartbeat import Phase
+from ftlaunch.failures.causes import NonFiniteError
+from ftlaunch.model import internals
+from ftlaunch.processes.heartbeat import Phase
 from ftlaunch.run.events import by_step
 from ftlaunch.training.gauges import Gauges
 from ftlaunch.training.recipe import Recipe
 from ftlaunch.training.saving import Saver
 
 
-class Leave(Exception):
+class StopTraining(Exception):
     """Ends the Trainer's loop on every rank at once, with everything saved. Its argument is the worker's last word."""
 
 
@@ -65,7 +65,7 @@ class BetweenSteps(TrainerCallback):  # type: ignore[misc]
             if not is_last:
                 context.event("note", message=f"stopping early: no better evaluation since step {state.best_step}")
             self.saver.save(step)
-            raise Leave("finished")
+            raise StopTraining("finished")
         is_best = train.keep_best and state.best_step == step
         self._save_or_leave(step, is_best or self.saver.is_due(step))
 
@@ -78,14 +78,14 @@ class BetweenSteps(TrainerCallback):  # type: ignore[misc]
         if any(stops) or growth or any(saves):
             self.saver.save(step)
         if any(stops):
-            raise Leave("stopped")
+            raise StopTraining("stopped")
         if growth:
             context.event("refresh", step=step, cause=growth[0], message=growth[1])
-            raise Leave("refresh")
+            raise StopTraining("refresh")
 
     def _evaluate(self, step: int) -> None:
         context, state = self._context, self.saver.state
-        context.heart.beat(Phase.EVALUATING)
+        context.heartbeat.beat(Phase.EVALUATING)
         torch.manual_seed(seed_of(context.config.train.seed))
         self._recipe.model_wrapped.eval()
         figures = self._recipe.held_out(between_batches=lambda: self._save_or_leave(step))

@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 from transformers import AutoTokenizer
 
+from ftlaunch.common.system import spills_gpu_memory
 from ftlaunch.compute.cuda_attention import use_lean_attention
 from ftlaunch.data.store import Examples
 from ftlaunch.findings import refuse
-from ftlaunch.planning.plan import Situation
-from ftlaunch.processes.system import spills_gpu_memory
-from ftlaunch.recovery.heartbeat import Heart, Phase
-from ftlaunch.recovery.job import Job
+from ftlaunch.planning.plan import PlannerInputs
+from ftlaunch.processes.heartbeat import HeartbeatWriter, Phase
 from ftlaunch.run.folder import RunFolder
+from ftlaunch.run.job import Job
 from ftlaunch.training.determinism import make_deterministic
 
 T = TypeVar("T")
@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 
 
 class Context:
-    def __init__(self, job: Job, heart: Heart) -> None:
-        self.job, self.heart = job, heart
+    def __init__(self, job: Job, heartbeat: HeartbeatWriter) -> None:
+        self.job, self.heartbeat = job, heartbeat
         self.config, self.plan = job.config, job.plan
         self.rank, self.world = job.rank, job.plan.processes
         self.run = RunFolder(Path(job.run))
@@ -56,7 +56,7 @@ class Context:
 
     def _connect(self) -> None:
         """NCCL connects at its first collective. One is made here, where the watchdog gives it little time."""
-        self.heart.beat(Phase.CONNECTING)
+        self.heartbeat.beat(Phase.CONNECTING)
         # FSDP's offloaded shards are reduced on the host.
         backend = "cpu:gloo,cuda:nccl" if self.plan.offload else self.plan.backend
         dist.init_process_group(backend, timeout=COLLECTIVE_TIMEOUT)
@@ -65,17 +65,17 @@ class Context:
         if count.item() != self.world:
             message = f"the first all-reduce counted {count.item():g} of {self.world} processes"
             raise refuse("communication", message, "set NCCL_P2P_DISABLE=1, and run `ftlaunch doctor` on each node")
-        self.heart.beat(Phase.LOADING)
+        self.heartbeat.beat(Phase.LOADING)
 
     @property
-    def situation(self) -> Situation:
-        return self.record.situation(self.config)
+    def planner_inputs(self) -> PlannerInputs:
+        return self.record.planner_inputs(self.config)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in order of rank."""
         values = [value] * self.world
         if self.world > 1:
-            with self.heart.waiting():
+            with self.heartbeat.waiting():
                 dist.all_gather_object(values, value)
         return values
 

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import torch
 
-from ftlaunch.recovery.drill import MESSAGES, parse_drills
+from ftlaunch.config.drill import MESSAGES, parse_drills
 from ftlaunch.training.context import Context
 
 LEAK_BYTES = 2**25

@@ -3,11 +3,11 @@
 import psutil
 import torch
 
+from ftlaunch.common.system import own_memory_limit
 from ftlaunch.hardware.host import available_memory
 from ftlaunch.planning.memory import GIB
-from ftlaunch.processes.system import own_memory_limit
-from ftlaunch.recovery.growth import GrowthWatch
 from ftlaunch.training.context import Context
+from ftlaunch.training.growth import GrowthWatch
 
 
 class Gauges:

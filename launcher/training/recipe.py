@@ -15,18 +15,17 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 
-from ftlaunch import internals
-from ftlaunch.compute.sampling import NonFiniteError
 from ftlaunch.compute.scoring import Scorer
 from ftlaunch.config.schema import Config
 from ftlaunch.data.batches import rows_of_step, seed_of, split_by_budget
 from ftlaunch.data.store import Examples
+from ftlaunch.failures.causes import CAUSES, NonFiniteError
+from ftlaunch.failures.diagnosis import diagnose_exception
 from ftlaunch.findings import Finding
+from ftlaunch.model import internals
 from ftlaunch.model.loading import free_memory
-from ftlaunch.planning.ladders import shrink
-from ftlaunch.recovery.diagnosis import diagnose_exception
-from ftlaunch.recovery.heartbeat import Phase
-from ftlaunch.recovery.signatures import CAUSES
+from ftlaunch.planning.fallbacks import shrink
+from ftlaunch.processes.heartbeat import Phase
 from ftlaunch.training.context import Context
 from ftlaunch.training.faults import Faults
 
@@ -110,7 +109,7 @@ class Recipe(Trainer):  # type: ignore[misc]
         self.scorer.install()
         internals.no_data_parallel(self)
         # DDP begins by broadcasting the weights.
-        self.accelerator.prepare = self.context.heart.waiting()(self.accelerator.prepare)
+        self.accelerator.prepare = self.context.heartbeat.waiting()(self.accelerator.prepare)
         self._apply_plan()
 
     def get_train_dataloader(self) -> DataLoader[Any]:
@@ -121,8 +120,8 @@ class Recipe(Trainer):  # type: ignore[misc]
 
     def training_step(self, model: Any, _inputs: Any, _count: Any = None) -> torch.Tensor:
         context, step = self.context, self.state.global_step + 1
-        context.heart.step = step
-        context.heart.beat(Phase.WARMING_UP if step == context.job.from_step + 1 else Phase.TRAINING)
+        context.heartbeat.step = step
+        context.heartbeat.beat(Phase.WARMING_UP if step == context.job.from_step + 1 else Phase.TRAINING)
         rows = rows_of_step(context.config, len(context.train_rows), step)
 
         def try_step() -> None:
@@ -149,7 +148,7 @@ class Recipe(Trainer):  # type: ignore[misc]
         if math.isfinite(value):
             self.step_result.values["grad_norm"] = value
         elif scaler is None or scaler.get_scale() < 1:  # In fp16, an overflow only skips the step and halves the scale.
-            raise NonFiniteError(f"the gradient's norm is {value} at step {self.context.heart.step}")
+            raise NonFiniteError(f"the gradient's norm is {value} at step {self.context.heartbeat.step}")
         return norm
 
     def held_out(self, between_batches: Callable[[], None]) -> dict[str, float]:
@@ -171,14 +170,17 @@ class Recipe(Trainer):  # type: ignore[misc]
             except (RuntimeError, MemoryError) as problem:
                 found = diagnose_exception(problem)
                 can_shrink = context.world == 1 and CAUSES[found.cause].action == "shrink"
-                if not (rung := can_shrink and shrink(context.situation, context.plan, context.heart.part_size)):
+                if not (
+                    fallback := can_shrink
+                    and shrink(context.planner_inputs, context.plan, context.heartbeat.micro_batch_size)
+                ):
                     raise
             # Outside the handler, whose traceback holds the activations.
             self.model.zero_grad()
             free_memory()
-            context.plan = rung[0]
+            context.plan = fallback[0]
             context.run.write_plan(context.plan)
-            fields = {"message": found.evidence, "step": context.heart.step, "remark": rung[1]}
+            fields = {"message": found.evidence, "step": context.heartbeat.step, "remark": fallback[1]}
             context.event("failure", cause=found.cause, action="shrink", **fields)
             self._apply_plan()
 
@@ -211,8 +213,8 @@ class Recipe(Trainer):  # type: ignore[misc]
         for number in range(passes):
             is_real, sums_before = number < len(split), Sums(self.sums)
             part = [items[position] for position in split[number]] if is_real else spare
-            context.heart.part_size = len(part)
-            context.heart.beat()
+            context.heartbeat.micro_batch_size = len(part)
+            context.heartbeat.beat()
             with internals.gradient_sync(self, model, number == passes - 1), torch.set_grad_enabled(bool(learn_at)):
                 with self.accelerator.autocast():
                     loss = self.loss(model, [item.value for item in part]) * is_real

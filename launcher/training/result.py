@@ -7,14 +7,13 @@ from typing import Any
 
 from torch.distributed.tensor import DTensor
 
-from ftlaunch import internals
+from ftlaunch.common.serialization import read_json, write_json
+from ftlaunch.common.system import flush_to_disk, rename
 from ftlaunch.compute.sampling import Sampling
 from ftlaunch.inference.answers import answer
-from ftlaunch.processes.system import flush_to_disk, rename
-from ftlaunch.records import read_json, write_json
-from ftlaunch.recovery.heartbeat import Phase
-from ftlaunch.sharing.card import model_card
-from ftlaunch.training import state
+from ftlaunch.model import internals, tensors
+from ftlaunch.processes.heartbeat import Phase
+from ftlaunch.run.card import model_card
 from ftlaunch.training.context import Context
 
 SAMPLES, SAMPLE_TOKENS = 3, 40
@@ -22,28 +21,28 @@ log = logging.getLogger(__name__)
 
 
 def write_model(context: Context, model: Any) -> None:
-    context.heart.beat(Phase.SAVING)
+    context.heartbeat.beat(Phase.SAVING)
     internals.reshard(model)
-    state.require_finite(dict(state.trainable(model)))
-    run, aside = context.run, context.run.path / ".writing-model"
+    tensors.require_finite(dict(tensors.trainable(model)))
+    run, staging = context.run, context.run.path / ".writing-model"
     if context.rank == 0:
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
     context.gather(None)
     if context.config.lora.enabled:
-        _write_adapter(context, model, str(aside))
+        _write_adapter(context, model, str(staging))
     else:
-        _write_whole(context, model, str(aside))
+        _write_whole(context, model, str(staging))
     if context.rank == 0:
-        shutil.copytree(run.tokenizer, aside, dirs_exist_ok=True)
-        internals.transformers_model(model).generation_config.save_pretrained(aside)
-        (aside / "README.md").write_text(model_card(run, merged=False), encoding="utf-8")
-        for path in (*aside.iterdir(), aside):
+        shutil.copytree(run.tokenizer, staging, dirs_exist_ok=True)
+        internals.transformers_model(model).generation_config.save_pretrained(staging)
+        (staging / "README.md").write_text(model_card(run, merged=False), encoding="utf-8")
+        for path in (*staging.iterdir(), staging):
             flush_to_disk(path)
         if run.model.exists():
             # A finished run that was made longer keeps its earlier result.
             earlier = run.path / f"model-step-{run.finished_at() or 0:06d}"
             rename(run.model, earlier) if run.finished_at() and not earlier.exists() else shutil.rmtree(run.model)
-        rename(aside, run.model)
+        rename(staging, run.model)
         flush_to_disk(run.path)
 
 
@@ -55,7 +54,7 @@ def _write_whole(context: Context, model: Any, folder: str) -> None:
         for shard in shards.values():
             if id(shard) not in gathered:
                 value = shard.detach().to(context.device)
-                with context.heart.waiting():
+                with context.heartbeat.waiting():
                     value = value.full_tensor() if isinstance(value, DTensor) else value
                     gathered[id(shard)] = value.cpu() if context.rank == 0 else None
         weights = {name: gathered[id(shard)] for name, shard in shards.items()}
@@ -75,7 +74,7 @@ def _write_adapter(context: Context, model: Any, folder: str) -> None:
     settings.revision = None if has_own_base else record.model.revision
     whole = {name: value for name, value in model.state_dict().items() if not isinstance(value, DTensor)}
     # A tied head shares the embedding's new rows. Saved twice, they would make peft warn at every load.
-    for name in [name for name in whole.keys() - state.trainable(model).keys() if "trainable_tokens_delta" in name]:
+    for name in [name for name in whole.keys() - tensors.trainable(model).keys() if "trainable_tokens_delta" in name]:
         del whole[name]
     model.save_pretrained(folder, state_dict=whole, save_embedding_layers=record.vocabulary.grows and not has_own_base)
 
@@ -85,7 +84,7 @@ def write_samples(context: Context, model: Any, *, trained: bool) -> None:
     has_adapter = context.config.lora.enabled
     if context.rank != 0 or context.plan.strategy == "fsdp" or (has_adapter and not trained):
         return
-    context.heart.beat(Phase.EVALUATING)
+    context.heartbeat.beat(Phase.EVALUATING)
     examples, tokenizer, file = context.eval_rows, context.tokenizer, context.run.samples_file
     spread = range(0, len(examples), max(1, len(examples) // SAMPLES))[:SAMPLES]  # The file may be sorted.
     rows = [row for number in spread if (row := examples.row(number)).prompt_ids]

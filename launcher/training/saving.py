@@ -5,12 +5,11 @@ import warnings
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ftlaunch import internals
+from ftlaunch.common.serialization import from_json
+from ftlaunch.model import internals, tensors
 from ftlaunch.planning.memory import optimizer_bytes, trainable_parameters
-from ftlaunch.records import from_json
-from ftlaunch.recovery.heartbeat import Phase
+from ftlaunch.processes.heartbeat import Phase
 from ftlaunch.run import checkpoints
-from ftlaunch.training import state
 from ftlaunch.training.recipe import Recipe
 
 FIRST_SECONDS, LONGEST_SECONDS = 30.0, 300.0
@@ -51,8 +50,8 @@ class Clock:
 class Saver:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._context = recipe, recipe.context
-        situation = self._context.situation
-        size = trainable_parameters(situation) * (4 + optimizer_bytes(situation))
+        inputs = self._context.planner_inputs
+        size = trainable_parameters(inputs) * (4 + optimizer_bytes(inputs))
         self._clock = Clock(size / ASSUMED_BYTES_PER_SECOND, time.monotonic())
         self.state = TrainingState()
         self._saved_step = self._context.job.from_step
@@ -65,12 +64,12 @@ class Saver:
         if step == self._saved_step:
             return
         recipe, context, began = self._recipe, self._context, time.monotonic()
-        context.heart.beat(Phase.SAVING)
+        context.heartbeat.beat(Phase.SAVING)
         root = context.run.checkpoints
-        aside = checkpoints.aside_of(root, step)
-        aside.mkdir(parents=True, exist_ok=True)
+        staging = checkpoints.staging_dir(root, step)
+        staging.mkdir(parents=True, exist_ok=True)
         internals.reshard(recipe.model)
-        path, scalars = state.write_tensors(aside, recipe.model, internals.plain_optimizer(recipe), context.rank)
+        path, scalars = tensors.write_tensors(staging, recipe.model, internals.plain_optimizer(recipe), context.rank)
         recipe.faults.in_save(step)
         sealed = context.gather(checkpoints.seal(path) if path else {})
         if context.rank == 0:
@@ -89,7 +88,7 @@ class Saver:
         recipe, root = self._recipe, self._context.run.checkpoints
         self.state = from_json(TrainingState, checkpoints.read_state(root, step))
         optimizer = internals.plain_optimizer(recipe)
-        state.read_tensors(checkpoints.folder_of(root, step), recipe.model, optimizer, self.state.optimizer)
+        tensors.read_tensors(checkpoints.folder_of(root, step), recipe.model, optimizer, self.state.optimizer)
         if recipe.accelerator.scaler and self.state.scaler:
             recipe.accelerator.scaler.load_state_dict(self.state.scaler)
         # Replayed, not loaded, so that a run that was made longer follows its new schedule.
@@ -102,11 +101,11 @@ class Saver:
         context, best = self._context, self.state.best_step
         if best is None or best == self._saved_step:
             return
-        if context.gather(context.rank == 0 and checkpoints.damage_in(context.run.checkpoints, best))[0]:
+        if context.gather(context.rank == 0 and checkpoints.verify_checkpoint(context.run.checkpoints, best))[0]:
             context.event(
                 "warning", code="checkpoint_damaged", message="the best checkpoint is damaged; keeping the last"
             )
             return
         internals.reshard(self._recipe.model)
-        state.read_tensors(checkpoints.folder_of(context.run.checkpoints, best), self._recipe.model)
+        tensors.read_tensors(checkpoints.folder_of(context.run.checkpoints, best), self._recipe.model)
         context.event("note", message=f"keeping the weights of step {best}, the best evaluation", best_step=best)

@@ -5,28 +5,29 @@ from typing import Any
 
 import torch
 
-from ftlaunch import internals
+from ftlaunch.common.system import keep_freed_memory
+from ftlaunch.common.user_code import load_object
 from ftlaunch.compute.fused_lora import fuse_feed_forward, fuse_lora
 from ftlaunch.compute.fused_norms import fuse_norms
 from ftlaunch.compute.scoring import Scorer
 from ftlaunch.data.batches import seed_of
 from ftlaunch.findings import refuse
+from ftlaunch.model import internals
 from ftlaunch.model.embeddings import apply_vocabulary
-from ftlaunch.model.loading import add_adapter, freeze_all_but_text, load_for_training, quantized_layers
+from ftlaunch.model.loading import add_adapter, freeze_all_but_text, quantized_layers
 from ftlaunch.planning.memory import GIB
-from ftlaunch.processes.system import keep_freed_memory
-from ftlaunch.recovery.heartbeat import Heart
-from ftlaunch.recovery.job import Job
+from ftlaunch.processes.heartbeat import HeartbeatWriter
+from ftlaunch.run.job import Job
 from ftlaunch.training.arguments import common_arguments
-from ftlaunch.training.between_steps import BetweenSteps, Leave
+from ftlaunch.training.between_steps import BetweenSteps, StopTraining
 from ftlaunch.training.context import Context
+from ftlaunch.training.loading import load_for_training
 from ftlaunch.training.recipe import Parts, Recipe
 from ftlaunch.training.result import write_model, write_samples
-from ftlaunch.user_code import load_object
 
 
-def run_session(job: Job, heart: Heart) -> str:
-    context = Context(job, heart)
+def run_session(job: Job, heartbeat: HeartbeatWriter) -> str:
+    context = Context(job, heartbeat)
     sys.path.append(context.record.working_directory)  # for rewards and recipes named as modules
     recipe = build_recipe(context)
     if job.plan.device == "cpu":
@@ -38,15 +39,15 @@ def run_session(job: Job, heart: Heart) -> str:
     try:
         recipe.train()
         raise RuntimeError(f"the trainer stopped by itself at step {recipe.state.global_step}")
-    except Leave as leave:
-        last_word = str(leave)
-    if last_word == "finished":
+    except StopTraining as leave:
+        exit_reason = str(leave)
+    if exit_reason == "finished":
         if context.config.train.keep_best:
             between_steps.saver.restore_best()
         write_model(context, recipe.model)
         write_samples(context, recipe.model, trained=True)
         context.gather(None)
-    return last_word
+    return exit_reason
 
 
 def build_recipe(context: Context) -> Recipe:
@@ -78,7 +79,7 @@ def _load(context: Context, *, trainable: bool) -> tuple[Any, list[int]]:
             "note", message=f"{layers} layers are quantized to {plan.quantization}; the weights take {size:.2f} GiB"
         )
     # Every forward pass is progress: a long generation is not a hang.
-    model.get_input_embeddings().register_forward_pre_hook(lambda *_: context.heart.beat())
+    model.get_input_embeddings().register_forward_pre_hook(lambda *_: context.heartbeat.beat())
     return model, apply_vocabulary(model, context.record.vocabulary)
 
 
@@ -100,7 +101,7 @@ def _scorer(context: Context, model: Any) -> Scorer:
     device = model.get_input_embeddings().weight.device if plan.strategy != "fsdp" else context.device
     if context.config.train.fast and plan.strategy in ("single", "ddp"):
         scorer.try_fused_head(device)
-    with context.heart.waiting():  # Under FSDP, each forward pass gathers weights.
+    with context.heartbeat.waiting():  # Under FSDP, each forward pass gathers weights.
         if plan.packing and not scorer.try_packing(device):
             message = "packed examples did not reproduce this model's padded results, so rows are padded"
             context.event("note", message=message)

@@ -5,10 +5,10 @@ import os
 import time
 from typing import Any
 
-from ftlaunch.processes.system import on_stop_signals, serve_stack_requests
-from ftlaunch.records import from_json
-from ftlaunch.recovery.heartbeat import Heart
-from ftlaunch.recovery.job import Job
+from ftlaunch.common.serialization import from_json
+from ftlaunch.common.system import on_stop_signals, serve_stack_requests
+from ftlaunch.processes.heartbeat import HeartbeatWriter
+from ftlaunch.run.job import Job
 
 # What launchers leave in the environment would make torch and accelerate overrule the plan.
 LAUNCHER_PREFIXES = ("ACCELERATE_", "TORCHELASTIC_", "FSDP_", "PMI_", "OMPI_COMM_", "MV2_COMM_", "MPI_LOCAL")
@@ -21,8 +21,8 @@ def train(argument: dict[str, Any]) -> str:
     serve_stack_requests(job.stacks_file)
     # SLURM signals every process of a job, so a worker takes these as its supervisor does.
     on_stop_signals(lambda *_: job.stop_file.touch())
-    heart = Heart(job.heartbeat_file)
-    heart.beat()
+    heartbeat = HeartbeatWriter(job.heartbeat_file)
+    heartbeat.beat()
     _set_rank_variables(job)
     logging.basicConfig(format="%(asctime)s %(name)s: %(message)s", level=logging.WARNING, force=True)
     logging.getLogger("ftlaunch").setLevel(logging.INFO)
@@ -31,7 +31,7 @@ def train(argument: dict[str, Any]) -> str:
 
     from ftlaunch.training.session import run_session  # After the environment is set, for a worker started afresh.
 
-    return run_session(job, heart)
+    return run_session(job, heartbeat)
 
 
 def _set_rank_variables(job: Job) -> None:

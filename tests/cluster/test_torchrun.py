@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from ftlaunch.processes.system import free_port
+from ftlaunch.common.system import free_port
 from tests.driving import (
     PACED,
     assert_same_to_rounding,

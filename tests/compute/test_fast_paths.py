@@ -11,11 +11,12 @@ from ftlaunch.compute import block_attention, fused_head, packing
 from ftlaunch.compute.fused_lora import fuse_feed_forward, fuse_lora
 from ftlaunch.compute.fused_norms import fuse_norms
 from ftlaunch.compute.packing import pack
-from ftlaunch.compute.sampling import NonFiniteError, Sampling, sample
+from ftlaunch.compute.sampling import Sampling, sample
 from ftlaunch.compute.scoring import Scorer, padded_batch
 from ftlaunch.config.compose import load_config
 from ftlaunch.config.schema import Config
 from ftlaunch.data.batches import rows_of_step, split_by_budget
+from ftlaunch.failures.causes import NonFiniteError
 from ftlaunch.model.describe import describe_model
 from ftlaunch.model.loading import add_adapter, load_weights
 from ftlaunch.model.vocabulary import Vocabulary
@@ -205,9 +206,11 @@ def test_sampling_equals_generate_and_ignores_its_batch(tiny, architecture):
     speed_up(model, shape)
     assert sample(model, ROWS, range(5), Sampling(max_new_tokens=9), vocabulary, CPU) == expected
     random = Sampling(max_new_tokens=9, temperature=0.8, top_k=50)
-    together = sample(model, ROWS, range(5), random, vocabulary, CPU)
-    assert together == [sample(model, [row], [seed], random, vocabulary, CPU)[0] for seed, row in enumerate(ROWS)]
-    assert together[1] != together[3]
+    run_collectively = sample(model, ROWS, range(5), random, vocabulary, CPU)
+    assert run_collectively == [
+        sample(model, [row], [seed], random, vocabulary, CPU)[0] for seed, row in enumerate(ROWS)
+    ]
+    assert run_collectively[1] != run_collectively[3]
 
 
 def test_samples_follow_the_distribution_and_nan_is_named(tiny):

@@ -11,7 +11,7 @@ import pytest
 
 from ftlaunch.config.schema import Config, DataConfig, TrainConfig
 from ftlaunch.data.prepare import prepare_data
-from ftlaunch.data.store import IGNORED, Example, Examples
+from ftlaunch.data.store import IGNORE_INDEX, Example, Examples
 from ftlaunch.data.summary import DataSummary
 from ftlaunch.findings import Finding, Refusal
 from ftlaunch.model.shape import ModelShape
@@ -49,7 +49,7 @@ def numbered(count: int, prefix: str = "q") -> list[dict]:
 
 
 def spans(tokenizer: Any, example: Example, learned: bool) -> list[str]:
-    groups = groupby(zip(example.input_ids, example.labels, strict=True), lambda pair: pair[1] != IGNORED)
+    groups = groupby(zip(example.input_ids, example.labels, strict=True), lambda pair: pair[1] != IGNORE_INDEX)
     return [tokenizer.decode([token for token, _ in group]) for kind, group in groups if kind == learned]
 
 

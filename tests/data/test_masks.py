@@ -12,8 +12,8 @@ from ftlaunch.config.schema import Config, TokenizerConfig
 from ftlaunch.data.encoder import Encoder
 from ftlaunch.data.messages import Conversation, read_messages
 from ftlaunch.data.records import BadRow
-from ftlaunch.data.store import IGNORED
-from ftlaunch.model.tokenizer import PLAIN_TEMPLATE
+from ftlaunch.data.store import IGNORE_INDEX
+from ftlaunch.data.tokenizer import PLAIN_TEMPLATE
 from tests.data.helpers import assistant, model, spans, user
 from tests.tiny import CORPUS, tiny_tokenizer
 
@@ -144,7 +144,7 @@ def test_any_text_is_learned_exactly_and_stays_text(pairs):
     tokenizer = model()[0]
     example, _ = encode(encoder_for(tokenizer), messages_of(pairs))
     assert spans(tokenizer, example, True) == [f"{answer}<|im_end|>" for _, answer in pairs]
-    assert all(label in (IGNORED, token) for token, label in zip(example.input_ids, example.labels, strict=True))
+    assert all(label in (IGNORE_INDEX, token) for token, label in zip(example.input_ids, example.labels, strict=True))
     assert example.input_ids.count(tokenizer.eos_token_id) == 2 * len(pairs)
     assert tokenizer.pad_token_id not in example.input_ids
 
@@ -154,11 +154,11 @@ def test_any_text_is_learned_exactly_and_stays_text(pairs):
 def test_a_cut_keeps_the_answer_or_says_so(pairs, limit):
     tokenizer = model()[0]
     whole, uncut = encode(encoder_for(tokenizer), messages_of(pairs))
-    answer = whole.input_ids[len(whole.labels) - whole.labels[::-1].index(IGNORED) :]
+    answer = whole.input_ids[len(whole.labels) - whole.labels[::-1].index(IGNORE_INDEX) :]
     example, encoded = encode(encoder_for(tokenizer, limit), messages_of(pairs))
 
     assert len(example.input_ids) == min(limit, len(whole.input_ids))
-    assert example.labels[0] == IGNORED != example.labels[-1]
+    assert example.labels[0] == IGNORE_INDEX != example.labels[-1]
     assert bool(encoded.remarks - uncut.remarks) == (len(whole.input_ids) > limit)
     if "answer_cut" in encoded.remarks:
         assert len(answer) > limit - max(1, limit // 8)

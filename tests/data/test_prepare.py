@@ -17,7 +17,7 @@ from ftlaunch.data import prepare as preparation
 from ftlaunch.data.prepare import prepare_eval_file
 from ftlaunch.data.prompts import encode_prompt
 from ftlaunch.data.selection import hold_out, resample, shares
-from ftlaunch.data.store import IGNORED, Examples, Row
+from ftlaunch.data.store import IGNORE_INDEX, Examples, Row
 from ftlaunch.findings import Refusal
 from tests.data.helpers import assistant, model, numbered, prepare, refusal, user, write_jsonl
 
@@ -126,7 +126,7 @@ def test_rows_over_the_models_positions_are_cut_and_counted(path):
 def test_long_raw_text_is_split_so_that_each_token_is_learned_once(path):
     text = "the quick brown fox " * 30
     prepared = prepare(write_jsonl(path, [{"text": text}]), max_length=16)
-    learned = [label for example in prepared.examples() for label in example.labels if label != IGNORED]
+    learned = [label for example in prepared.examples() for label in example.labels if label != IGNORE_INDEX]
     assert learned == prepared.tokenizer.encode(text + "<|im_end|>")[1:]
     assert prepared.summary.longest == 16
 
@@ -136,7 +136,7 @@ def test_grpo_keeps_prompts_references_and_columns_within_the_positions(path):
     prepared = prepare(write_jsonl(path, rows), task="grpo", parts=model(positions=300))
     stored, (first, second) = Examples(prepared.summary.folder, "train"), prepared.examples()
     assert stored.row(0) == Row([user("q")], "#### 4", first.input_ids, rows[0])
-    assert prepared.texts()[0] == "user:q|assistant:" and set(first.labels) == {IGNORED}
+    assert prepared.texts()[0] == "user:q|assistant:" and set(first.labels) == {IGNORE_INDEX}
     assert stored.row(1).reference is None and len(second.input_ids) == 300 - 256
     assert "max_completion_length=100" in refusal(path, task="grpo", parts=model(positions=200))
 
@@ -217,7 +217,7 @@ def test_launches_at_the_same_time_prepare_once(path, builds):
     write_jsonl(path, numbered(300))
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda _: prepare(path).summary, range(3)))
-    assert len(set(results)) == len(builds) == 1
+    assert results == results[:1] * 3 and len(builds) == 1
 
 
 def test_a_damaged_entry_is_refused_by_readers_and_rebuilt_by_a_launch(path, builds):

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from ftlaunch.processes.system import free_port
+from ftlaunch.common.system import free_port
 from ftlaunch.run.folder import RunFolder
 from tests.driving import (
     OWN_CODE,

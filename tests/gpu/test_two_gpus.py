@@ -5,9 +5,9 @@ import os
 import pytest
 import torch
 
+from ftlaunch.common.system import free_port
 from ftlaunch.inference import placement
 from ftlaunch.inference.models import TrainedRun
-from ftlaunch.processes.system import free_port
 from ftlaunch.run.folder import RunFolder
 from tests.driving import OWN_CODE, assert_same_weights, by_hand, events, failures, finish, losses, started, train
 

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from ftlaunch.failures.diagnosis import Diagnosis
 from ftlaunch.findings import has_errors
-from ftlaunch.hardware import proof
+from ftlaunch.hardware import checks
+from ftlaunch.hardware.detect import PRELOAD, detect_hardware
 from ftlaunch.hardware.machine import Gpu, Machine, TorchBuild
 from ftlaunch.hardware.profile import read_profile
-from ftlaunch.hardware.survey import PRELOAD, survey
 from ftlaunch.hardware.trials import Probe, Verdict, run_probes
 from ftlaunch.processes.children import Children
-from ftlaunch.recovery.diagnosis import Diagnosis
 
 
 @pytest.fixture(scope="module")
@@ -56,9 +56,9 @@ def test_probes_that_hang_crash_or_miscompute_get_a_verdict(children):
 
 
 def test_a_failed_kernel_refuses_the_run(children, monkeypatch):
-    assert not has_errors(survey(children, cpu_only=True)[1])
-    monkeypatch.setattr(proof, "PROBES", "no_such_module")
-    (problem,) = (finding for finding in survey(children, cpu_only=True)[1] if finding.level == "error")
+    assert not has_errors(detect_hardware(children, cpu_only=True)[1])
+    monkeypatch.setattr(checks, "PROBES", "no_such_module")
+    (problem,) = (finding for finding in detect_hardware(children, cpu_only=True)[1] if finding.level == "error")
     assert "a kernel on the CPU failed" in problem.message
 
 
@@ -81,17 +81,19 @@ def test_what_verdicts_on_two_gpus_mean(children, monkeypatch, failing, cause, p
         seen.extend([switch] if name == "collective" else [])
         return Verdict(failure=Diagnosis(cause, "")) if name + (switch or "") in failing else Verdict(True)
 
-    monkeypatch.setattr(proof, "run_probes", lambda _, probes, __: [stand_in_verdict(each) for each in probes])
+    monkeypatch.setattr(checks, "run_probes", lambda _, probes, __: [stand_in_verdict(each) for each in probes])
     gpus = [Gpu(name="card", capability="8.9", memory_gib=24, free_gib=23, id=id) for id in ("GPU-a", "GPU-b")]
     build = TorchBuild(version="2.13.0", cuda="13.0", nccl=True)
-    proven = proof.Proof(children, Machine(os="linux", host_memory_gib=64, driver_cuda="13.0", torch=build, gpus=gpus))
+    proven = checks.HardwareChecks(
+        children, Machine(os="linux", host_memory_gib=64, driver_cuda="13.0", torch=build, gpus=gpus)
+    )
     proven.run(bitsandbytes=False)
     assert (proven.machine.peer_to_peer, [each.level for each in proven.findings], seen) == (peers, levels, switches)
 
 
 @pytest.mark.gpu
 def test_every_probe_passes_on_gpus(children):
-    machine, findings = survey(children, thorough=True, bitsandbytes=True)
+    machine, findings = detect_hardware(children, thorough=True, bitsandbytes=True)
     assert not has_errors(findings), findings
     assert [gpu.capability for gpu in machine.gpus] == [
         "{}.{}".format(*torch.cuda.get_device_capability(index)) for index in range(torch.cuda.device_count())

@@ -6,9 +6,9 @@ import torch
 import transformers
 
 from ftlaunch.config.schema import Config, TokenizerConfig
+from ftlaunch.data.tokenizer import prepare_tokenizer
 from ftlaunch.model.embeddings import apply_vocabulary, trainable_token_indices
 from ftlaunch.model.shape import ModelShape
-from ftlaunch.model.tokenizer import prepare_tokenizer
 from tests.tiny import CHATML, tiny_model
 
 

@@ -2,14 +2,14 @@ from dataclasses import replace
 
 import pytest
 
+from ftlaunch.common.serialization import write_json
 from ftlaunch.findings import Refusal
 from ftlaunch.hardware.machine import freest_first
-from ftlaunch.planning.ladders import raise_precision, shrink
+from ftlaunch.planning.fallbacks import raise_precision, shrink
 from ftlaunch.planning.memory import estimate
 from ftlaunch.planning.planner import make_plan
-from ftlaunch.records import write_json
 from tests.driving import ftlaunch_json
-from tests.field import MACHINES, plan_for, situation, write_model
+from tests.field import MACHINES, inputs, plan_for, write_model
 
 SHORT = "data.max_length=512"
 GRPO = ("recipe=grpo", "model.quantization=8bit", "grpo.num_generations=10")
@@ -76,23 +76,23 @@ def test_what_must_be_refused(arguments, code, fix):
 
 
 def test_broken_peer_copies_are_switched_off_with_a_warning():
-    plan, findings = make_plan(situation("2x4090-broken-p2p", "llama-7b", SHORT, "hardware.profile=machine.json"))
+    plan, findings = make_plan(inputs("2x4090-broken-p2p", "llama-7b", SHORT, "hardware.profile=machine.json"))
     assert plan.environment["NCCL_P2P_DISABLE"] == "1"
     assert [finding.level for finding in findings] == ["warning"]
 
 
 def test_the_ladder_ends():
-    case = situation("8xa100", "llama-7b", SHORT, "train.batch_size=32")
+    case = inputs("8xa100", "llama-7b", SHORT, "train.batch_size=32")
     plan, changes = make_plan(case)[0], []
-    while rung := shrink(case, plan):
-        assert rung[0].memory.estimate_gib <= plan.memory.estimate_gib
-        plan = rung[0]
-        changes.append(rung[1].split()[0])
+    while fallback := shrink(case, plan):
+        assert fallback[0].memory.estimate_gib <= plan.memory.estimate_gib
+        plan = fallback[0]
+        changes.append(fallback[1].split()[0])
     assert changes == ["micro-batch", "micro-batch", "gradient", "activations", "weights"]
 
 
 def test_higher_precision_only_where_it_fits():
-    small, large = situation("2xv100-windows", "qwen-3b", SHORT), situation("2xv100-windows", "llama-13b", SHORT)
+    small, large = inputs("2xv100-windows", "qwen-3b", SHORT), inputs("2xv100-windows", "llama-13b", SHORT)
     assert raise_precision(small, make_plan(small)[0])[0].precision == "fp32"
     assert raise_precision(large, replace(make_plan(large)[0], strategy="ddp", processes=2)) is None
 
@@ -119,7 +119,7 @@ def test_plan_needs_only_a_profile_and_a_config_json(tmp_path):
     [([], ""), (["train.lr=2"], "ruins the model"), (["recipe=sft_full", "lora.r=64"], "settings do nothing")],
 )
 def test_likely_mistakes_get_a_warning(words, said):
-    messages = [finding.message for finding in make_plan(situation("8xa100", "llama-7b", *words))[1]]
+    messages = [finding.message for finding in make_plan(inputs("8xa100", "llama-7b", *words))[1]]
     assert [said in message for message in messages] == [True] * bool(said)
 
 
@@ -139,25 +139,25 @@ def with_free_memory(case, *gibs):
     ],
 )
 def test_busy_gpus_are_left_out_unless_they_are_needed(words, free, expected):
-    plan = make_plan(with_free_memory(situation("8xa100", "llama-7b", *words), *free))[0]
+    plan = make_plan(with_free_memory(inputs("8xa100", "llama-7b", *words), *free))[0]
     assert {name: getattr(plan, name) for name in expected} == expected
 
 
 def test_a_refusal_speaks_of_the_freest_gpus():
     with pytest.raises(Refusal, match=r"and 20\.0 GiB are free"):
-        make_plan(with_free_memory(situation("8xa100", "llama-70b"), 3, 20, 20))
+        make_plan(with_free_memory(inputs("8xa100", "llama-70b"), 3, 20, 20))
 
 
 @pytest.mark.parametrize(
     ("version", "precision"), [("15.3", "bf16"), ("14.0", "bf16"), ("13.6.1", "fp32"), (None, "fp32")]
 )
 def test_a_mac_trains_in_bf16_from_macos_14(version, precision):
-    case = situation("mac", "qwen-3b", SHORT)
+    case = inputs("mac", "qwen-3b", SHORT)
     assert make_plan(replace(case, machine=replace(case.machine, os_version=version)))[0].precision == precision
 
 
 def test_the_estimate_for_a_mac_counts_attention_scores():
-    case = situation("mac", "qwen-3b", "train.batch_size=1", "train.gradient_checkpointing=false")
+    case = inputs("mac", "qwen-3b", "train.batch_size=1", "train.gradient_checkpointing=false")
     plan = make_plan(case)[0]
     scores = 36 * 16 * 2048**2 * 4  # layers, heads, and a square of fp32
     assert estimate(case, plan).working - estimate(case, replace(plan, device="cuda")).working > scores
@@ -166,6 +166,6 @@ def test_the_estimate_for_a_mac_counts_attention_scores():
 @pytest.mark.parametrize("words", [["hardware.processes=1"], ["hardware.processes=2"]])
 @pytest.mark.parametrize(("driver", "is_needed"), [("535.183.01", True), ("550.54.14", False)])
 def test_rtx_40_cards_on_an_old_driver_get_what_accelerate_demands(words, driver, is_needed):
-    case = situation("2x4090", "llama-7b", SHORT, *words)
+    case = inputs("2x4090", "llama-7b", SHORT, *words)
     plan = make_plan(replace(case, machine=replace(case.machine, driver=driver)))[0]
     assert ({"NCCL_P2P_DISABLE", "NCCL_IB_DISABLE"} <= plan.environment.keys()) == is_needed

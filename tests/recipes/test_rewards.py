@@ -1,7 +1,7 @@
 import pytest
 
 from ftlaunch.config.schema import GrpoSettings
-from ftlaunch.recipes.rewards import BUILT_IN
+from ftlaunch.rewards.built_in import BUILT_IN
 
 STRICT = "<reasoning>\n2 and 2\n</reasoning>\n<answer>\n4\n</answer>\n"
 

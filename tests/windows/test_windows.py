@@ -7,7 +7,7 @@ import threading
 import psutil
 import pytest
 
-from ftlaunch.records import write_whole
+from ftlaunch.common.files import atomic_write
 from tests.driving import (
     PACED,
     assert_same_weights,
@@ -69,5 +69,5 @@ def test_a_file_that_someone_is_reading_is_replaced_once_it_is_closed(tmp_path):
     file = tmp_path / "plan.json"
     file.write_text("old")
     threading.Timer(0.5, file.open().close).start()
-    write_whole(file, "new")
+    atomic_write(file, "new")
     assert file.read_text() == "new"

@@ -1,0 +1,167 @@
+"""Names the cause in a log, an exception or an exit status."""
+
+import math
+import re
+import signal
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from ftlaunch.failures.causes import CAUSES
+from ftlaunch.failures.log_lines import Line, parse_line, shortened
+from ftlaunch.failures.signatures import WINDOWS_STATUSES, Signature, Weight
+from ftlaunch.findings import Refusal, refuse
+
+LONGEST_EVIDENCE = 1000
+SKIPPED_STEPS = 25
+"""fp16 skips steps while it looks for its loss scale, which it halves each time: never this many in a row."""
+NUMBER = r"""['"]?\s*[:= ]\s*(?:tensor\()?['"]?([-+]?(?:nan|inf(?:inity)?|\d+\.?\d*(?:e[-+]?\d+)?))(?!\w)"""
+LOSS = re.compile(r"(?<![\w/])(?<!eval )(?<!best )(?<!val )(?:train(?:ing)?[_/])?loss" + NUMBER, re.IGNORECASE)
+GRADIENT_NORM = re.compile(r"grad[_ ]norm" + NUMBER, re.IGNORECASE)
+FINISHED = re.compile(r"""['"]train_runtime['"]:|\bTraining (completed?|finished)\b|^finished  +\d""")
+CHAINED = re.compile(r"During handling of the above|The above exception was the direct cause|Original Traceback")
+IGNORED = re.compile(r"Exception ignored (in|on|while)|--- Logging error ---")
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: str
+    evidence: str
+    """The deciding line."""
+    weight: int = Weight.ROOT
+    fix: str = ""
+    """Set where the message calls for something more exact than the cause's own fix."""
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    diagnosis: Diagnosis
+    line: Line
+    hides: tuple[str, ...] = ()
+    is_metric: bool = False
+    """A logged NaN, which stops nothing by itself."""
+    is_outlived: bool = False
+    """Steps were logged after it. That proves little: buffered output is often flushed after the traceback."""
+
+
+def _suspect(line: Line, signature: Signature | None) -> _Suspect:
+    evidence = shortened(line.text, LONGEST_EVIDENCE)
+    if not signature:
+        return _Suspect(Diagnosis("unknown", evidence, Weight.VAGUE), line)
+    return _Suspect(Diagnosis(signature.cause, evidence, signature.weight, signature.fix), line, signature.hides)
+
+
+def _displaces(new: _Suspect, old: _Suspect, is_chained: bool) -> bool:
+    """Whether a later error is the better account. Unless there is a reason, the first one stands."""
+    first, later = old.diagnosis, new.diagnosis
+    is_real = later.weight >= Weight.VAGUE
+    if old.is_outlived and is_real and not new.is_metric:
+        return True
+    if is_chained and new.line.writer == old.line.writer:
+        if "RewardError" in later.evidence.partition(":")[0]:
+            return True
+        if later.cause == "unknown":  # A wrapper says less than the known error inside it.
+            return first.cause == "unknown" and is_real
+        if first.cause == "unknown":
+            return is_real or first.weight < later.weight
+    if first.weight <= Weight.FOLLOWS:
+        if first.weight == Weight.FOLLOWS and later.cause == "crash":  # A time-out ends in signals of its own making.
+            return is_real and "crash" in old.hides
+        return later.weight > first.weight or (first.cause, later.cause) == ("unknown", "crash")
+    if first.cause == "unknown":  # The rest of its message may say more; another rank's later error does not.
+        is_detail = not new.line.is_exception and new.line.writer == old.line.writer and later.cause != "crash"
+        return is_detail and is_real and "RewardError" not in first.evidence and not new.is_metric
+    if first.cause == "crash" and later.weight == Weight.ROOT:
+        return True
+    return later.cause in old.hides and is_real and not new.is_metric and new.hides != old.hides
+
+
+class _Reader:
+    """Keeps the best account so far, and nothing else that grows with the log."""
+
+    def __init__(self) -> None:
+        self.best: _Suspect | None = None
+        self._chained: set[str] = set()
+        self._ignoring: set[str] = set()
+        self._skipped_steps = 0
+
+    def read(self, line: Line) -> None:
+        if CHAINED.match(line.text):
+            self._chained.add(line.writer)
+        elif IGNORED.match(line.text):
+            self._ignoring.add(line.writer)
+        elif line.is_exception and line.writer in self._ignoring:
+            self._ignoring.discard(line.writer)
+        elif not line.is_exception and line.indent < 4 and self._read_progress(line):
+            pass
+        elif (signature := line.signature()) or (line.is_exception and line.indent < 4):
+            self._consider(_suspect(line, signature))
+
+    def _consider(self, new: _Suspect) -> None:
+        is_chained = new.line.is_exception and new.line.writer in self._chained
+        if new.line.is_exception:
+            self._chained.discard(new.line.writer)
+        if not self.best or _displaces(new, self.best, is_chained):
+            self.best = new
+
+    def _read_progress(self, line: Line) -> bool:
+        """Whether the line is only a report of progress."""
+        loss, best = LOSS.search(line.text), self.best
+        if FINISHED.search(line.text) and not (best and best.is_metric):
+            self.best = best = None
+        if not loss or ("rror" in line.text and line.signature()):
+            return False
+        norm = GRADIENT_NORM.search(line.text)
+        is_skipped = bool(norm and not math.isfinite(float(norm[1])))
+        self._skipped_steps = self._skipped_steps + 1 if is_skipped else 0
+        # transformers logs a NaN loss as 0.
+        if (
+            not math.isfinite(value := float(loss[1]))
+            or (is_skipped and not value)
+            or self._skipped_steps > SKIPPED_STEPS
+        ):
+            self._consider(
+                _Suspect(Diagnosis("nonfinite", shortened(line.text, LONGEST_EVIDENCE)), line, is_metric=True)
+            )
+        elif best and best.is_metric:
+            # Neither a zero, nor another rank's loss, nor the whole run's mean shows a recovery.
+            if value and line.writer == best.line.writer and not FINISHED.search(line.text):
+                self.best = None
+        elif best:
+            self.best = None if best.diagnosis.cause == "network" else replace(best, is_outlived=True)
+        return True
+
+
+def diagnose_lines(lines: Iterable[str]) -> Diagnosis | None:
+    """The first real error, not the time-outs and tracebacks that follow it. None for a healthy log."""
+    reader = _Reader()
+    for raw in lines:
+        for part in raw.splitlines():
+            reader.read(parse_line(part))
+    return reader.best.diagnosis if reader.best else None
+
+
+def diagnose_exception(problem: BaseException) -> Diagnosis:
+    lines = f"{type(problem).__name__}: {problem}".splitlines()
+    return diagnose_lines(lines) or Diagnosis("unknown", lines[0], Weight.VAGUE)
+
+
+def diagnose_exit(status: int) -> Diagnosis:
+    """For a process that left no message: a negative status is a POSIX signal, a large one a Windows status code."""
+    if (code := status % 2**32) >> 28 == 0xC:
+        cause, meaning = WINDOWS_STATUSES.get(code, ("crash", ""))
+        evidence = f"Windows status 0x{code:08X}" + (f" ({meaning})" if meaning else "")
+        return Diagnosis(cause, evidence, Weight.VAGUE if cause == "crash" else Weight.ROOT)
+    if status >= 0:
+        return Diagnosis("crash", f"exit status {status}", Weight.VAGUE)
+    names = {number.value: number.name for number in signal.Signals}
+    return Diagnosis("crash", f"killed by {names.get(-status) or -status}", Weight.VAGUE)
+
+
+def refusal_from(problem: Exception) -> Refusal:
+    """Any error before training, as findings."""
+    if isinstance(problem, Refusal):
+        return problem
+    diagnosis = diagnose_exception(problem)
+    is_path_trouble = isinstance(problem, OSError) and diagnosis.cause == "unknown"
+    fix = "check the path" if is_path_trouble else diagnosis.fix or CAUSES[diagnosis.cause].fix
+    return refuse("access" if is_path_trouble else diagnosis.cause, diagnosis.evidence, fix)

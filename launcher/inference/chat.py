@@ -1,0 +1,105 @@
+"""What `ftlaunch generate` prints: streamed answers, JSON, or a chat."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from rich.text import Text
+from transformers import TextStreamer
+
+from ftlaunch.common.terminal import err, print_findings, print_json, say
+from ftlaunch.compute.sampling import Sampling
+from ftlaunch.data.prompts import encode_prompt
+from ftlaunch.findings import note
+from ftlaunch.inference.answers import answer, generate_ids, to_text
+from ftlaunch.inference.models import Side, TrainedRun, quiet_libraries
+from ftlaunch.model.loading import free_memory
+from ftlaunch.run.folder import RunFolder
+
+BATCH = 16
+
+
+class _Streamer(TextStreamer):  # type: ignore[misc]
+    def __init__(self, tokenizer: Any, end_ids: list[int]) -> None:
+        super().__init__(tokenizer, skip_prompt=True)
+        self._end_ids, self._has_begun = end_ids, False
+
+    def put(self, value: torch.Tensor) -> None:
+        if self.next_tokens_are_prompt or value.item() not in self._end_ids:
+            super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        text = text if self._has_begun else text.lstrip()
+        self._has_begun = self._has_begun or bool(text)
+        say(text, end="\n" if stream_end else "")
+
+
+class Conversation:
+    def __init__(self, run: RunFolder, arguments: argparse.Namespace) -> None:
+        quiet_libraries()
+        self._trained = TrainedRun.open(run, run.config(), arguments.step)
+        self._sides: list[Side] = ["original", "tuned"] if arguments.compare else ["tuned"]
+        self._seed = arguments.seed
+        names = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty")
+        self._sampling = Sampling(**{name: getattr(arguments, name) for name in names})
+        if self._trained.checkpoint and not arguments.step:
+            print_findings([note("checkpoint", f"the run is unfinished: using step {self._trained.checkpoint}")])
+
+    def print_json(self, prompts: list[Any], many: bool) -> None:
+        trained, encoded = self._trained, [self._encode(prompt) for prompt in prompts]
+        results = [{"prompt": prompt} for prompt in prompts]
+        for side, model in self._one_at_a_time():
+            for start in range(0, len(prompts), BATCH):
+                batch = encoded[start : start + BATCH]
+                texts = answer(model, trained.tokenizer, trained.record_for(side), batch, self._sampling)
+                for result, text in zip(results[start:], texts, strict=False):
+                    result[side] = text
+            del model
+        print_json(results if many else results[0])
+
+    def stream(self, prompts: list[Any]) -> None:
+        for side, model in self._one_at_a_time():
+            for prompt in prompts:
+                if len(prompts) > 1:
+                    say(f"\n> {prompt}")
+                self._reply(side, model, prompt)
+            del model
+
+    def chat(self) -> None:
+        models = {side: self._trained.load(side) for side in self._sides}
+        histories: dict[Side, list[dict[str, str]]] = {side: [] for side in self._sides}
+        self._reseed()
+        say("Type a message. /new starts again, and Ctrl-D ends the chat.", console=err)
+        while True:
+            say(Text("> ", style="bold"), console=err, end="")
+            if not (line := sys.stdin.readline()):
+                return
+            for side, history in histories.items():
+                if line.strip() == "/new":
+                    history.clear()
+                elif line.strip():
+                    history.append({"role": "user", "content": line.strip()})
+                    history.append({"role": "assistant", "content": self._reply(side, models[side], history)})
+
+    def _one_at_a_time(self) -> Iterator[tuple[Side, Any]]:
+        for side in self._sides:
+            free_memory()
+            self._reseed()
+            yield side, self._trained.load(side)
+
+    def _reseed(self) -> None:
+        torch.manual_seed(torch.seed() if self._seed is None else self._seed)
+
+    def _encode(self, prompt: Any) -> list[int]:
+        return encode_prompt(self._trained.tokenizer, self._trained.run.data, self._trained.config, prompt)
+
+    def _reply(self, side: Side, model: Any, prompt: Any) -> str:
+        tokenizer, record = self._trained.tokenizer, self._trained.record_for(side)
+        if len(self._sides) > 1:
+            say(Text(f"{side + ':':<10}", style="bold"), end="")
+        streamer = _Streamer(tokenizer, record.vocabulary.end_ids)
+        return to_text(
+            tokenizer, record, generate_ids(model, record, [self._encode(prompt)], self._sampling, streamer)[0]
+        )

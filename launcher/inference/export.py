@@ -1,0 +1,59 @@
+"""One merged model that plain transformers loads, checked against the tuned model before it gets its name."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ftlaunch.common.system import rename
+from ftlaunch.data.store import Examples
+from ftlaunch.findings import refuse
+from ftlaunch.inference.gguf import write_gguf
+from ftlaunch.inference.models import TrainedRun
+from ftlaunch.model.loading import DTYPES, free_memory, load_weights
+from ftlaunch.run.card import model_card
+
+CHECKED_EXAMPLES, CHECKED_TOKENS = 3, 128
+LARGEST_DIVERGENCE = {"fp32": 1e-4, "bf16": 0.05, "fp16": 0.01}
+
+
+@torch.no_grad()
+def _log_probs(model: Any, examples: Examples) -> torch.Tensor:
+    rows = []
+    for number in range(min(CHECKED_EXAMPLES, len(examples))):
+        inputs = {"input_ids": torch.tensor([examples[number].input_ids[-CHECKED_TOKENS:]])}
+        if model.config.is_encoder_decoder:
+            inputs["labels"] = torch.tensor([examples[number].labels[:CHECKED_TOKENS]])
+        rows.append(model(**inputs).logits[0].log_softmax(-1, torch.float32))
+    return torch.cat(rows)
+
+
+def export(trained: TrainedRun, folder: Path, precision: str, converter: Path | None, gguf_type: str) -> float:
+    """Returns the mean divergence of the export's predictions from the tuned model's. Replaces `folder`."""
+    run, examples = trained.run, Examples(trained.run.data, "train")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".exporting-") as scratch:
+        staging = Path(scratch) / "new"
+        model = trained.load("tuned", export_as=DTYPES[precision])
+        expected = _log_probs(model, examples)
+        merged = model.merge_and_unload() if trained.config.lora.enabled else model
+        merged.config.use_cache = True
+        merged.save_pretrained(staging)
+        shutil.copytree(run.tokenizer, staging, dirs_exist_ok=True)
+        (staging / "README.md").write_text(model_card(run, merged=True), encoding="utf-8")
+        del model, merged
+        free_memory()
+
+        found = _log_probs(load_weights(str(staging), trained.config, "auto"), examples)
+        divergence = abs(float((expected.exp() * (expected - found)).sum(-1).mean()))
+        if not divergence <= LARGEST_DIVERGENCE[precision]:
+            message = f"the merged model does not predict what the tuned one does (divergence {divergence:.2g})"
+            raise refuse("export", message, "nothing was written; try --dtype fp32, or use model/ with peft")
+        if converter:
+            write_gguf(trained, staging, converter, gguf_type)
+        if folder.exists():
+            rename(folder, Path(scratch) / "old")
+        rename(staging, folder)
+    return divergence

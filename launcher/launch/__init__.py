@@ -1,0 +1,1 @@
+"""From a config to a supervised run: checks, plan and run folder."""

@@ -1,0 +1,146 @@
+"""The supervisor's side of the checks before training: it asks children, and plans from their answers."""
+
+import importlib.metadata
+import platform
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ftlaunch.common.serialization import from_json
+from ftlaunch.common.system import has_nvidia_driver
+from ftlaunch.config.schema import Config
+from ftlaunch.data.summary import DataSummary
+from ftlaunch.failures.signatures import find_signature
+from ftlaunch.findings import Finding, Refusal, has_errors, note
+from ftlaunch.hardware.compatibility import check_machine
+from ftlaunch.hardware.detect import detect_hardware
+from ftlaunch.hardware.machine import Machine, freest_first
+from ftlaunch.hardware.profile import read_profile
+from ftlaunch.model.shape import ModelShape
+from ftlaunch.model.source import ModelFiles
+from ftlaunch.model.vocabulary import Vocabulary
+from ftlaunch.planning.plan import Plan, PlannerInputs, workload_of
+from ftlaunch.planning.planner import make_plan
+from ftlaunch.processes.children import Child, Children
+from ftlaunch.run.folder import RunFolder
+
+LIBRARIES = ("ftlaunch", "torch", "transformers", "accelerate", "peft", "trl", "bitsandbytes")
+NO_GPU = "-1"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    config: Config
+    tokenizer_folder: str
+    run: str | None = None
+    """The folder of the run that is being continued."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection:
+    """A part is missing when an error among the findings says why."""
+
+    findings: list[Finding]
+    model: ModelFiles | None = None
+    shape: ModelShape | None = None
+    vocabulary: Vocabulary | None = None
+    data: DataSummary | None = None
+    gpu_gib: float = 0.0
+    """What the user's own code took on a GPU, as each worker's will."""
+
+
+def standby_for(config: Config) -> Children:
+    """Children that start with the libraries of this config's recipe already imported."""
+    module = config.trainer.rpartition(":")[0]
+    # trl's GRPO imports bitsandbytes, which initializes CUDA, after which nothing can be forked.
+    touches_gpu = config.task_spec.generates and has_nvidia_driver()
+    built_in = [module] if module.startswith("ftlaunch.") and not touches_gpu else []
+    return Children(["ftlaunch.launch.preflight", "ftlaunch.training.session", *built_in])
+
+
+def staged_tokenizer(children: Children) -> Path:
+    return children.scratch / "tokenizer"
+
+
+class Inspector:
+    """Checks the model and the data in a child, which begins at once, beside the hardware's probes.
+
+    A user's reward or recipe may want a GPU. Then the child waits until the GPUs are measured and proven.
+    """
+
+    def __init__(self, children: Children, config: Config, run: RunFolder | None = None) -> None:
+        continued = str(run.path.absolute()) if run and run.exists() else None
+        self._children = children
+        self._request = Request(config=config, tokenizer_folder=str(staged_tokenizer(children)), run=continued)
+        has_own_code = not config.trainer.startswith("ftlaunch.") or any(":" in each for each in config.grpo.rewards)
+        self._child = None if has_own_code else self._start(NO_GPU)
+
+    def _start(self, gpu: str) -> Child:
+        environment = {"CUDA_VISIBLE_DEVICES": gpu}
+        return self._children.start("ftlaunch.launch.preflight:inspect", self._request, environment=environment)
+
+    def finish(self, machine: Machine | None) -> Inspection:
+        """`machine` is this one; None where the run is meant for another."""
+        child = self._child or self._start(machine.gpus[0].id if machine and machine.gpus else NO_GPU)
+        inspection = from_json(Inspection, child.result("checking the model and the data"))
+        return replace(inspection, findings=[_if_gpu_is_missing(each, machine) for each in inspection.findings])
+
+
+def _if_gpu_is_missing(finding: Finding, machine: Machine | None) -> Finding:
+    found = finding.level == "error" and find_signature(finding.message)
+    if not found or found[0].cause not in ("driver_mismatch", "kernel_mismatch") or (machine and machine.gpus):
+        return finding
+    if machine:
+        return replace(finding, fix="this run has no GPU: let that code use the CPU, or run it where there is one")
+    return note(finding.code, f"{finding.message}; it needs a GPU, so it is tried when the run starts")
+
+
+def fetch_weights(children: Children, config: Config, model: ModelFiles) -> tuple[str, str]:
+    """The folder of the weights on this node, and their fingerprint."""
+    child = children.start("ftlaunch.launch.preflight:fetch", {"config": config, "model": model})
+    folder, fingerprint = child.result("fetching the weights")
+    return folder, fingerprint
+
+
+def examine_machine(children: Children, config: Config) -> tuple[Machine, list[Finding]]:
+    if config.hardware.profile:
+        machine = read_profile(config.hardware.profile)
+        if config.hardware.device == "cpu":
+            return replace(machine, gpus=[]), []
+        findings = check_machine(machine)
+    else:
+        needs_bitsandbytes = config.model.quantization != "none"
+        machine, findings = detect_hardware(
+            children, cpu_only=config.hardware.device == "cpu", bitsandbytes=needs_bitsandbytes
+        )
+    return freest_first(machine), findings
+
+
+def planner_inputs(
+    config: Config,
+    machine: Machine,
+    inspection: Inspection,
+    findings: list[Finding],
+    given_processes: int | None = None,
+) -> PlannerInputs:
+    """Refuses if there are errors so far; `findings` holds them all."""
+    if has_errors(findings) or inspection.shape is None:
+        raise Refusal(*findings)
+    left = [replace(gpu, free_gib=max(0, gpu.free_gib - inspection.gpu_gib)) for gpu in machine.gpus]
+    machine = replace(machine, gpus=left)
+    workload = workload_of(config, inspection.shape, inspection.data)
+    return PlannerInputs(
+        config=config, machine=machine, shape=inspection.shape, workload=workload, given_processes=given_processes
+    )
+
+
+def plan_after(findings: list[Finding], inputs: PlannerInputs) -> tuple[Plan, list[Finding]]:
+    """The planner's findings, or its refusal, join those of the checks."""
+    try:
+        plan, planned = make_plan(inputs)
+    except Refusal as refusal:
+        raise Refusal(*findings, *refusal.findings) from None
+    return plan, findings + planned
+
+
+def versions() -> dict[str, str]:
+    return {"python": platform.python_version(), **{name: importlib.metadata.version(name) for name in LIBRARIES}}

@@ -1,0 +1,148 @@
+"""One launch, top to bottom: claim the folder, check, plan, supervise, and say how it went."""
+
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+from ftlaunch.cluster.group import Group, NodeLost
+from ftlaunch.cluster.placement import Placement, detect_placement
+from ftlaunch.common.system import on_stop_signals
+from ftlaunch.common.terminal import command_line, print_findings, say_labelled
+from ftlaunch.config.paths import with_absolute_paths
+from ftlaunch.config.schema import Config
+from ftlaunch.findings import Exit, Refusal, error, has_errors, refuse
+from ftlaunch.integrations.tasks import check_integrations, push, tracking
+from ftlaunch.launch.inspection import Inspector, fetch_weights, standby_for
+from ftlaunch.launch.nodes import examine_nodes, weakest
+from ftlaunch.launch.setup import claimed, new_run_path, set_up
+from ftlaunch.processes.children import Children
+from ftlaunch.report.page import write_report
+from ftlaunch.report.progress import Progress
+from ftlaunch.report.summary import show_plan, show_result
+from ftlaunch.run import continuation
+from ftlaunch.run.folder import RunFolder
+from ftlaunch.supervisor.loop import Supervisor
+
+
+class _StoppedEarly(BaseException):
+    """A stop signal while no worker exists: there is nothing to save."""
+
+
+def _stop_early(*_: object) -> None:
+    raise _StoppedEarly
+
+
+def launch(config: Config) -> Exit:
+    if config.hardware.profile:
+        raise refuse("config", "hardware.profile plans for another machine", "use it with `ftlaunch plan`")
+    placement = detect_placement()
+    on_stop_signals(_stop_early)
+    try:
+        with standby_for(config) as children, closing(_join(placement, config)) as group:
+            try:
+                return _launch(with_absolute_paths(config), children, group)
+            except Refusal as refusal:
+                if group.size == 1:
+                    raise
+                if group.is_leader:  # Before the group closes: a launcher kills the rest when the first rank exits.
+                    print_findings(refusal.findings)
+                return Exit.REFUSED
+    except NodeLost as lost:
+        print_findings([error("communication", str(lost), lost.fix)])
+        return Exit.REFUSED
+    except _StoppedEarly:
+        say_labelled("stopped", "on request; the same command goes on from here")
+        return Exit.STOPPED
+
+
+def _join(placement: Placement, config: Config) -> Group:
+    if placement.size == 1:
+        return Group(placement)
+    from ftlaunch.cluster.rendezvous import StoreGroup  # It imports torch.
+
+    return StoreGroup(placement, config.recovery.node_wait_seconds)
+
+
+def _launch(config: Config, children: Children, group: Group) -> Exit:
+    with ExitStack() as stack:
+
+        def claim() -> list[str]:
+            run = RunFolder(new_run_path(config, group.placement.job))
+            stack.enter_context(claimed(run))
+            if run.exists():
+                continuation.check_settings(run, config)
+            say_labelled("checking", "the machine, the model and the data")
+            return [str(run.path), str(run.path.absolute())]
+
+        as_typed, absolute = group.run_collectively(claim, here=group.is_leader)[0]
+        run = RunFolder(Path(as_typed if group.is_leader else config.run.dir or absolute))
+        supervisor = _prepare(run, config, children, group)
+        status = Exit.DONE
+        # A finished run comes through here too, to send what a tracker or the hub missed.
+        with tracking(children, run, config.track.to if group.is_leader else []):
+            if supervisor:
+                with supervisor.progress:
+                    status = supervisor.supervise()
+                if group.is_leader:
+                    _conclude(run, status)
+            on_stop_signals(_stop_early)
+        if group.is_leader and status == Exit.DONE:
+            push(children, run, config)
+        return status
+
+
+def _prepare(run: RunFolder, config: Config, children: Children, group: Group) -> Supervisor | None:
+    place, inspecting = group.placement, None
+    given_processes = place.local_size if place.adopted else None
+
+    def begin() -> None:
+        nonlocal inspecting
+        inspecting = Inspector(children, config, run)
+
+    group.run_collectively(begin, here=group.is_leader)
+    nodes, hardware_findings = examine_nodes(group, children, config, run)
+
+    def check_and_store() -> bool:
+        assert inspecting
+        inspection = inspecting.finish(nodes[0].machine)
+        findings = hardware_findings + inspection.findings
+        findings += [] if has_errors(findings) else check_integrations(children, config)
+        outcome = set_up(run, config, children, weakest(nodes), inspection, findings, given_processes)
+        if outcome is None:
+            say_labelled("finished", f"already, so nothing was changed; the result is in {run.model}")
+            return False
+        print_findings(outcome[1])
+        record = run.record()
+        show_plan(config, record.shape, record.data, outcome[0])
+        say_labelled("run", str(run.path))
+        return True
+
+    if not group.run_collectively(check_and_store, here=group.is_leader)[0]:
+        return None
+    record = run.record()
+
+    def find_weights() -> str:
+        return record.model.folder if group.is_leader else fetch_weights(children, config, record.model)[0]
+
+    weights = group.run_collectively(find_weights, here=place.local_index == 0)[place.index - place.local_index]
+    gpus = nodes[place.index // place.local_size].machine.gpus
+    return Supervisor(
+        run=run,
+        inputs=record.planner_inputs(config, given_processes),
+        plan=run.plan(),
+        weights=weights,
+        gpu_ids=[gpu.id for gpu in gpus],
+        children=children,
+        group=group,
+        progress=Progress(run, record.total_steps, visible=group.is_leader),
+    )
+
+
+def _conclude(run: RunFolder, status: Exit) -> None:
+    with suppress(OSError):  # The disk may be full.
+        write_report(run)
+    if status == Exit.DONE:
+        show_result(run)
+    else:
+        if status == Exit.STOPPED:
+            say_labelled("stopped", f"with step {run.events()[-1].get('step', 0)} saved")
+        say_labelled("continue", command_line("ftlaunch", "resume", run.path))

@@ -1,0 +1,151 @@
+"""From a config to a run folder that is ready to train in: checked, planned and stored."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+import xxhash
+
+from ftlaunch.common.files import atomic_write
+from ftlaunch.common.serialization import to_json
+from ftlaunch.common.system import flush_to_disk
+from ftlaunch.common.terminal import say_labelled
+from ftlaunch.config.compose import config_to_yaml
+from ftlaunch.config.schema import Config
+from ftlaunch.data.batches import total_steps
+from ftlaunch.findings import Finding, refuse
+from ftlaunch.hardware.machine import Machine
+from ftlaunch.launch.inspection import Inspection, fetch_weights, plan_after, planner_inputs, staged_tokenizer, versions
+from ftlaunch.planning.memory import GIB, optimizer_bytes, trainable_parameters
+from ftlaunch.planning.plan import Plan, PlannerInputs
+from ftlaunch.planning.planner import fits, with_memory
+from ftlaunch.processes.children import Children
+from ftlaunch.run import continuation
+from ftlaunch.run.checkpoints import saved_steps
+from ftlaunch.run.folder import RUNS, RunFolder, RunRecord
+
+# What `submit`, a shell's redirection or an interrupted start may have left in a folder that is not yet a run.
+HARMLESS = (".*", "*.log", "*.out", "*.err", "*.sbatch", "nohup*")
+BEING_SET_UP = ".setting-up"
+
+
+def new_run_path(config: Config, job: str | None = None) -> Path:
+    if config.run.dir:
+        return Path(config.run.dir).expanduser()
+    if job:  # One job may run several commands, and after a requeue each must find its own folder.
+        return RUNS / f"{config.recipe}-{job}-{xxhash.xxh32_hexdigest(to_json(config).encode())[:4]}"
+    stem = f"{config.recipe}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for path in (RUNS / (f"{stem}-{number}" if number > 1 else stem) for number in count(1)):
+        with suppress(FileExistsError):
+            path.mkdir(parents=True)
+            return path
+    raise AssertionError
+
+
+@contextmanager
+def claimed(run: RunFolder) -> Iterator[None]:
+    """Holds the folder's lock. A refusal leaves no empty folder behind."""
+    if run.path.is_file():
+        raise refuse("run", f"{run.path} is a file, not a run folder", "choose another run.dir")
+    is_ours = run.exists() or (run.path / BEING_SET_UP).exists()
+    if not is_ours and (foreign := [each for each in run.path.glob("*") if not any(map(each.match, HARMLESS))]):
+        raise refuse("run", f"{run.path} is not a run folder, and holds {foreign[0].name}", "choose another run.dir")
+    run.path.mkdir(parents=True, exist_ok=True)
+    with run.locked():
+        try:
+            yield
+        finally:
+            if not run.exists():
+                with suppress(OSError):
+                    (run.path / ".lock").unlink()
+                    run.path.rmdir()
+                    if run.path.parent == RUNS:
+                        RUNS.rmdir()
+
+
+def set_up(
+    run: RunFolder,
+    config: Config,
+    children: Children,
+    machine: Machine,
+    inspection: Inspection,
+    findings: list[Finding],
+    given_processes: int | None,
+) -> tuple[Plan, list[Finding]] | None:
+    """None when the run has already finished: then nothing in its folder is touched."""
+    inputs = planner_inputs(config, machine, inspection, findings, given_processes)
+    assert inspection.model and inspection.vocabulary and inspection.data
+    key = continuation.plan_key(config, machine, given_processes)
+    stored = run.record() if run.exists() else None
+    # Other people's jobs may have taken the GPUs' memory since.
+    if stored and stored.plan_key == key and (not machine.gpus or fits(with_memory(inputs, run.plan()))):
+        plan = run.plan()
+    else:
+        plan, findings = plan_after(findings, inputs)
+    if not any(Path(inspection.model.folder).glob("*.safetensors")) and inspection.model.revision:
+        size = inputs.shape.parameters * inputs.shape.stored_bytes / GIB
+        say_labelled("fetching", f"{inspection.model.name} ({size:.1f} GiB)")
+    record = RunRecord(
+        model=inspection.model,
+        model_fingerprint=fetch_weights(children, config, inspection.model)[1],
+        shape=inputs.shape,
+        vocabulary=inspection.vocabulary,
+        data=inspection.data,
+        machine=inputs.machine,
+        total_steps=total_steps(config, inspection.data.train),
+        working_directory=stored.working_directory if stored else str(Path.cwd()),
+        plan_key=key,
+        versions=versions(),
+    )
+    if stored:
+        continuation.check_contents(run, config, record)
+        if record.total_steps <= stored.total_steps and run.is_finished():
+            return None
+    _check_disk(run, inputs, record.needs_base(plan) and not run.base.exists())
+    _store(run, config, record, plan, findings, staged_tokenizer(children))
+    return plan, findings
+
+
+def _check_disk(run: RunFolder, inputs: PlannerInputs, with_base: bool) -> None:
+    trainable, keep = trainable_parameters(inputs), inputs.config.checkpoint.keep
+    # A new checkpoint is whole before the oldest goes.
+    copies = max(1, keep + 1 + inputs.config.train.keep_best - len(saved_steps(run.checkpoints)))
+    needed = copies * trainable * (4 + optimizer_bytes(inputs)) + 4 * trainable + 2**20
+    needed += with_base * inputs.shape.parameters * 4
+    if needed > (free := shutil.disk_usage(run.path).free):
+        message = (
+            f"checkpoints and the result need {needed / GIB:.2f} GiB, and {run.path} has {free / GIB:.2f} GiB free"
+        )
+        raise refuse("disk_full", message, "free some space, choose another run.dir, or lower checkpoint.keep")
+
+
+def _store(
+    run: RunFolder, config: Config, record: RunRecord, plan: Plan, findings: list[Finding], tokenizer: Path
+) -> None:
+    """`run.json` comes last: a folder is a run only once it is complete."""
+    (run.path / BEING_SET_UP).touch()
+    for source, target in ((Path(record.data.folder), run.data), (tokenizer, run.tokenizer)):
+        if not (run.exists() and target.exists()):
+            shutil.rmtree(target, ignore_errors=True)
+            shutil.copytree(source, target, copy_function=_link_or_copy)
+    run.logs.mkdir(exist_ok=True)
+    run.checkpoints.mkdir(exist_ok=True)
+    atomic_write(
+        run.config_file, config_to_yaml(replace(config, run=replace(config.run, dir=str(run.path.absolute()))))
+    )
+    run.write_plan(plan, findings)
+    run.write_record(record)
+    (run.path / BEING_SET_UP).unlink()
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+    flush_to_disk(Path(target))

@@ -1,0 +1,50 @@
+"""Safer plans for a run that has failed. None of them changes the global batch."""
+
+from dataclasses import replace
+
+from ftlaunch.hardware.compatibility import supports_bf16
+from ftlaunch.planning.plan import Plan, PlannerInputs, Precision
+from ftlaunch.planning.planner import fits, with_memory
+from ftlaunch.planning.rules import check_strategy
+
+
+def _changed(inputs: PlannerInputs, plan: Plan, change: str, after: str) -> tuple[Plan, str]:
+    return replace(with_memory(inputs, plan), reasons=[*plan.reasons, f"After {after}: {change}."]), change
+
+
+def shrink(inputs: PlannerInputs, plan: Plan, failed_size: int = 0) -> tuple[Plan, str] | None:
+    """The next rung down, and what changed. `failed_size` is the number of examples in the pass that failed."""
+    size = min(plan.micro_batch_size, failed_size or plan.micro_batch_size)
+    if size > 1:
+        smaller, change = replace(plan, micro_batch_size=size // 2), f"micro-batch {size // 2}"
+    elif not plan.gradient_checkpointing and inputs.config.train.gradient_checkpointing == "auto":
+        smaller, change = replace(plan, gradient_checkpointing=True), "gradient checkpointing"
+    elif plan.micro_batch_size > 1:
+        smaller, change = replace(plan, micro_batch_size=1), "micro-batch 1"
+    elif plan.device != "cuda":
+        return None
+    elif plan.gradient_checkpointing and not plan.activation_offload:
+        smaller, change = replace(plan, activation_offload=True), "activations in host memory"
+    elif plan.strategy == inputs.config.strategy or any(check_strategy(inputs, "fsdp", plan.processes)):
+        return None
+    elif plan.strategy == "ddp":
+        smaller, change = replace(plan, strategy="fsdp"), "weights sharded with FSDP"
+    elif not plan.offload and inputs.config.hardware.offload == "auto" and not inputs.config.lora.enabled:
+        smaller, change = replace(plan, offload=True), "shards in host memory"
+    else:
+        return None
+    return _changed(inputs, smaller, change, "running out of memory")
+
+
+def raise_precision(inputs: PlannerInputs, plan: Plan) -> tuple[Plan, str] | None:
+    """The same plan in a wider precision, shrunk until it fits."""
+    if plan.precision == "fp32":
+        return None
+    wider: Precision = "bf16" if plan.precision == "fp16" and supports_bf16(inputs.machine) else "fp32"
+    attention = "eager" if wider == "fp32" and plan.attention.startswith("flash") else plan.attention
+    safer, change = _changed(inputs, replace(plan, precision=wider, attention=attention), wider, "NaN came back")
+    while not fits(safer):
+        if not (fallback := shrink(inputs, safer)):
+            return None
+        safer = fallback[0]
+    return safer, change

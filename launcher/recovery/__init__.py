@@ -1,1 +1,0 @@
-"""Watching workers, naming their deaths and deciding what happens next."""

@@ -1,0 +1,133 @@
+"""The terminal during training: one bar, or plain lines where there is no terminal. Fed from the run's events."""
+
+import statistics
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any, Self
+
+from rich.progress import BarColumn, TextColumn
+from rich.progress import Progress as Bar
+from rich.text import Text
+
+from ftlaunch.common.terminal import duration, err, out, print_findings, printable, say, say_labelled
+from ftlaunch.failures.causes import CAUSES
+from ftlaunch.findings import warning
+from ftlaunch.processes.heartbeat import Phase
+from ftlaunch.run.events import Event, EventReader, of_kind
+from ftlaunch.run.folder import RunFolder
+
+LINE_SECONDS = 15
+ACTIVITIES = {
+    Phase.CONNECTING: "connecting the processes",
+    Phase.LOADING: "loading the model",
+    Phase.WARMING_UP: "taking the first step",
+    Phase.EVALUATING: "trying the model on the held-out rows",
+    Phase.SAVING: "saving",
+}
+NEXT = {"retry": "trying again", "shrink": "going on with less memory", "stop": "stopping"}
+
+
+def describe_evaluation(event: Event) -> str:
+    if "reward" in event:
+        return f"reward {event['reward']:.3f}"
+    return f"loss {event['loss']:.3f}" + (f", accuracy {event['accuracy']:.0%}" if "accuracy" in event else "")
+
+
+class Progress:
+    def __init__(self, run: RunFolder, total_steps: int, visible: bool) -> None:
+        self._run, self._total, self._visible = run, total_steps, visible
+        self._reader = EventReader(run.events_file)
+        steps = [event["step"] for event in of_kind(self._reader.read(), "step")]
+        self.highest_step = max([0, *steps])
+        self.step = steps[-1] if steps else 0
+        self._recent: deque[Event] = deque(maxlen=10)
+        self._printed = 0.0
+        self._phase: Phase | None = None
+        self._phase_began, self._announced = 0.0, False
+        columns = (BarColumn(bar_width=20), TextColumn("{task.description}", markup=False))
+        self._bar = Bar(*columns, console=out, transient=True, auto_refresh=False)
+        self._has_bar = visible and out.is_terminal and not out.is_dumb_terminal
+        self._task = self._bar.add_task(ACTIVITIES[Phase.LOADING], total=total_steps)
+
+    def __enter__(self) -> Self:
+        if self._has_bar:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._has_bar:
+            with suppress(OSError):
+                self._bar.stop()
+
+    def update(self) -> None:
+        if not self._visible:
+            return
+        for event in self._reader.read():
+            self._show(event)
+        if self._has_bar:
+            with suppress(OSError):
+                self._bar.refresh()
+
+    def tick(self, phase: Phase) -> None:
+        """Between events, says what takes so long."""
+        now = time.monotonic()
+        if phase != self._phase:
+            self._phase, self._phase_began, self._announced = phase, now, False
+        waited = now - self._phase_began
+        if self._visible and phase in ACTIVITIES:
+            if self._has_bar and waited > 1:
+                self._bar.update(self._task, description=f"{ACTIVITIES[phase]}, {duration(waited)}")
+            elif waited > LINE_SECONDS and not self._announced:
+                self._announced = True
+                say(f"{ACTIVITIES[phase]} ...")
+        self.update()
+
+    def _show(self, event: Event) -> None:
+        match event["event"]:
+            case "attempt":
+                self.step = event["from_step"]
+                self._bar.update(self._task, completed=self.step, description=ACTIVITIES[Phase.LOADING])
+                if self.step:
+                    say_labelled("resuming", f"from the checkpoint of step {self.step}")
+            case "step":
+                self._show_step(event)
+            case "eval":
+                say_labelled("held-out", f"{describe_evaluation(event)} at step {event['step']}")
+            case "failure":
+                self.show_failure(event)
+            case "warning":
+                print_findings([warning(event["code"], event["message"], event.get("fix", ""))])
+            case "note" | "refresh":
+                say_labelled("note", event["message"])
+
+    def _show_step(self, event: Event) -> None:
+        self.step = event["step"]
+        self.highest_step = max(self.highest_step, self.step)
+        self._recent.append(event)
+        seconds = max(1e-9, statistics.fmean(each["seconds"] for each in self._recent))
+        speed = statistics.fmean(each["tokens"] for each in self._recent) / seconds
+        reward = f"  reward {event['reward']:.3f}" if "reward" in event else ""
+        line = (
+            f"step {self.step}/{self._total}  loss {event['loss']:.3f}{reward}  {speed:,.0f} tokens/s  "
+            f"{event['memory_gib']:.1f} GiB  {duration(seconds * (self._total - self.step))} left"
+        )
+        if self._has_bar:
+            self._bar.update(self._task, completed=self.step, description=line)
+        elif self.step == self._total or time.monotonic() - self._printed > LINE_SECONDS:
+            self._printed = time.monotonic()
+            say(line)
+
+    def show_failure(self, event: dict[str, Any]) -> None:
+        is_final = event["action"] == "stop"
+        meaning = f": {CAUSES[event['cause']].meaning}" if event["cause"] in CAUSES else ""
+        where = f" in step {event['step']}" if event.get("step") else ""
+        then = NEXT[event["action"]] + (f" ({event['remark']})" if event.get("remark") else "")
+        label = ("error: ", "bold red") if is_final else ("failure: ", "bold yellow")
+        text = Text.assemble(label, f"{event['cause']}{where}{meaning}; {then}")
+        log = str(self._run.path / event["log"]) if event.get("log") and is_final else ""
+        rows = ", ".join(event.get("rows", [])[:32])
+        for name, detail in {"evidence": event["message"], "rows": rows, "log": log, "fix": event.get("fix")}.items():
+            if detail:
+                text.append_text(Text.assemble((f"\n  {name}: ", "bold"), printable(detail)))
+        say(text, console=err)

@@ -1,0 +1,63 @@
+"""The few lines before and after training."""
+
+from ftlaunch.common.serialization import read_json
+from ftlaunch.common.terminal import command_line, duration, say, say_labelled
+from ftlaunch.config.schema import Config
+from ftlaunch.data.batches import total_steps
+from ftlaunch.data.summary import DataSummary
+from ftlaunch.model.shape import ModelShape
+from ftlaunch.planning.plan import Plan
+from ftlaunch.report.progress import describe_evaluation
+from ftlaunch.run.events import by_step, of_kind
+from ftlaunch.run.folder import RunFolder
+
+
+def _count(parameters: int) -> str:
+    return f"{parameters / 1e9:.1f}B" if parameters >= 1e9 else f"{parameters / 1e6:.3g}M"
+
+
+def show_plan(config: Config, shape: ModelShape, data: DataSummary | None, plan: Plan) -> None:
+    trained = f"LoRA r={config.lora.r} ({_count(shape.adapter_parameters)})" if config.lora.enabled else "all weights"
+    say_labelled("model", f"{config.model.name} ({_count(shape.parameters)}), {config.recipe}: {trained}")
+    if data:
+        say_labelled("data", f"{data.description}; {data.train:,} to train on, {data.eval:,} held out")
+        say_labelled(
+            "train", f"{total_steps(config, data.train):,} steps of {config.batch_size}, lr {config.train.lr:g}"
+        )
+    how = [
+        f"{plan.strategy} on {plan.device}" + f" x {plan.processes}" * (plan.processes > 1),
+        plan.precision + f" on {plan.quantization} weights" * (plan.quantization != "none"),
+        f"micro-batch {plan.micro_batch_size}" + ", gradient checkpointing" * plan.gradient_checkpointing,
+        f"{plan.memory.estimate_gib:.1f} of {plan.memory.available_gib:.1f} GiB",
+    ]
+    say_labelled("plan", ", ".join(how))
+
+
+def _one_line(text: object, width: int = 100) -> str:
+    line = " ".join(str(text).split())
+    return line if len(line) <= width else line[: width - 3] + "..."
+
+
+def show_result(run: RunFolder) -> None:
+    events = run.events()
+    evaluations, attempts = list(by_step(events, "eval").values()), of_kind(events, "attempt")
+    ending = of_kind(events, "end")[-1]
+    facts = [f"{ending['step']:,} steps in {duration(ending['time'] - attempts[0]['time'])}"]
+    if failures := len(of_kind(events, "failure")):
+        facts.append(f"{failures} failure(s) survived")
+    if len(evaluations) > 1:
+        first, last = map(describe_evaluation, (evaluations[0], evaluations[-1]))
+        facts.append(f"held-out {first} -> {last.partition(' ')[2]}")
+    say_labelled("finished", "; ".join(facts))
+    samples = read_json(run.samples_file) if run.samples_file.exists() else []
+    for sample in samples[:1]:
+        say()
+        for label, key in (("prompt", "prompt"), ("before", "original"), ("after", "tuned")):
+            say_labelled(f"  {label}", _one_line(sample.get(key, "")))
+        say()
+    say_labelled("result", f"{run.model}, and {run.path / 'report.html'}")
+    prompts = (str(sample["prompt"]) for sample in samples)
+    prompt = next(
+        (each for each in prompts if len(each) < 120 and "'" not in each and each.isprintable()), "your prompt"
+    )
+    say_labelled("next", command_line("ftlaunch", "generate", run.path, prompt, "--compare"))

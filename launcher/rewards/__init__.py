@@ -1,0 +1,1 @@
+"""GRPO's rewards, built-in and users' own."""

@@ -1,1 +1,0 @@
-"""Where a run goes from here: trackers, the hub, and exported models."""

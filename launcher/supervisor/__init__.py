@@ -1,0 +1,1 @@
+"""Starts workers, watches them, and decides what follows their death."""

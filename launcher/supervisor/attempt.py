@@ -1,0 +1,169 @@
+"""One supervisor's workers, from their start to their end."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ftlaunch.cluster.group import Group
+from ftlaunch.common.system import request_stacks
+from ftlaunch.failures.diagnosis import Diagnosis, diagnose_exit, diagnose_lines
+from ftlaunch.failures.signatures import Weight
+from ftlaunch.hardware.host import oom_kill_count
+from ftlaunch.processes.children import POLL_SECONDS, Child, Children
+from ftlaunch.processes.heartbeat import Beat, Phase, Watchdog, data_sent, read_beat, work_done
+from ftlaunch.run.job import Job
+from ftlaunch.supervisor.policy import Failure
+
+CHECK_SECONDS = 0.2
+GRACE_SECONDS = 1.0
+LOG_LINES = 400
+SUSPENDED_SECONDS = 5.0
+CONNECTION_FIX = (
+    "set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to an interface that all nodes share; "
+    "NCCL_DEBUG=INFO logs the one that was tried"
+)
+
+
+@dataclass(frozen=True)
+class Ending:
+    statuses: list[str] = field(default_factory=list)
+    """From workers that ended in order: `finished`, `stopped`, or the cause for which they want a fresh start."""
+    failures: list[Failure] = field(default_factory=list)
+    stop_requested: bool = False
+
+
+@dataclass
+class StopRequest:
+    """Set by signal handlers."""
+
+    asked: bool = False
+    at_once: bool = False
+
+
+class Attempt:
+    def __init__(self, children: Children, jobs: list[Job], environment: dict[str, str], logs: list[Path]) -> None:
+        self._oom_kills = oom_kill_count()
+        self._workers = [
+            (job, children.start("ftlaunch.training.worker:train", job, environment=environment, log=log))
+            for job, log in zip(jobs, logs, strict=True)
+        ]
+        self.pids = [child.pid for _, child in self._workers]
+
+    def watch(self, group: Group, stop: StopRequest, on_tick: Callable[[Phase], None]) -> Ending:
+        """Returns when every worker is gone."""
+        try:
+            failures = self._wait_for_trouble(group, stop, on_tick)
+            if failures or stop.asked:
+                group.raise_alarm()
+            return Ending(self._statuses(), failures, stop.asked)
+        finally:
+            for _, child in self._workers:
+                child.kill()
+
+    def _wait_for_trouble(self, group: Group, stop: StopRequest, on_tick: Callable[[Phase], None]) -> list[Failure]:
+        first_job = self._workers[0][0]
+        limit = first_job.config.recovery.hang_seconds
+        ranks_spin = first_job.plan.backend == "nccl"
+        watchdog = Watchdog(None if limit == "auto" else limit, ranks_spin=ranks_spin)
+        checked = time.monotonic()
+        while any(child.poll() is None for _, child in self._workers) and not stop.at_once:
+            if failures := self._failures():
+                return self._after_grace() if all(f.weight <= Weight.FOLLOWS for f in failures) else failures
+            time.sleep(POLL_SECONDS)
+            if stop.asked:
+                first_job.stop_file.touch()
+            if (now := time.monotonic()) - checked < CHECK_SECONDS:
+                continue
+            if now - checked > SUSPENDED_SECONDS:  # The whole job was suspended, and us with it.
+                watchdog.last_beat = watchdog.last_progress = now
+            checked = now
+            beats = [read_beat(job.heartbeat_file) for job, _ in self._workers]
+            on_tick(Phase(beats[0].phase))
+            if stop.asked and all(beat.phase in (Phase.LOADING, Phase.CONNECTING) for beat in beats):
+                return []
+            if group.is_alarmed():
+                self._dump_stacks()
+                return self._after_grace()
+            is_training = all(beat.phase == Phase.TRAINING for beat in beats)
+            hung = watchdog.is_hung(beats, 0 if is_training else self._work_done(beats, ranks_spin), now)
+            if group.others_progressed(watchdog.last_progress == now):
+                watchdog.last_progress = now
+            elif hung:
+                return [self._hang(now - watchdog.last_progress)]
+        return self._failures()
+
+    def _work_done(self, beats: list[Beat], ranks_spin: bool) -> float:
+        may_spin = [ranks_spin and beat.may_wait_for_others for beat in beats]
+        return sum(map(work_done, self.pids, may_spin)) + (data_sent() if any(may_spin) else 0)
+
+    def _after_grace(self) -> list[Failure]:
+        """The rank with the real cause may still be on its way out."""
+        deadline = time.monotonic() + GRACE_SECONDS
+        for _, child in self._workers:
+            child.wait(max(0, deadline - time.monotonic()))
+        return self._failures()
+
+    def _statuses(self) -> list[str]:
+        return [outcome["result"] for _, child in self._workers if "result" in (outcome := child.outcome())]
+
+    def _failures(self) -> list[Failure]:
+        ended = ((job, child, child.poll()) for job, child in self._workers)
+        return [
+            self._name_death(job, child, status)
+            for job, child, status in ended
+            if status is not None and "result" not in child.outcome()
+        ]
+
+    def _name_death(self, job: Job, child: Child, status: int) -> Failure:
+        outcome = child.outcome()
+        if findings := outcome.get("findings"):
+            code, message, fix = (findings[0][name] for name in ("code", "message", "fix"))
+            return _failure(job, child, Diagnosis(code, message, fix=fix), outcome["time"], is_final=True)
+        # The log may hold the truth behind the error, as a device-side assert does behind a cuBLAS status.
+        logged = diagnose_lines(child.log_tail()[-LOG_LINES:])
+        if "error" in outcome:
+            lines = outcome["error"].splitlines()
+            found = diagnose_lines(lines) or Diagnosis("unknown", lines[-1], Weight.VAGUE)
+            if found.cause in ("cuda_fault", "communication", "index_out_of_range") and logged:
+                found = logged if logged.weight >= found.weight and logged.cause != "unknown" else found
+        elif os.name == "posix" and status == -signal.SIGKILL:
+            by_kernel = oom_kill_count() > self._oom_kills
+            found = Diagnosis("host_out_of_memory", "ended by the OOM killer") if by_kernel else diagnose_exit(status)
+        else:
+            found = logged if logged and logged.cause not in ("unknown", "crash") else diagnose_exit(status)
+        return _failure(job, child, found, outcome.get("time", time.time()))
+
+    def _dump_stacks(self) -> None:
+        for job, child in self._workers:
+            if child.poll() is None and read_beat(job.heartbeat_file).count:
+                request_stacks(child.pid, job.stacks_file)
+        time.sleep(0.3)
+
+    def _hang(self, seconds: float) -> Failure:
+        job, child = min(self._workers, key=lambda worker: read_beat(worker[0].heartbeat_file).count)
+        phase = Phase(read_beat(job.heartbeat_file).phase)
+        doing = phase.name.lower().replace("_", " ")
+        evidence = f"no progress for {seconds:.0f} s while {doing}; every rank's stack is in its log"
+        cause, fix = ("communication", CONNECTION_FIX) if phase == Phase.CONNECTING else ("hang", "")
+        failure = _failure(job, child, Diagnosis(cause, evidence, Weight.VAGUE, fix), time.time())
+        self._dump_stacks()
+        return failure
+
+
+def _failure(job: Job, child: Child, found: Diagnosis, when: float, is_final: bool = False) -> Failure:
+    beat = read_beat(job.heartbeat_file)
+    return Failure(
+        cause=found.cause,
+        evidence=found.evidence,
+        weight=found.weight,
+        time=when,
+        step=beat.step,
+        rank=job.rank,
+        micro_batch_size=beat.micro_batch_size,
+        log=str(child.log),
+        fix=found.fix,
+        is_final=is_final,
+    )

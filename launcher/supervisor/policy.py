@@ -1,0 +1,122 @@
+"""What to do about a failure. Pure: every supervisor of a run reaches the same decision."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ftlaunch.failures.causes import CAUSES, Action
+from ftlaunch.findings import Refusal
+from ftlaunch.planning.fallbacks import raise_precision, shrink
+from ftlaunch.planning.plan import Plan, PlannerInputs
+from ftlaunch.planning.planner import make_plan
+
+LONGEST_BACK_OFF_SECONDS = 60
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    cause: str
+    evidence: str
+    weight: int
+    time: float
+    step: int
+    """The step that was being worked on; 0 before the first."""
+    rank: int = 0
+    micro_batch_size: int = 0
+    log: str = ""
+    fix: str = ""
+    """Set where there is a more exact fix than the cause's own."""
+    is_final: bool = False
+    """The worker itself refused to go on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    action: Action
+    plan: Plan
+    remark: str = ""
+    fix: str = ""
+    delay: float = 0
+    show_rows: bool = False
+    launch_blocking: bool = False
+
+
+def first_cause(failures: Sequence[Failure]) -> Failure:
+    """The first real error on any rank, not the time-outs and resets that follow it."""
+    return min(failures, key=lambda failure: (-failure.weight, failure.time))
+
+
+def decide(inputs: PlannerInputs, plan: Plan, failure: Failure, earlier: Sequence[Failure]) -> Decision:
+    """`earlier` holds the failures since the run last reached a new highest step."""
+    cause = CAUSES.get(failure.cause, CAUSES["unknown"])
+    alike = [each for each in earlier if each.cause == failure.cause]
+    repeats = sum(each.step == failure.step for each in alike)
+    delay = min(LONGEST_BACK_OFF_SECONDS, 2 ** (len(earlier) - 2)) if earlier else 0
+
+    def stop(remark: str = "", fix: str = failure.fix or cause.fix) -> Decision:
+        rows_matter = failure.cause == "index_out_of_range" or (repeats > 0 and cause.action == "retry")
+        return Decision(action="stop", plan=plan, remark=remark, fix=fix, show_rows=rows_matter and failure.step > 0)
+
+    if failure.is_final or cause.action == "stop":
+        return stop()
+    if len(earlier) >= inputs.config.recovery.max_restarts:
+        return stop(f"{len(earlier)} restart(s) in a row brought no progress (recovery.max_restarts)")
+    if cause.action == "shrink":
+        fallback = shrink(inputs, plan, failure.micro_batch_size)
+        return (
+            Decision(action="shrink", plan=fallback[0], remark=fallback[1])
+            if fallback
+            else stop("nothing is left to shrink")
+        )
+    if failure.cause == "nonfinite" and alike:
+        if safer := raise_precision(inputs, plan):
+            return Decision(action="retry", plan=safer[0], remark=f"now in {safer[1]}")
+        return stop(*_why_nonfinite(inputs, plan, failure))
+    if failure.cause == "communication" and repeats and not any(each.step for each in (failure, *earlier)):
+        return stop("the processes have never reached each other")
+    if failure.cause == "unknown" and repeats:
+        return stop("it came back at the same step")
+    if failure.cause == "cuda_fault" and repeats:
+        if repeats > 1:
+            return stop("it came back at the same step; the last log's traceback names the kernel")
+        remark = "it came back at the same step, so this try runs with CUDA_LAUNCH_BLOCKING=1"
+        return Decision(action="retry", plan=plan, remark=remark, show_rows=True, launch_blocking=True)
+    return Decision(action="retry", plan=plan, delay=delay, show_rows=failure.cause == "crash" and repeats > 1)
+
+
+def without_determinism(inputs: PlannerInputs, plan: Plan, failure: Failure) -> tuple[Plan, str] | None:
+    """Under `train.deterministic=auto`, the plan to go on with when an operator has no deterministic form, and why."""
+    is_allowed = inputs.config.train.deterministic == "auto" and plan.deterministic
+    if failure.cause != "nondeterministic" or not is_allowed:
+        return None
+    operator = failure.evidence.partition(" does not have")[0].rpartition("Error: ")[2]
+    why = f"{operator} has no deterministic form, so from here on restarts agree only to rounding"
+    return replace(plan, deterministic=False, reasons=[*plan.reasons, f"Determinism is off: {why}."]), why
+
+
+def without_gpu(inputs: PlannerInputs, plan: Plan, lost: int) -> tuple[PlannerInputs, Decision]:
+    """Plans again for the GPUs that are left."""
+    machine, config, fix = inputs.machine, inputs.config, CAUSES["gpu_lost"].fix
+    # Ranks that a launcher started cannot be taken back, and under device_map nothing tells which GPU it was.
+    if inputs.given_processes or len(machine.gpus) == 1 or plan.strategy == "device_map":
+        return inputs, Decision(action="stop", plan=plan, remark="the run cannot do without it", fix=fix)
+    smaller = replace(
+        inputs,
+        machine=replace(machine, gpus=machine.gpus[:lost] + machine.gpus[lost + 1 :]),
+        config=replace(config, strategy="auto", hardware=replace(config.hardware, processes="auto")),
+    )
+    try:
+        new = make_plan(smaller)[0]
+    except Refusal as refusal:
+        return inputs, Decision(action="stop", plan=plan, remark=f"without that GPU, {refusal}", fix=fix)
+    return smaller, Decision(action="retry", plan=new, remark=f"without that GPU, as {new.strategy}")
+
+
+def _why_nonfinite(inputs: PlannerInputs, plan: Plan, failure: Failure) -> tuple[str, str]:
+    lr = inputs.config.train.lr
+    if failure.step <= 1:
+        remark = "it happens before any update, so the model's own weights are the likely cause"
+        return remark, "download the model again, or try it without quantization"
+    if plan.precision != "fp32":
+        return f"{plan.precision} is the likely cause, and fp32 does not fit", "use a GPU with bf16, or more memory"
+    remark = f"it persists in fp32, so the learning rate ({lr:g}) or these rows are the likely cause"
+    return remark, f"start a new run with train.lr={min(lr / 5, 2e-4):g}, and look at the rows"

@@ -1,0 +1,48 @@
+"""`RUN/base/`: the starting weights, written out where they cannot be loaded straight from the named model.
+
+That is so when a run starts from an earlier adapter, which is merged in and so becomes the reference model too, and
+when FSDP, which cannot resize a sharded embedding, needs a larger vocabulary.
+"""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from safetensors import safe_open
+
+from ftlaunch.common.system import flush_to_disk, rename
+from ftlaunch.model import internals
+from ftlaunch.model.embeddings import apply_vocabulary
+from ftlaunch.model.loading import load_weights
+from ftlaunch.run.folder import RunFolder
+
+
+def merge_adapter(model: Any, adapter: str | Path) -> Any:
+    with safe_open(Path(adapter) / "adapter_model.safetensors", "pt") as file:
+        hidden = model.get_input_embeddings().weight.shape[1]
+        whole = (file.get_slice(name).get_shape() for name in file.keys() if "lora_" not in name)  # noqa: SIM118
+        rows = max((shape[0] for shape in whole if shape[1:] == [hidden]), default=0)
+    if rows > len(model.get_input_embeddings().weight):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    with internals.adapting(model):
+        return PeftModel.from_pretrained(model, str(adapter), torch_device="cpu").merge_and_unload()
+
+
+def write_base(argument: dict[str, str]) -> None:
+    run = RunFolder(Path(argument["run"]))
+    record, config = run.record(), run.config()
+    # Merging into 16-bit weights would round away part of what the adapter learned.
+    exact = record.model.adapter and run.plan().precision == "fp32"
+    model = load_weights(record.model.folder, config, torch.float32 if exact else "auto")
+    if record.model.adapter:
+        model = merge_adapter(model, record.model.adapter)
+    apply_vocabulary(model, record.vocabulary)
+    staging = run.path / ".writing-base"
+    shutil.rmtree(staging, ignore_errors=True)
+    model.save_pretrained(staging)
+    shutil.copytree(run.tokenizer, staging, dirs_exist_ok=True)
+    for file in staging.iterdir():
+        flush_to_disk(file)
+    rename(staging, run.base)
