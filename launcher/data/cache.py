@@ -12,20 +12,21 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from filelock import FileLock
+from filelock import AcquireReturnProxy, FileLock, Timeout
+from platformdirs import user_cache_path
 
-from ftlaunch.common.system import flush_to_disk, rename
+from ftlaunch.common.files import atomic_directory
 from ftlaunch.data.store import read_manifest
 from ftlaunch.findings import Refusal, refuse
 
 UNUSED_SECONDS = 30 * 24 * 3600
+WAIT_NOTICE_SECONDS = 30.0
 
 
 def cache_root() -> Path:
     if own := os.environ.get("FTLAUNCH_CACHE"):
         return Path(own).expanduser().absolute()
-    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return Path(base or Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")) / "ftlaunch"
+    return user_cache_path("ftlaunch", appauthor=False, opinion=False)
 
 
 def tokenizer_hash(tokenizer: Any) -> str:
@@ -37,8 +38,8 @@ def tokenizer_hash(tokenizer: Any) -> str:
 
 
 def code_hash() -> str:
-    """Any change to how data is prepared makes new entries, with no version number to forget."""
-    paths = sorted(path for path in Path(__file__).parent.glob("*.py") if path.name != "batches.py")
+    """Hashes this package, so that any change to it makes new entries, with no version number to forget."""
+    paths = sorted(path for path in Path(__file__).parent.rglob("*.py") if path.name != "batches.py")
     return key_of([path.read_text(encoding="utf-8") for path in paths])
 
 
@@ -54,31 +55,31 @@ def cached(key: str, build: Callable[[Path], None]) -> Path:
             os.utime(folder)
         return folder
     _evict(folder.parent)
-    staging = folder.with_suffix(f".{os.getpid()}.partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
+        with _wait_for(FileLock(folder.with_suffix(".lock"))):
             if not _is_whole(folder):
-                for remains in [folder, *folder.parent.glob(f"{key}.*.partial")]:
-                    shutil.rmtree(remains, ignore_errors=True)
-                staging.mkdir()
-                build(staging)
-                for path in staging.iterdir():
-                    flush_to_disk(path)
-                rename(staging, folder)
+                with atomic_directory(folder) as staging:
+                    build(staging)
     except OSError as failure:
         raise refuse(
             "disk_full" if failure.errno in (errno.ENOSPC, errno.EDQUOT) else "access",
             f"the prepared data cannot be written to {folder.parent}: {failure.strerror or failure}",
             "set FTLAUNCH_CACHE to a folder that is writable and has room",
         ) from None
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
     return folder
 
 
+def _wait_for(lock: FileLock) -> AcquireReturnProxy:
+    while True:
+        try:
+            return lock.acquire(WAIT_NOTICE_SECONDS)
+        except Timeout:  # The supervisor takes output as a sign of life.
+            print("Waiting for another launch that prepares the same data", file=sys.stderr, flush=True)
+
+
 def _evict(entries: Path) -> None:
-    """Runs lose nothing by this: each has its own links to its tokens."""
+    """Removes entries that went unused. Runs lose nothing: each has its own links to its tokens."""
     for entry in entries.glob("[0-9a-f]" * 32):
         with suppress(OSError):
             if time.time() - entry.stat().st_mtime > UNUSED_SECONDS:

@@ -3,16 +3,18 @@ import pickle
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ftlaunch.config.schema import WeightedSource
+from ftlaunch.data import cache
 from ftlaunch.data import prepare as preparation
 from ftlaunch.data.prepare import prepare_eval_file
 from ftlaunch.data.prompts import encode_prompt
@@ -218,6 +220,18 @@ def test_launches_at_the_same_time_prepare_once(path, builds):
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda _: prepare(path).summary, range(3)))
     assert results == results[:1] * 3 and len(builds) == 1
+
+
+def test_a_launch_that_waits_for_another_says_so(path, builds, monkeypatch, capsys):
+    folder = Path(prepare(write_jsonl(path, numbered(1))).summary.folder)
+    shutil.rmtree(folder)
+    monkeypatch.setattr(cache, "WAIT_NOTICE_SECONDS", 0.01)
+    with ThreadPoolExecutor(1) as pool:
+        with FileLock(folder.with_suffix(".lock")):
+            waiting = pool.submit(prepare, path)
+            while "Waiting for another launch" not in capsys.readouterr().err:
+                assert not wait([waiting], 0.02).done
+        assert waiting.result().summary.train == 1
 
 
 def test_a_damaged_entry_is_refused_by_readers_and_rebuilt_by_a_launch(path, builds):
