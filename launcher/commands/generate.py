@@ -73,9 +73,9 @@ def _prompts(arguments: argparse.Namespace) -> list[Any] | None:
 
 
 def _read_prompts(file: Path) -> list[Any]:
-    from ftlaunch.data.text_files import detect_encoding, open_text
+    from ftlaunch.data.text_files import file_encoding, open_text
 
-    with open_text(file, detect_encoding(file, str(file))) as lines:
+    with open_text(file, file_encoding(file, str(file))) as lines:
         numbered = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
     if file.suffix != ".jsonl":
         return [line for _, line in numbered]

@@ -17,8 +17,8 @@ from ftlaunch.common.files import checksum
 from ftlaunch.data.json_files import read_json
 from ftlaunch.data.records import TOO_LARGE, BadRow, Record
 from ftlaunch.data.tables import IsHeader, read_delimited, read_workbook
-from ftlaunch.data.text_files import COMPRESSED_SUFFIXES, bounded_lines, detect_encoding, open_bytes, open_text
-from ftlaunch.findings import Finding, refuse, warning
+from ftlaunch.data.text_files import COMPRESSED_SUFFIXES, bounded_lines, file_encoding, open_bytes, open_text
+from ftlaunch.findings import Finding, note, refuse
 
 FORMATS = {
     **dict.fromkeys([".jsonl", ".json", ".ndjson"], "json"),
@@ -86,6 +86,9 @@ class Reader:
         with open_text(self.path, self._encoding(self.path)) as file:
             start = file.read(4096).lstrip()
             file.seek(0)
+            if start.count("\0") > len(start) / 16:
+                fix = "save it as JSONL, CSV, Parquet or xlsx; if it is UTF-16, set data.encoding=utf-16-le"
+                raise refuse("data_format", f"{self.name} is a binary file, not text", fix)
             if kind != "text" and start.startswith("```"):
                 message = f"{self.name} is wrapped in a Markdown code fence"
                 raise refuse("data_format", message, "remove the ``` lines at its start and end")
@@ -108,11 +111,10 @@ class Reader:
 
     def _encoding(self, path: Path) -> str:
         if self.encoding is None:
-            self.encoding = detect_encoding(path, self.name)
-            if self.encoding == "cp1252":
-                message = f"{self.name} is not UTF-8 and is read as Windows-1252"
-                fix = "if accents look wrong in `ftlaunch data`, set data.encoding"
-                self.findings.append(warning("data_encoding", message, fix))
+            self.encoding = file_encoding(path, self.name)
+            if self.encoding != "utf-8":
+                fix = "if letters look wrong in `ftlaunch data`, set data.encoding"
+                self.findings.append(note("data_encoding", f"{self.name} is read as {self.encoding}, not UTF-8", fix))
         return self.encoding
 
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from ftlaunch.data.json_files import read_json
 from ftlaunch.data.records import MAX_ROW_CHARACTERS
+from ftlaunch.data.text_files import file_encoding
 from tests.data.helpers import assistant, numbered, prepare, refusal, user, write_jsonl
 
 CELLS = [["Café, please", "007"], ["two\nlines", "1.10"], ['say "hi"; now', "NA"], ["nothing", "None"]]
@@ -64,6 +65,31 @@ FILES = {
 def test_files_as_people_save_them_give_the_same_examples(tmp_path, name):
     (tmp_path / name).write_bytes(FILES[name])
     assert prepare(tmp_path / name).texts() == EXPECTED
+
+
+def test_a_note_names_any_encoding_but_utf8_and_the_setting_overrules_it(tmp_path):
+    path = tmp_path / "a.csv"
+    for name, notes in (("bom.csv", []), ("utf16.csv", ["utf-16"]), ("windows.csv", ["cp1252"])):
+        path.write_bytes(FILES[name])
+        assert [each.message for each in prepare(path).findings] == [f"a.csv is read as {n}, not UTF-8" for n in notes]
+    path.write_bytes("question,answer\nжди,шлюз\n".encode("cp1251"))
+    assert prepare(path, encoding="cp1251").texts() == ["user:жди|assistant:шлюз|"]
+    path.write_bytes("question,answer\né,b\n".encode() + b"c,\xff\n")
+    assert "bytes that are not valid text (line 3)" in refusal(path, encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("plain words\n" * 300_000 + "café\n", "cp1252"),
+        *(("a" * shift + "これは日本語の文です。😀\n" * 80_000, "utf-8") for shift in range(3)),
+        *(("a" * shift + "ok 😀\n" * 200_000, "utf-16") for shift in range(3)),
+    ],
+    ids=lambda value: value[:7],
+)
+def test_the_encoding_of_a_large_file_is_told_from_a_sample(tmp_path, text, encoding):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert file_encoding(tmp_path / "a.txt", "a.txt") == encoding
 
 
 def test_typed_formats_give_the_same_examples(tmp_path):
@@ -127,8 +153,7 @@ def test_folders_and_globs_never_train_on_held_out_files(tmp_path):
         ("a.csv", b'question,answer\na,b\n"c,d\ne,f\n', "unclosed or misplaced (line 3: it runs on to line 4)"),
         ("a.csv", b"question,answer,Answer\na,b,c\n", 'names the column "answer" more than once'),
         ("a.csv", b"Where is it?,there\nWho?,me\n", "needs a header row"),
-        ("a.csv", "question,answer\nжди,шлюз\n".encode("cp1251"), "data.encoding=cp1251"),
-        ("a.csv", "question,answer\né,b\n".encode() + b"c,\xff\n", "bytes that are not valid text (line 3)"),
+        ("a.csv", ("question,answer\n" + "Где моя карта,Уже в пути\n" * 9).encode("cp1251"), "data.encoding=cp1251"),
         ("a.csv", b"```csv\nquestion,answer\na,b\n```\n", "Markdown code fence"),
         ("a.jsonl", b'{"text": "a"\n{"text": "b"}\n', "is not valid JSON (line 1"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "\\ud83d"}\n', "bytes that are not valid text (line 2)"),
