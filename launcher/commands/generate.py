@@ -73,7 +73,7 @@ def _prompts(arguments: argparse.Namespace) -> list[Any] | None:
 
 
 def _read_prompts(file: Path) -> list[Any]:
-    from ftlaunch.data.text_files import file_encoding, open_text
+    from ftlaunch.data.readers.text_files import file_encoding, open_text
 
     with open_text(file, file_encoding(file, str(file))) as lines:
         numbered = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]

@@ -15,7 +15,7 @@ PACKED_PADDING_ALLOWANCE = 1.5
 
 
 def steps_per_generation(config: Config) -> int:
-    """GRPO may take several optimizer steps on one batch of completions."""
+    """Optimizer steps on one batch: GRPO may take several on the same completions."""
     return int(config.trainer_args.get("num_iterations", 1)) if config.task_spec.generates else 1
 
 
@@ -32,7 +32,7 @@ def _epoch_order(seed: int, epoch: int, examples: int) -> NDArray[np.int64]:
 
 
 def rows_of_step(config: Config, examples: int, step: int) -> list[int]:
-    """Steps count from 1. An epoch's last batch may be short, except for GRPO, which runs on into the next epoch."""
+    """The examples of a step, counted from 1. An epoch's last batch may be short; GRPO's runs on into the next."""
     size, seed = config.rows_per_step, config.train.seed
     batch = (step - 1) // steps_per_generation(config)
     if config.task_spec.generates:

@@ -5,11 +5,11 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ftlaunch.data.chat.messages import Message
 from ftlaunch.data.encoder import Draft, Encoder
-from ftlaunch.data.messages import Message
-from ftlaunch.data.records import BadRow
+from ftlaunch.data.rows import BadRow
 from ftlaunch.data.scan import File
-from ftlaunch.data.selection import Rows
+from ftlaunch.data.selection import RowNumbers
 from ftlaunch.data.store import SPLITS, Row, Split, SplitWriter
 from ftlaunch.data.tally import Tally
 
@@ -28,9 +28,9 @@ class _Pending(NamedTuple):
 
 
 def write_examples(
-    folder: Path, files: list[File], uses: Rows, encoder: Encoder, tally: Tally
+    folder: Path, files: list[File], uses: RowNumbers, encoder: Encoder, tally: Tally
 ) -> dict[Split, SplitWriter]:
-    """`uses` says for each row how often it is trained on, or that it is `HELD_OUT`."""
+    """Writes both splits. `uses` says for each row how often it is trained on, or that it is `HELD_OUT`."""
     with ExitStack() as stack:
         writers = {
             split: stack.enter_context(closing(SplitWriter(folder, split, encoder.encoder_decoder))) for split in SPLITS
@@ -59,9 +59,9 @@ def _batches(file: File, uses: list[int], encoder: Encoder, tally: Tally) -> Ite
     for use, record in zip(uses, file.records(), strict=False):
         if not use or file.layout is None or isinstance(record.columns, BadRow):
             continue
-        keeps_row = use == HELD_OUT or encoder.task == "grpo"
+        keeps_row = use == HELD_OUT or encoder.kind == "prompts"
         try:
-            conversation = file.layout.conversation(record.columns, encoder.task)
+            conversation = file.layout.conversation(record.columns, encoder.kind)
             draft = encoder.draft(conversation, with_prompt=keeps_row)
         except BadRow as bad:
             tally.bad(file.number, file.reader, record.line, bad)

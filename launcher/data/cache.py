@@ -7,12 +7,12 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from ftlaunch.common.files import atomic_directory
@@ -70,7 +70,7 @@ def cached(key: str, build: Callable[[Path], None]) -> Path:
     return folder
 
 
-def _wait_for(lock: FileLock) -> AcquireReturnProxy:
+def _wait_for(lock: FileLock) -> AbstractContextManager[object]:
     while True:
         try:
             return lock.acquire(WAIT_NOTICE_SECONDS)

@@ -5,9 +5,10 @@ import shlex
 from typing import Any
 
 from ftlaunch.config.schema import SourceConfig
+from ftlaunch.config.tasks import ExampleKind
 from ftlaunch.data.fields import Field, listed, names_in
 from ftlaunch.data.layout import Layout
-from ftlaunch.data.records import as_text, plain_name
+from ftlaunch.data.rows import as_text, plain_name
 from ftlaunch.findings import Refusal, refuse
 
 # In each tuple of groups, a name from an earlier group wins, and two names from the same group are ambiguous.
@@ -46,14 +47,14 @@ def is_header(settings: SourceConfig, cells: list[str]) -> bool:
     return len(known) > 1 or any(len(name) > 1 for name in known)
 
 
-def detect_layout(settings: SourceConfig, rows: list[dict[str, Any]], file: str, task: str) -> Layout:
+def detect_layout(settings: SourceConfig, rows: list[dict[str, Any]], file: str, kind: ExampleKind) -> Layout:
     """`rows` are the file's first."""
-    return _Detector(settings, rows, file, task).layout()
+    return _Detector(settings, rows, file, kind).layout()
 
 
 class _Detector:
-    def __init__(self, settings: SourceConfig, rows: list[dict[str, Any]], file: str, task: str) -> None:
-        self.settings, self.rows, self.file, self.task = settings, rows, file, task
+    def __init__(self, settings: SourceConfig, rows: list[dict[str, Any]], file: str, kind: ExampleKind) -> None:
+        self.settings, self.rows, self.file, self.kind = settings, rows, file, kind
         self.columns = list(dict.fromkeys(name for row in rows for name in row))
         self.free: dict[str, str] = {}
         for name in self.columns:
@@ -64,7 +65,7 @@ class _Detector:
         if not response:
             rejected = rejected or self._pick(REJECTED, "rejected")
             response = self._pick(CHOSEN, "response") if rejected else None
-        elif self.task == "dpo":
+        elif self.kind == "pairs":
             rejected = rejected or self._pick(REJECTED, "rejected")
         system_column = self._take(SYSTEMS)
         tools = self._take(("tools", "functions"))
@@ -82,13 +83,13 @@ class _Detector:
         if prompt:
             history = self._take(("history",))
 
-        if self.task == "dpo" and not (response and rejected):
+        if self.kind == "pairs" and not (response and rejected):
             raise refuse(
                 "data_columns",
                 f"DPO needs a better and a worse answer in each row, and {self.file} has {listed(self.columns)}",
                 "name their columns with data.response=COLUMN data.rejected=COLUMN, or use recipe=sft_lora",
             )
-        if not conversation and not rejected and not (prompt and (response or self.task == "grpo")):
+        if not conversation and not rejected and not (prompt and (response or self.kind == "prompts")):
             return self._raw_text(prompt, response)
         if rejected and not response:
             raise self._unclear("the better answer", prompt, None)
@@ -128,7 +129,7 @@ class _Detector:
     def _pick(self, groups: Groups, key: str) -> Field | None:
         for group in groups:
             found = [self.free[name] for name in group if name in self.free]
-            if self.task == "grpo" and key == "response" and "answer" in map(plain_name, found):
+            if self.kind == "prompts" and key == "response" and "answer" in map(plain_name, found):
                 found = [self.free["answer"]]  # Beside a worked "solution", it is what rewards compare with.
             if len(found) > 1:
                 raise refuse(
@@ -161,7 +162,7 @@ class _Detector:
 
     def _raw_text(self, prompt: Field | None, response: Field | None) -> Layout:
         text = None
-        if self.task == "sft" and not self.settings.prompt:
+        if self.kind == "responses" and not self.settings.prompt:
             if self.settings.response:
                 text = response
             elif not response:

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ftlaunch.config.schema import Config
+from ftlaunch.data.chat.messages import Conversation, Message
+from ftlaunch.data.chat.pieces import BREAK, PieceTokenizer
+from ftlaunch.data.chat.template import ChatTemplate, Tools
+from ftlaunch.data.chat.turns import Piece, Turns
 from ftlaunch.data.cutting import cut_middle, prompt_room, windows
-from ftlaunch.data.messages import Conversation, Message
-from ftlaunch.data.records import BadRow, as_text
+from ftlaunch.data.rows import BadRow, as_text
 from ftlaunch.data.store import IGNORE_INDEX, Example
-from ftlaunch.data.template import ChatTemplate, Tools
-from ftlaunch.data.tokens import BREAK, Tokens
-from ftlaunch.data.turns import Piece, Turns
 
 _TEXT_PROMPT_TOKENS = 32
 
@@ -37,8 +37,8 @@ class Encoded:
 
 class Encoder:
     def __init__(self, config: Config, tokenizer: Any, end_ids: list[int], limit: int, encoder_decoder: bool) -> None:
-        self.task, self.limit, self.encoder_decoder = config.task, limit, encoder_decoder
-        self.tokens = Tokens(tokenizer, config.tokenizer.add_tokens)
+        self.kind, self.limit, self.encoder_decoder = config.task_spec.examples, limit, encoder_decoder
+        self.tokens = PieceTokenizer(tokenizer, config.tokenizer.add_tokens)
         self.template = (
             ChatTemplate(tokenizer, config.tokenizer.template_args, end_ids) if tokenizer.chat_template else None
         )
@@ -50,13 +50,13 @@ class Encoder:
             # Raw text is often formatted already, so its special tokens are meant.
             remarks = {"special_tokens"} if self.tokens.special.search(conversation.text) else set()
             return Draft([[Piece(conversation.text, True)]], is_text=True, remarks=remarks)
-        answers = [each for each in (conversation.answer, conversation.rejected) if each and self.task != "grpo"]
+        answers = [each for each in (conversation.answer, conversation.rejected) if each and self.kind != "prompts"]
         original = [conversation.history + answers, conversation.tools]
-        messages, tools = escape_special_tokens = self.tokens.escape_special_tokens(original)
+        messages, tools = escaped = self.tokens.escape_special_tokens(original)
         draft = self._chat(messages, tools, len(answers), with_prompt)
-        if escape_special_tokens != original:
+        if escaped != original:
             draft.remarks.add("special_text")
-        if self.task == "grpo" and conversation.answer:
+        if self.kind == "prompts" and conversation.answer:
             draft.reference = _plain(conversation.answer)
         return draft
 
@@ -71,7 +71,7 @@ class Encoder:
             return Draft(sequences, reference=_plain(answers[0]).replace(BREAK, "") if answers else None)
         turns = Turns(self.template, history, tools)
         # Only the last answers of a pair differ, so only they are compared.
-        context = turns.context() if self.task == "sft" and answers else [Piece(turns.prompt, False)]
+        context = turns.context() if self.kind == "responses" and answers else [Piece(turns.prompt, False)]
         texts = [turns.answer(each) for each in answers]
         draft = Draft([[*context, Piece(text, True)] for text in texts] or [context])
         if with_prompt and texts:

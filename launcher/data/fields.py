@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ftlaunch.data.records import BadRow, as_text, plain_name
+from ftlaunch.data.rows import BadRow, as_text, plain_name
 from ftlaunch.findings import Refusal, nearest, refuse
 
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}\n]+)\}")

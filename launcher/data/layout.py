@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ftlaunch.data.fields import Field, cell
-from ftlaunch.data.messages import (
+from ftlaunch.config.tasks import ExampleKind
+from ftlaunch.data.chat.messages import (
     Conversation,
     Message,
     as_turns,
@@ -13,7 +13,8 @@ from ftlaunch.data.messages import (
     structured,
     transcript_turns,
 )
-from ftlaunch.data.records import BadRow, as_text
+from ftlaunch.data.fields import Field, cell
+from ftlaunch.data.rows import BadRow, as_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,14 +51,14 @@ class Layout:
     def is_undesirable(self, row: dict[str, Any]) -> bool:
         return self.verdict is not None and as_text(cell(row, self.verdict)).lower() == "false"
 
-    def conversation(self, row: dict[str, Any], task: str) -> Conversation:
+    def conversation(self, row: dict[str, Any], kind: ExampleKind) -> Conversation:
         if self.is_text and self.response:
             return Conversation(text=_required(self.response, self.response.value(row)))
         opening = self._opening(row)
-        optional = task == "grpo"
+        optional = kind == "prompts"
         history, answer = _last_answer(self._continued(opening, self.response, row, optional), optional)
         rejected = None
-        if task == "dpo":
+        if kind == "pairs":
             other_history, rejected = _last_answer(self._continued(opening, self.rejected, row, False), False)
             if other_history != history:
                 raise BadRow("has chosen and rejected conversations that differ before their last answer")

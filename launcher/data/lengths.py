@@ -14,7 +14,7 @@ def length_limit(config: Config, shape: ModelShape) -> tuple[int, str, list[Find
         return wanted, "raise data.max_length", []
     room, reason = shape.max_positions, f"the model has {shape.max_positions:,} positions"
     longer = "shorten them, or choose a model with more positions"
-    if config.task == "grpo" and not shape.encoder_decoder:
+    if config.task_spec.generates and not shape.encoder_decoder:
         completion = config.grpo.max_completion_length
         room -= completion
         reason += f" and grpo.max_completion_length takes {completion:,}"

@@ -9,16 +9,16 @@ import numpy as np
 from ftlaunch.config.schema import Config, SourceConfig
 from ftlaunch.data import cache
 from ftlaunch.data.build import HELD_OUT, write_examples
+from ftlaunch.data.chat.template import read_template
 from ftlaunch.data.encoder import Encoder
 from ftlaunch.data.lengths import length_limit
 from ftlaunch.data.prompts import prompt_format
+from ftlaunch.data.readers.sources import Source, find_source, training_settings
 from ftlaunch.data.scan import File, Scan
-from ftlaunch.data.selection import Rows, draw, held_out_count, hold_out, resample, shares
-from ftlaunch.data.sources import Source, find_source, training_settings
+from ftlaunch.data.selection import RowNumbers, draw, held_out_count, hold_out, resample, shares
 from ftlaunch.data.store import read_manifest, write_manifest
 from ftlaunch.data.summary import DataSummary
 from ftlaunch.data.tally import Tally
-from ftlaunch.data.template import read_template
 from ftlaunch.findings import Finding, Refusal, error, has_errors, note, warning
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.vocabulary import Vocabulary
@@ -27,7 +27,7 @@ from ftlaunch.model.vocabulary import Vocabulary
 def prepare_data(
     config: Config, tokenizer: Any, vocabulary: Vocabulary, shape: ModelShape
 ) -> tuple[DataSummary, list[Finding]]:
-    """Raises `Refusal` with every finding if any is an error."""
+    """Prepares the run's data, or finds it in the cache. Raises `Refusal` with every finding if any is an error."""
     return _Job(config, tokenizer, vocabulary, shape, *_sources_of_run(config)).result()
 
 
@@ -46,7 +46,7 @@ def hash_inputs(config: Config, commits: dict[str, str]) -> str:
 
 
 def _hash_inputs(config: Config, sources: list[Source], eval_source: Source | None) -> str:
-    """Stored runs hold this hash: it has no paths, and no settings that are unset. Never change what goes into it."""
+    """Hashes contents and the settings that are set, without paths. Stored runs hold it: never change what goes in."""
     parts: list[Any] = [read_template(config.tokenizer.chat_template or "")]
     for source in filter(None, (*sources, eval_source)):
         settings = {key: value for key, value in asdict(source.settings).items() if value and key != "path"}
@@ -130,7 +130,7 @@ class _Job:
             source and [asdict(source.settings), source.findings, [(r.name, r.content_hash) for r in source.readers]]
             for source in (*self.sources, self.eval_source)
         ]
-        settings = [config.task, config.train.seed, asdict(config.data), asdict(config.tokenizer)]
+        settings = [config.task_spec.examples, config.train.seed, asdict(config.data), asdict(config.tokenizer)]
         model = [length_limit(config, self.shape), self.shape.encoder_decoder, asdict(self.vocabulary)]
         return cache.key_of([cache.code_hash(), files, settings, model, cache.tokenizer_hash(self.tokenizer)])
 
@@ -138,7 +138,7 @@ class _Job:
         config, encoder_decoder = self.config, self.shape.encoder_decoder
         limit, longer, findings = length_limit(config, self.shape)
         tally = Tally()
-        scan = Scan(config.task, encoder_decoder, tally)
+        scan = Scan(config.task_spec.examples, encoder_decoder, tally)
         training = [scan.add(source) for source in self.sources]
         held_out = scan.add(self.eval_source) if self.eval_source else None
         findings += scan.findings
@@ -189,7 +189,9 @@ class _Job:
         }
         write_manifest(folder, contents)
 
-    def _choose(self, scan: Scan, training: list[Rows], held_out: Rows | None, findings: list[Finding]) -> Rows:
+    def _choose(
+        self, scan: Scan, training: list[RowNumbers], held_out: RowNumbers | None, findings: list[Finding]
+    ) -> RowNumbers:
         """For each row, how often it is trained on, or `HELD_OUT`."""
         data, seed = self.config.data, self.config.train.seed
         prompts, contents = scan.keys

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from ftlaunch.config.schema import Config
+from ftlaunch.data.chat.messages import Conversation, Message, read_messages
+from ftlaunch.data.chat.turns import Piece
 from ftlaunch.data.encoder import Encoder
 from ftlaunch.data.fields import Field
 from ftlaunch.data.layout import Layout
-from ftlaunch.data.messages import Conversation, Message, read_messages
-from ftlaunch.data.records import BadRow, as_text
+from ftlaunch.data.rows import BadRow, as_text
 from ftlaunch.data.store import read_manifest
-from ftlaunch.data.turns import Piece
 from ftlaunch.findings import refuse
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.vocabulary import Vocabulary

@@ -10,14 +10,15 @@ from itertools import chain, islice
 import numpy as np
 import xxhash
 
+from ftlaunch.config.tasks import ExampleKind
+from ftlaunch.data.chat.messages import Conversation, Message
 from ftlaunch.data.detection import detect_layout, is_header
 from ftlaunch.data.fields import listed
 from ftlaunch.data.layout import Layout
-from ftlaunch.data.messages import Conversation, Message
-from ftlaunch.data.readers import Reader
-from ftlaunch.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Record
-from ftlaunch.data.selection import Keys, Rows
-from ftlaunch.data.sources import Source
+from ftlaunch.data.readers.reader import Reader
+from ftlaunch.data.readers.sources import Source
+from ftlaunch.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Record
+from ftlaunch.data.selection import Keys, RowNumbers
 from ftlaunch.data.tally import Tally
 from ftlaunch.findings import Finding, Refusal, error, note, warning
 
@@ -38,8 +39,8 @@ class File:
 
 
 class Scan:
-    def __init__(self, task: str, encoder_decoder: bool, tally: Tally) -> None:
-        self.task, self.encoder_decoder, self.tally = task, encoder_decoder, tally
+    def __init__(self, kind: ExampleKind, encoder_decoder: bool, tally: Tally) -> None:
+        self.kind, self.encoder_decoder, self.tally = kind, encoder_decoder, tally
         self.files: list[File] = []
         self.findings: list[Finding] = []
         self._prompts, self._contents = array("Q"), array("Q")
@@ -49,7 +50,7 @@ class Scan:
         """For each row, a hash of its prompt and one of all its text."""
         return np.array(self._prompts, dtype=np.uint64), np.array(self._contents, dtype=np.uint64)
 
-    def add(self, source: Source) -> Rows:
+    def add(self, source: Source) -> RowNumbers:
         """Reads a source, and returns the numbers of its good rows."""
         good = array("q")
         self.findings += source.findings
@@ -71,7 +72,7 @@ class Scan:
             report = error if len(file.source.readers) == 1 else warning
             raise Refusal(report("data_empty", f"{file.reader.name} has no rows", "check that it is the right file"))
         if rows := [record.columns for record in head if isinstance(record.columns, dict)]:
-            file.layout = detect_layout(file.source.settings, rows, file.reader.name, self.task)
+            file.layout = detect_layout(file.source.settings, rows, file.reader.name, self.kind)
             self._report(file.reader.name, file.layout)
         for record in chain(head, records if file.layout else ()):
             keys = (0, 0)
@@ -79,10 +80,10 @@ class Scan:
                 if isinstance(record.columns, BadRow):
                     raise record.columns
                 assert file.layout is not None
-                if self.task != "grpo" and file.layout.is_undesirable(record.columns):
+                if self.kind != "prompts" and file.layout.is_undesirable(record.columns):
                     self.tally.remark(file.number, file.reader, record.line, {"undesirable"})
                 else:
-                    keys = _keys(file.layout.conversation(record.columns, self.task))
+                    keys = _keys(file.layout.conversation(record.columns, self.kind))
                     good.append(len(self._prompts))
             except BadRow as bad:
                 self.tally.bad(file.number, file.reader, record.line, bad)
@@ -95,10 +96,10 @@ class Scan:
             raise Refusal(error("data_columns", message, "name them with data.prompt=COLUMN data.response=COLUMN"))
         if any(file.layout == layout for file in self.files[:-1]):
             return
-        if layout.rejected and self.task == "sft":
+        if layout.rejected and self.kind == "responses":
             message = f"{name} has preference pairs; only the chosen answers are learned"
             self.findings.append(note("data_pairs", message, "to learn from both answers, use recipe=dpo"))
-        if layout.unused and self.task != "grpo":
+        if layout.unused and self.kind != "prompts":
             message = f"{name}: the model does not see {listed(layout.unused)}"
             fix = "to use a column, name it in data.prompt or data.response"
             self.findings.append(note("data_unused_columns", message, fix))

@@ -3,19 +3,19 @@
 import numpy as np
 from numpy.typing import NDArray
 
-Rows = NDArray[np.int64]
+RowNumbers = NDArray[np.int64]
 Keys = NDArray[np.uint64]
 
 
-def shuffled(rows: Rows, seed: int, purpose: int) -> Rows:
-    """A hash orders the rows, since numpy's generators may change between versions."""
+def shuffled(rows: RowNumbers, seed: int, purpose: int) -> RowNumbers:
+    """Shuffles by a hash, since numpy's generators may change between versions."""
     mixed = rows.astype(np.uint64) + np.uint64((seed * 8 + purpose + 1) * 0x9E3779B97F4A7C15 % 2**64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
     return rows[np.argsort(mixed ^ (mixed >> np.uint64(31)), kind="stable")]
 
 
-def draw(rows: Rows, count: int | None, seed: int) -> Rows:
+def draw(rows: RowNumbers, count: int | None, seed: int) -> RowNumbers:
     return rows if count is None or count >= len(rows) else np.sort(shuffled(rows, seed, 0)[:count])
 
 
@@ -25,7 +25,7 @@ def held_out_count(size: float | None, rows: int) -> int:
     return max(1, round(size * rows)) if 0 < size < 1 else int(size)
 
 
-def hold_out(rows: Rows, prompts: Keys, contents: Keys, count: int, seed: int) -> Rows:
+def hold_out(rows: RowNumbers, prompts: Keys, contents: Keys, count: int, seed: int) -> RowNumbers:
     """Up to `count` of `rows`, such that rows with the same prompt are all held out or none are.
 
     Where a few prompts have many answers each, that leaves too little, and only identical rows are kept together.
@@ -34,7 +34,7 @@ def hold_out(rows: Rows, prompts: Keys, contents: Keys, count: int, seed: int) -
     return held if 2 * len(held) > count else _whole_groups(rows, contents, count, seed)
 
 
-def _whole_groups(rows: Rows, keys: Keys, count: int, seed: int) -> Rows:
+def _whole_groups(rows: RowNumbers, keys: Keys, count: int, seed: int) -> RowNumbers:
     order = shuffled(rows, seed, 1)
     groups, first, sizes = np.unique(keys[order], return_index=True, return_counts=True)
     chosen = []
@@ -53,6 +53,6 @@ def shares(total: int, weights: list[float]) -> list[int]:
     return [int(share) for share in np.diff(edges)]
 
 
-def resample(rows: Rows, count: int, seed: int) -> Rows:
+def resample(rows: RowNumbers, count: int, seed: int) -> RowNumbers:
     """`count` of `rows`, each as often as any other, give or take one."""
     return np.resize(shuffled(rows, seed, 2), count) if len(rows) else rows

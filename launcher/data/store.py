@@ -50,7 +50,7 @@ class Row:
 
 
 def read_manifest(folder: str | Path) -> dict[str, Any]:
-    """Refuses a folder that is incomplete or of another format."""
+    """Reads the manifest, and refuses a folder that is incomplete or of another format."""
     try:
         manifest: dict[str, Any] = json.loads((Path(folder) / MANIFEST).read_text(encoding="utf-8"))
         if manifest["format"] != FORMAT:
@@ -110,7 +110,7 @@ class Examples:
         return f"{self._places[record['file']]} {record['line']}"
 
     def row(self, index: int) -> Row:
-        """Kept for held-out examples and for GRPO's prompts only."""
+        """The row behind an example. It is kept for held-out examples and for GRPO's prompts only."""
         offset = int(self._index[index]["row"])
         if offset < 0:
             raise LookupError(f"the {self.split} split keeps only its tokens")

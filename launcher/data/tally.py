@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from ftlaunch.data.readers import Reader
-from ftlaunch.data.records import BadRow
+from ftlaunch.data.readers.reader import Reader
+from ftlaunch.data.rows import BadRow
 from ftlaunch.findings import Finding, error, note, warning
 
 _SHOWN_LINES = 5

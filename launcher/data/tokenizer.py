@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ftlaunch.config.schema import Config
-from ftlaunch.data.records import BadRow
-from ftlaunch.data.template import ChatTemplate, read_template
+from ftlaunch.data.chat.template import ChatTemplate, read_template
+from ftlaunch.data.rows import BadRow
 from ftlaunch.findings import Finding, note, refuse, warning
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.vocabulary import Vocabulary
@@ -31,12 +31,12 @@ PLAIN_TEMPLATE = (
 
 
 def prepare_tokenizer(config: Config, folder: str, shape: ModelShape) -> tuple[Any, Vocabulary, list[Finding]]:
-    """All changes survive `save_pretrained`, and preparing the saved tokenizer again changes nothing."""
+    """Loads and completes the tokenizer. All changes survive saving, and preparing the saved one changes nothing."""
     tokenizer = _load(folder, config)
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left"
     findings = _check_size(tokenizer, shape.vocab_size, config.model.name)
     known_rows = min(shape.vocab_size, _size(tokenizer))
-    generation = _read_json(Path(folder) / "config.json") | _read_json(Path(folder) / "generation_config.json")
+    generation = _read_settings(Path(folder) / "config.json") | _read_settings(Path(folder) / "generation_config.json")
     stops = _stop_ids(tokenizer, generation, config.model.name)
 
     findings += _add_tokens(tokenizer, config.tokenizer.add_tokens)
@@ -82,7 +82,7 @@ def prepare_tokenizer(config: Config, folder: str, shape: ModelShape) -> tuple[A
 
 
 def has_tokenizer(folder: str) -> bool:
-    """Without files, transformers builds an empty tokenizer and says nothing."""
+    """Whether the folder has tokenizer files. Without them, transformers silently builds an empty tokenizer."""
     return any(any(Path(folder).glob(each)) for each in ("token*", "vocab*", "*.model", "*.tiktoken", "tekken*"))
 
 
@@ -106,7 +106,7 @@ def _load(folder: str, config: Config) -> Any:
     return tokenizer
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _read_settings(path: Path) -> dict[str, Any]:
     try:
         return {key: value for key, value in json.loads(path.read_bytes()).items() if value is not None}
     except (OSError, ValueError, AttributeError):
@@ -119,7 +119,7 @@ def _size(tokenizer: Any) -> int:
 
 
 def _check_size(tokenizer: Any, rows: int, name: str) -> list[Finding]:
-    """Tokens that were added without resizing the model can be given rows. A larger base vocabulary cannot."""
+    """Reports ids beyond the embedding. Added tokens can be given rows; a larger base vocabulary cannot."""
     beyond = {index: token for token, index in tokenizer.get_vocab().items() if index >= rows}
     if beyond.keys() - tokenizer.added_tokens_decoder.keys():
         raise refuse(
@@ -186,7 +186,7 @@ def _set_template(tokenizer: Any, config: Config, folder: str, encoder_decoder: 
         tokenizer.chat_template = read_template(given)
     elif not tokenizer.chat_template:
         # Multimodal models may keep theirs with the processor.
-        tokenizer.chat_template = _read_json(Path(folder) / "chat_template.json").get("chat_template")
+        tokenizer.chat_template = _read_settings(Path(folder) / "chat_template.json").get("chat_template")
     if tokenizer.chat_template or encoder_decoder:
         return []
     starts = tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ftlaunch.data.json_files import read_json
-from ftlaunch.data.records import MAX_ROW_CHARACTERS
-from ftlaunch.data.text_files import file_encoding
+from ftlaunch.data.readers.json_files import json_records
+from ftlaunch.data.readers.text_files import file_encoding
+from ftlaunch.data.rows import MAX_ROW_CHARACTERS
 from tests.data.helpers import assistant, numbered, prepare, refusal, user, write_jsonl
 
 CELLS = [["Café, please", "007"], ["two\nlines", "1.10"], ['say "hi"; now', "NA"], ["nothing", "None"]]
@@ -203,4 +203,4 @@ class Trickle(io.StringIO):
 @settings(derandomize=True, database=None, deadline=None, max_examples=50)
 @given(st.lists(st.dictionaries(words, words | st.integers() | st.booleans() | st.none()), max_size=5))
 def test_a_json_array_is_read_whole_wherever_its_blocks_end(rows):
-    assert [record.columns for record in read_json(Trickle(json.dumps(rows, indent=1)), "a")] == rows
+    assert [record.columns for record in json_records(Trickle(json.dumps(rows, indent=1)), "a")] == rows

@@ -22,7 +22,7 @@ dataset_info:
 PREPARE = """
 import json, sys
 from ftlaunch.config.compose import load_config
-from ftlaunch.data.sources import find_source, training_settings
+from ftlaunch.data.readers.sources import find_source, training_settings
 from ftlaunch.findings import Refusal
 for words in json.loads(sys.argv[1]):
     config = load_config(["data.path=us/reviews", "data.subset=en", *words])

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from ftlaunch.config.schema import Config, TokenizerConfig
+from ftlaunch.data.chat.messages import Conversation, read_messages
 from ftlaunch.data.encoder import Encoder
-from ftlaunch.data.messages import Conversation, read_messages
-from ftlaunch.data.records import BadRow
+from ftlaunch.data.rows import BadRow
 from ftlaunch.data.store import IGNORE_INDEX
 from ftlaunch.data.tokenizer import PLAIN_TEMPLATE
 from tests.data.helpers import assistant, model, spans, user

@@ -10,7 +10,7 @@ from typing import IO
 from fsspec.compression import compr
 
 from ftlaunch.common.text import BLOCK_BYTES, detect_encoding
-from ftlaunch.data.records import MAX_ROW_CHARACTERS
+from ftlaunch.data.rows import MAX_ROW_CHARACTERS
 from ftlaunch.findings import refuse
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")

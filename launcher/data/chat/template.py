@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ftlaunch.data.messages import Message
-from ftlaunch.data.records import BadRow
+from ftlaunch.data.chat.messages import Message
+from ftlaunch.data.rows import BadRow
 from ftlaunch.findings import refuse
 
 Tools = list[dict[str, Any]] | None

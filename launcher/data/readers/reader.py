@@ -14,10 +14,10 @@ from typing import IO, Any
 import xxhash
 
 from ftlaunch.common.files import checksum
-from ftlaunch.data.json_files import read_json
-from ftlaunch.data.records import TOO_LARGE, BadRow, Record
-from ftlaunch.data.tables import IsHeader, read_delimited, read_workbook
-from ftlaunch.data.text_files import COMPRESSED_SUFFIXES, bounded_lines, file_encoding, open_bytes, open_text
+from ftlaunch.data.readers.json_files import json_records
+from ftlaunch.data.readers.tables import IsHeader, read_delimited, read_workbook
+from ftlaunch.data.readers.text_files import COMPRESSED_SUFFIXES, bounded_lines, file_encoding, open_bytes, open_text
+from ftlaunch.data.rows import TOO_LARGE, BadRow, Record
 from ftlaunch.findings import Finding, note, refuse
 
 FORMATS = {
@@ -93,7 +93,7 @@ class Reader:
                 message = f"{self.name} is wrapped in a Markdown code fence"
                 raise refuse("data_format", message, "remove the ``` lines at its start and end")
             if kind == "json" or start.startswith(('{"', '[{"')) or (kind is None and start.startswith(("{", "["))):
-                yield from read_json(file, self.name)
+                yield from json_records(file, self.name)
             elif kind == "text" and not _starts_a_table(start, is_header):
                 yield from _read_text(file)
             else:
@@ -119,7 +119,7 @@ class Reader:
 
 
 def _starts_a_table(start: str, is_header: IsHeader) -> bool:
-    """Excel's "Unicode text" is a table in a .txt file."""
+    """Whether the first line is a header, as in the .txt files of Excel's "Unicode text"."""
     first = start.partition("\n")[0]
     splits = (first.split(delimiter) for delimiter in "\t,;")
     return any(len(cells) > 1 and all(len(cell.split()) < 3 for cell in cells) and is_header(cells) for cells in splits)
@@ -171,7 +171,7 @@ def _read_arrow(path: Path, kind: str) -> Iterator[Record]:
 
 
 def _typed_records(rows: Iterable[dict[str, Any]], features: dict[str, Any]) -> Iterator[Record]:
-    """Class labels are stored as numbers; their names are what a model should learn."""
+    """Numbers the rows, and gives class labels their names, which are what a model should learn."""
     classes = {name: each["names"] for name, each in features.items() if isinstance(each, dict) and "names" in each}
     for number, row in enumerate(rows, 1):
         for column, names in classes.items():
@@ -181,7 +181,7 @@ def _typed_records(rows: Iterable[dict[str, Any]], features: dict[str, Any]) -> 
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others, so one tool's call gains the other tools' arguments."""
+    """Drops nested nulls: Arrow gives each object the keys of all others, so a call gains other tools' arguments."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):

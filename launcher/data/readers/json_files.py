@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import IO, Any
 
-from ftlaunch.data.records import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Number, Record, too_deep
-from ftlaunch.data.text_files import bounded_lines
+from ftlaunch.data.readers.text_files import bounded_lines
+from ftlaunch.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Number, Record, too_deep
 from ftlaunch.findings import Refusal, refuse
 
 # An object that wraps all the rows, as in {"data": [...]}, has to be parsed in one piece.
@@ -17,7 +17,7 @@ _GAP = re.compile(r"[\s,\ufeff\x1a]*")
 _PADDING = " \t\n\ufeff\x1a"
 
 
-def read_json(file: IO[str], name: str) -> Iterator[Record]:
+def json_records(file: IO[str], name: str) -> Iterator[Record]:
     by_line = _is_line_delimited(file)
     file.seek(0)
     return _read_lines(file) if by_line else _Stream(file, name).records()

@@ -10,8 +10,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from ftlaunch.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Record, plain_name
-from ftlaunch.data.text_files import bounded_lines
+from ftlaunch.data.readers.text_files import bounded_lines
+from ftlaunch.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Record, plain_name
 from ftlaunch.findings import Finding, note, refuse
 
 IsHeader = Callable[[list[str]], bool]

@@ -9,9 +9,9 @@ import re
 from os.path import commonprefix
 from typing import NamedTuple
 
-from ftlaunch.data.messages import Message
-from ftlaunch.data.records import BadRow
-from ftlaunch.data.template import THINKING, ChatTemplate, Tools
+from ftlaunch.data.chat.messages import Message
+from ftlaunch.data.chat.template import THINKING, ChatTemplate, Tools
+from ftlaunch.data.rows import BadRow
 
 _PROBE = "\ufdd1"  # A noncharacter, which text does not contain.
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,30}\]")

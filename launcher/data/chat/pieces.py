@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ftlaunch.data.template import any_of
-from ftlaunch.data.turns import Piece
+from ftlaunch.data.chat.template import any_of
+from ftlaunch.data.chat.turns import Piece
 
 BREAK = "\ufdd0"
 """A noncharacter put inside special-token text. Text is split there, so that the special token cannot form."""
 _MEANT_AS_TOKENS = re.compile(r"</?(think|tool_call|tool_response)>|<extra_id_\d+>")
 
 
-class Tokens:
+class PieceTokenizer:
     def __init__(self, tokenizer: Any, own_tokens: Iterable[str]) -> None:
         self.tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.values()

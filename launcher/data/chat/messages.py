@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from ftlaunch.data.records import MAX_MESSAGES, TOO_DEEP, BadRow, as_text, too_deep
+from ftlaunch.data.rows import MAX_MESSAGES, TOO_DEEP, BadRow, as_text, too_deep
 
 Message = dict[str, Any]
 _ROLES = {

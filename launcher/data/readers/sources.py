@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from ftlaunch.config.schema import Config, SourceConfig
-from ftlaunch.data.readers import Reader, format_by_name
+from ftlaunch.data.readers.reader import Reader, format_by_name
 from ftlaunch.findings import Finding, Refusal, nearest, note, refuse
 from ftlaunch.model.hub_retries import is_unreachable
 
-EXAMPLES = {"sft": "tickets.jsonl", "dpo": "ticket_pairs.jsonl", "grpo": "sums.jsonl"}
 _HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|notice|dataset_infos?)(\.|$)", re.IGNORECASE)
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?", re.ASCII)
@@ -46,7 +45,7 @@ def training_settings(config: Config) -> list[SourceConfig]:
 def find_source(settings: SourceConfig, config: Config, *, held_out: bool = False) -> Source:
     source = Source(settings, [], getattr(settings, "weight", None))
     if settings.path is None:
-        example = Path(str(files("ftlaunch.configs") / "example" / EXAMPLES[config.task]))
+        example = Path(str(files("ftlaunch.configs") / "example" / config.task_spec.example_file))
         source.readers.append(Reader(f"{example.name} (the packaged, model-made example)", example))
         return source
     _check_encoding(settings.encoding)
@@ -136,7 +135,7 @@ def _saved_source(source: Source, splits: tuple[str, ...], folder: Path) -> Sour
 def _hub_source(source: Source, splits: tuple[str, ...], rows: int | None, seed: int) -> Source:
     import datasets
 
-    from ftlaunch.data.hub_sets import Wanted, fetch_split
+    from ftlaunch.data.readers.hub_sets import Wanted, fetch_split
 
     settings = source.settings
     name, _, revision = str(settings.path).partition("@")

@@ -43,7 +43,7 @@ class Fetched:
 
 
 def fetch_split(wanted: Wanted, revision: str | None, choose: Callable[[list[str]], str]) -> Fetched:
-    """A commit that was fetched before needs no network. A branch needs it only to see whether it has moved."""
+    """Fetches a split. A known commit needs no network, and a branch needs it only to see whether it has moved."""
     records = cache_root() / "hub"
     known = _read_record(records / f"{key_of([wanted, revision])}.json")
     if known and re.fullmatch("[0-9a-f]{40}", revision or ""):
