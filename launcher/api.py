@@ -1,6 +1,7 @@
 """`ftlaunch.train(...)` for notebooks and scripts. It runs the command itself, so the supervision is the same."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -9,11 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ftlaunch.common.serialization import from_json
+from ftlaunch.common.serialization import from_json, read_json
 from ftlaunch.common.system import INTERRUPT, detached
 from ftlaunch.config.compose import config_to_yaml, load_config
 from ftlaunch.config.keys import flatten
-from ftlaunch.findings import Exit, Finding, Refusal, refuse
+from ftlaunch.config.overrides import Setting
+from ftlaunch.findings import FINDINGS_VARIABLE, Exit, Finding, Refusal, refuse
 from ftlaunch.launch.setup import new_run_path
 from ftlaunch.report.status import run_status
 from ftlaunch.run.events import Event
@@ -64,47 +66,39 @@ class TrainingFailed(Exception):
 
 
 def train(*overrides: str | Mapping[str, Any], **settings: Any) -> Run:
-    """Takes `"train.lr=1e-4"`, `{"train.lr": 1e-4}` and `train={"lr": 1e-4}` alike.
+    """Trains, with settings as `"train.lr=1e-4"`, `{"train.lr": 1e-4}` and `train={"lr": 1e-4}` alike.
 
     Raises `Refusal` or `TrainingFailed`. An interrupt saves a checkpoint and returns the stopped run.
     """
-    words: list[str] = []
+    words: list[Setting] = []
     for each in (*overrides, settings):
-        words += [each] if isinstance(each, str) else [_word(key, value) for key, value in flatten(dict(each)).items()]
+        # Through JSON, paths become text and tuples lists.
+        words += [each] if isinstance(each, str) else flatten(json.loads(json.dumps(dict(each), default=str))).items()
     config = load_config(words)
     path = new_run_path(config)
     with tempfile.TemporaryDirectory() as folder:
         text = config_to_yaml(replace(config, run=replace(config.run, dir=str(path))))
         (Path(folder) / "config.yaml").write_text(text, encoding="utf-8")
-        status, output = _relay([*COMMAND, "--config-dir", folder])
+        findings = Path(folder) / "findings.json"
+        status = _relay([*COMMAND, "--config-dir", folder], {FINDINGS_VARIABLE: str(findings)})
+        if findings.exists():
+            raise Refusal(*from_json(list[Finding], read_json(findings)))
     if status == Exit.REFUSED or not RunFolder(path).exists():
-        message, _, fix = output.partition("error: ")[2].strip().rpartition("\n  fix: ")
-        raise refuse("refused", message or output, fix)
+        raise refuse("refused", f"the launch ended with status {status} before training", "see its output")
     if status not in (Exit.DONE, Exit.STOPPED):
         raise TrainingFailed(Run(path))
     return Run(path)
 
 
-def _word(key: str, value: Any) -> str:
-    return f"{key}={value if isinstance(value, str | Path) else json.dumps(value, default=str)}"
-
-
-def _relay(command: list[str]) -> tuple[int, str]:
-    """Prints through `sys.stdout`, which is all that a notebook shows."""
-    output = ""
-    streams: dict[str, Any] = {
-        "stdout": subprocess.PIPE,
-        "stderr": subprocess.STDOUT,
-        "encoding": "utf-8",
-        "errors": "replace",
-    }
-    with subprocess.Popen(command, **streams, **detached()) as process:
+def _relay(command: list[str], variables: dict[str, str]) -> int:
+    """Runs the command, and prints its output through `sys.stdout`, which is all that a notebook shows."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "env": os.environ | variables, **detached()}
+    with subprocess.Popen(command, encoding="utf-8", errors="replace", **options) as process:
         while True:
             try:
                 for line in process.stdout or ():
                     print(line, end="", flush=True)
-                    output += line
-                return process.wait(), output
+                return process.wait()
             except KeyboardInterrupt:
                 process.send_signal(INTERRUPT)
 

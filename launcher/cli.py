@@ -5,10 +5,12 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from ftlaunch.commands import COMMANDS
+from ftlaunch.common.serialization import write_json
 from ftlaunch.common.terminal import findings_json, print_findings, print_json
-from ftlaunch.findings import Exit, Refusal, nearest, refuse
+from ftlaunch.findings import FINDINGS_VARIABLE, Exit, Refusal, did_you_mean, refuse
 from ftlaunch.hardware.builds import require_recent_torch
 
 INTERRUPTED = 130
@@ -31,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         from ftlaunch.failures.diagnosis import refusal_from
 
         findings = refusal_from(problem).findings
+        if file := os.environ.get(FINDINGS_VARIABLE):
+            write_json(Path(file), findings)
         if "--json" in words:
             print_json(findings_json(findings))
         else:
@@ -49,8 +53,7 @@ def _dispatch(words: list[str]) -> int:
             raise refuse("usage", f"{words[0]} is not of the form KEY=VALUE", f"write --config-name {words[0]}")
         if "." in words[0]:
             raise refuse("usage", f"{words[0]} is not of the form KEY=VALUE", f"for a file, write data.path={words[0]}")
-        meant = nearest(words[0], COMMANDS)
-        fix = f"did you mean `ftlaunch {meant}`?" if meant else "settings are KEY=VALUE; see `ftlaunch --help`"
+        fix = did_you_mean(words[0], COMMANDS, "settings are KEY=VALUE; see `ftlaunch --help`", "`ftlaunch {}`")
         raise refuse("usage", f"there is no command {words[0]!r}", fix)
     if command not in WITHOUT_TORCH and not {"--help", "-h", "--version"}.intersection(words):
         require_recent_torch()

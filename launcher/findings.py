@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal
 
+FINDINGS_VARIABLE = "FTLAUNCH_FINDINGS_FILE"
+"""Where the command also writes a refusal, as JSON, for `ftlaunch.train`."""
+
 
 class Exit(IntEnum):
     DONE = 0
@@ -48,6 +51,12 @@ class Refusal(Exception):
 
 def refuse(code: str, message: str, fix: str) -> Refusal:
     return Refusal(error(code, message, fix))
+
+
+def did_you_mean(name: str, known: Iterable[str], otherwise: str, form: str = "{}") -> str:
+    """A fix that offers the nearest known name, written as `form`."""
+    meant = nearest(name, known)
+    return f"did you mean {form.replace('{}', meant)}?" if meant else otherwise
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:

@@ -3,38 +3,26 @@
 The loss is a mean over pairs. The two answers of a pair share their prompt, which is computed once.
 """
 
-from typing import Any, Self
+from typing import Any
 
 import torch
-from datasets import Dataset
 from trl import DPOConfig, DPOTrainer
 
 from ftlaunch.compute.scoring import padded_batch
 from ftlaunch.data.store import IGNORE_INDEX, Example, Examples
-from ftlaunch.model import internals
+from ftlaunch.recipes import trl_adapter
 from ftlaunch.training.recipe import Item, Parts, Recipe
 
 
-class DpoRecipe(Recipe, DPOTrainer):  # type: ignore[misc]
-    arguments_type = DPOConfig
+class DpoRecipe(Recipe):
+    task = "dpo"
+    arguments_type, trainer_class = DPOConfig, DPOTrainer
 
-    @classmethod
-    def build(cls, parts: Parts, arguments: dict[str, Any]) -> Self:
-        args = DPOConfig(**{"router_aux_loss_coef": 0.0, **arguments})
-        reference = None if parts.context.config.lora.enabled else parts.load_reference()
-        recipe = cls(
-            model=parts.model,
-            ref_model=reference and reference.model,
-            args=args,
-            processing_class=parts.context.tokenizer,
-            train_dataset=Dataset.from_dict({"prompt": ["a"], "chosen": ["b"], "rejected": ["c"]}),  # never read
-        )
-        internals.use_reference(recipe, reference and reference.model)
-        if reference:
-            reference.install()
+    def create_trainer(self, parts: Parts, arguments: dict[str, Any]) -> Any:
+        args = self.arguments_type(**{"router_aux_loss_coef": 0.0, **arguments})
         if args.use_weighting:
             parts.scorer.extras.add("log_sum_sq_probs")
-        return recipe
+        return trl_adapter.create_trainer(self.trainer_class, parts, args)
 
     def items(self, examples: Examples, rows: list[int]) -> list[Item]:
         return [Item(examples[row], int(examples.lengths[row]), weight=1) for row in rows]
@@ -44,8 +32,7 @@ class DpoRecipe(Recipe, DPOTrainer):  # type: ignore[misc]
         labels = [pair.labels for pair in values] + [pair.rejected_labels or [] for pair in values]
         batch = padded_batch(sequences, labels, self.args.device)
         batch["completion_mask"] = (batch.pop("labels") != IGNORE_INDEX).long()
-        mean = internals.trl_loss(self, model, batch, return_outputs=False)
-        metrics = internals.take_trl_metrics(self)
+        mean, metrics = trl_adapter.compute_loss(self.trainer, model, batch, return_outputs=False)
         self.sums["accuracy"] += metrics["rewards/accuracies"] * len(values)
         self.sums["margin"] += metrics["rewards/margins"] * len(values)
         return mean * len(values)

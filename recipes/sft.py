@@ -4,7 +4,7 @@ The loss is the mean negative log-probability over the label tokens of the globa
 load-balancing loss: it would depend on how the batch is split.
 """
 
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -14,11 +14,12 @@ from ftlaunch.training.recipe import Item, Parts, Recipe
 
 
 class SftRecipe(Recipe):
-    @classmethod
-    def build(cls, parts: Parts, arguments: dict[str, Any]) -> Self:
+    task = "sft"
+
+    def create_trainer(self, parts: Parts, arguments: dict[str, Any]) -> Any:
         if arguments.get("label_smoothing_factor"):
             parts.scorer.extras.add("mean_log_probs")
-        return super().build(parts, arguments)
+        return super().create_trainer(parts, arguments)
 
     def items(self, examples: Examples, rows: list[int]) -> list[Item]:
         # A decoder has nothing to predict its first token from.

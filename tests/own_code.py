@@ -1,6 +1,9 @@
 """What a user would write: recipes, rewards and metrics."""
 
+import json
+import os
 import time
+from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -11,19 +14,19 @@ from ftlaunch.recipes.sft import SftRecipe
 class PacedRecipe(SftRecipe):
     """Slow enough for a test to act between two steps."""
 
-    def share_of_step(self, step, rows):
+    def local_batch(self, step, rows):
         time.sleep(0.15)
-        return super().share_of_step(step, rows)
+        return super().local_batch(step, rows)
 
 
 class WatchedRecipe(SftRecipe):
     """Records how many weights are sharded."""
 
-    def share_of_step(self, step, rows):
+    def local_batch(self, step, rows):
         weights = [weight for weight in self.model.parameters() if isinstance(weight, torch.distributed.tensor.DTensor)]
         self.step_result.values["held"] = sum(weight.to_local().numel() for weight in weights)
         self.step_result.values["sharded"] = sum(weight.numel() for weight in weights)
-        return super().share_of_step(step, rows)
+        return super().local_batch(step, rows)
 
 
 class GreedyRecipe(SftRecipe):
@@ -106,6 +109,12 @@ def judged_on_a_gpu(completions, **_):
 def letters(completions, prompt, **_):
     assert all(text.startswith("What is") for text in prompt)
     return [sum(map(str.isalpha, text)) / (len(text) + 1) for text in completions]
+
+
+def recorded(completion_ids, **_):
+    with Path(os.environ["COMPLETIONS"]).open("a") as file:
+        file.write(json.dumps(completion_ids) + "\n")
+    return [sum(ids) / 1000 for ids in completion_ids]
 
 
 def from_messages(completions, **_):

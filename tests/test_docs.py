@@ -32,3 +32,11 @@ def test_the_documented_recipe_of_ones_own(job, tmp_path):
     (tmp_path / "conf" / "recipe" / "focal.yaml").write_text("trainer: focal.py:FocalRecipe")
     before, after = events(train(tmp_path / "run", *job, "recipe=focal", "--config-dir=conf", cwd=tmp_path), "eval")
     assert after["loss"] < before["loss"]
+
+
+def test_the_documented_recipe_from_scratch(job, tmp_path):
+    source = re.search(r"# margin.py\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "margin.py").write_text(source)
+    run = train(tmp_path / "run", *job, "trainer=margin.py:MarginRecipe", "task=dpo", cwd=tmp_path)
+    before, after = events(run, "eval")
+    assert after["loss"] < before["loss"] and 0 <= before["accuracy"] <= after["accuracy"] <= 1

@@ -16,6 +16,7 @@ from unittest.mock import patch
 from ftlaunch import cli
 from ftlaunch.common.system import has_nvidia_driver, on_stop_signals
 from ftlaunch.processes import children, standby
+from ftlaunch.processes.task import ChildTask
 
 PRELOAD = [
     "tests.warm",
@@ -29,6 +30,7 @@ PRELOAD = [
     "transformers.models.llama.modeling_llama",
     *([] if has_nvidia_driver() else ["ftlaunch.recipes.grpo"]),  # Its imports would start CUDA.
 ]
+COMMAND = ChildTask[[dict], int]("tests.warm:_command", "running ftlaunch", seconds=600)
 start_python = children._python
 
 
@@ -47,13 +49,13 @@ def run(words, *, timeout, variables=None, cwd=None, input=""):
         streams = [Path(folder) / name for name in ("stdin", "stdout", "stderr")]
         streams[0].write_text(input)
         request = {"words": words, "env": {**os.environ, **(variables or {})}, "cwd": str(cwd or Path.cwd())}
-        child = _forks().start("tests.warm:_command", request | {"streams": list(map(str, streams))}, log=streams[2])
+        child = _forks().start(COMMAND(request | {"streams": list(map(str, streams))}), log=streams[2])
         try:
             if (status := child.wait(timeout)) is None:
                 raise subprocess.TimeoutExpired(words, timeout, streams[1].read_text(), streams[2].read_text())
         finally:
             child.kill()
-        status = child.outcome().get("result", status)
+        status = child.result() if child.has_returned() else status
         return subprocess.CompletedProcess(words, status, streams[1].read_text(), streams[2].read_text())
 
 

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from ftlaunch.cluster.placement import Placement
 from ftlaunch.common.serialization import from_json, to_json
 from ftlaunch.failures.diagnosis import refusal_from
 from ftlaunch.findings import Finding, Refusal
+
+T = TypeVar("T")
 
 
 class NodeLost(Exception):
@@ -20,25 +22,26 @@ class Group:
         self.size = placement.size
         self.is_leader = placement.index == 0
 
-    def all_gather(self, value: Any) -> list[Any]:
-        """Waits for every supervisor, and returns the value of each, as plain JSON."""
-        return [json.loads(to_json(value))]
+    def all_gather(self, kind: type[T], value: T) -> list[T]:
+        """Waits for every supervisor, and returns the value of each."""
+        return [from_json(kind, json.loads(text)) for text in self._exchange(to_json(value))]
 
-    def broadcast(self, value: Any) -> Any:
-        """The leader's value."""
-        return self.all_gather(value)[0]
-
-    def run_collectively(self, work: Callable[[], Any], *, here: bool) -> list[Any]:
-        """Does `work` on the supervisors where `here` holds. When one of them refuses, all do."""
+    def run_collectively(self, kind: type[T], work: Callable[[], T], *, here: bool) -> list[T]:
+        """Does `work` on the supervisors where `here` holds, and returns their results. When one refuses, all do."""
+        results, findings = [], []
         try:
-            mine = {"result": work() if here else None}
+            results = [work()] if here else []
         except (Refusal, OSError) as problem:
-            mine = {"findings": refusal_from(problem).findings}
-        outcomes = self.all_gather(mine)
-        findings = [from_json(Finding, each) for outcome in outcomes for each in outcome.get("findings", [])]
-        if findings:
+            findings = refusal_from(problem).findings
+        if findings := [each for theirs in self.all_gather(list[Finding], findings) for each in theirs]:
             raise Refusal(*dict.fromkeys(findings))
-        return [outcome["result"] for outcome in outcomes]
+        return [from_json(kind, each) for theirs in self.all_gather(list[Any], results) for each in theirs]
+
+    def run_on_leader(self, kind: type[T], work: Callable[[], T]) -> T:
+        return self.run_collectively(kind, work, here=self.is_leader)[0]
+
+    def _exchange(self, text: str) -> list[str]:
+        return [text]
 
     def begin_round(self, number: int) -> None:
         """Clears the alarm for a new attempt."""
@@ -53,7 +56,7 @@ class Group:
         return False
 
     def shorten_timeout(self) -> None:
-        """The run is ending, so a silent supervisor is not waited for long."""
+        """Stops waiting long for a silent supervisor, because the run is ending."""
 
     def close(self) -> None:
         pass

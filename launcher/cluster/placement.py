@@ -49,7 +49,7 @@ def detect_placement(environment: Mapping[str, str] = os.environ) -> Placement:
 
 
 def needs_srun(environment: Mapping[str, str] = os.environ) -> bool:
-    """A bare `ftlaunch` in a batch script runs on the first node alone, and must reach the others itself."""
+    """Whether this is a bare `ftlaunch` in a batch script, which must reach the job's other nodes itself."""
     is_alone = "SLURM_JOB_ID" in environment and not _is_step(environment) and "RANK" not in environment
     return is_alone and int(environment.get("SLURM_JOB_NUM_NODES", 1)) > 1
 
@@ -60,7 +60,7 @@ def _is_step(environment: Mapping[str, str]) -> bool:
 
 
 def _slurm_job(environment: Mapping[str, str]) -> str | None:
-    """An interactive allocation runs many commands, so only batch jobs name the run."""
+    """Names the run after a batch job, but not after an interactive allocation, which runs many commands."""
     if "SLURM_JOB_ID" not in environment or "SLURM_PTY_PORT" in environment:
         return None
     return f"slurm-{environment['SLURM_JOB_ID']}"

@@ -1,6 +1,5 @@
 """Several supervisors, which meet through torch's elastic rendezvous and talk through its store."""
 
-import json
 import os
 import threading
 import time
@@ -8,7 +7,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
 
 from torch.distributed import DistError, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 from torch.distributed.elastic.rendezvous import RendezvousParameters
@@ -16,7 +14,6 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import create_rd
 
 from ftlaunch.cluster.group import Group, NodeLost
 from ftlaunch.cluster.placement import Placement
-from ftlaunch.common.serialization import to_json
 
 POLL_SECONDS = 0.02
 PULSE_SECONDS = 0.5
@@ -27,7 +24,7 @@ class StoreGroup(Group):
     def __init__(self, placement: Placement, wait_seconds: float) -> None:
         super().__init__(placement)
         self._wait = wait_seconds
-        self._shares = self._round = self._progress_seen = 0
+        self._exchanges = self._round = self._progress_seen = 0
         self._pulses: dict[int, tuple[int, float]] = {}
         self._names = [f"rank {index}" for index in range(self.size)]
         self._closed = threading.Event()
@@ -36,7 +33,7 @@ class StoreGroup(Group):
             self._root = self._connect()
             self._store = PrefixStore(self._agree_on_launch(self._root), self._root)
         threading.Thread(target=self._pulse, daemon=True).start()
-        self._names = self.all_gather(placement.node_name)
+        self._names = self._exchange(placement.node_name)
 
     def _connect(self) -> Store:
         place = self.placement
@@ -55,7 +52,7 @@ class StoreGroup(Group):
         return create_rdzv_handler(parameters).next_rendezvous().store
 
     def _agree_on_launch(self, store: Store) -> str:
-        """torchrun's store outlives its restarts, so each launch finds a prefix that only the living know."""
+        """Finds a prefix that only this launch knows: torchrun's store outlives its restarts."""
         mine, deadline = uuid.uuid4().hex, time.monotonic() + self._wait
         store.set(f"hello/{self.placement.index}", mine)
         missing = [0]
@@ -94,17 +91,17 @@ class StoreGroup(Group):
         elif now - self._pulses[index][1] > self._wait:
             raise NodeLost(f"{self._names[index]} has not answered for {self._wait:g} s (recovery.node_wait_seconds)")
 
-    def all_gather(self, value: Any) -> list[Any]:
-        self._shares += 1
+    def _exchange(self, text: str) -> list[str]:
+        self._exchanges += 1
         self._pulses.clear()
-        keys = [f"share/{self._shares}/{index}" for index in range(self.size)]
+        keys = [f"exchange/{self._exchanges}/{index}" for index in range(self.size)]
         with self._contact():
-            self._store.set(keys[self.placement.index], to_json(value))
+            self._store.set(keys[self.placement.index], text)
             for index, key in enumerate(keys):
                 while not self._store.check([key]):
                     self._check_alive(index)
                     time.sleep(POLL_SECONDS)
-            return [json.loads(self._store.get(key)) for key in keys]
+            return [self._store.get(key).decode() for key in keys]
 
     def begin_round(self, number: int) -> None:
         self._round = number
@@ -128,10 +125,10 @@ class StoreGroup(Group):
         self._wait = min(self._wait, SHORT_TIMEOUT_SECONDS)
 
     def close(self) -> None:
-        """Nobody leaves before the leader has had its say: launchers end every rank when one exits with an error."""
+        """Waits until the leader has had its say: launchers end every rank when one exits with an error."""
         with suppress(NodeLost):
             self.shorten_timeout()
-            self.all_gather(None)
+            self._exchange("")
             if self.is_leader:
                 time.sleep(10 * POLL_SECONDS)  # It may host the store, which the others are still reading.
         self._closed.set()

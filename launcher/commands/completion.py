@@ -1,12 +1,11 @@
 """Prints a completion script. Load it with `eval "$(ftlaunch completion bash)"`, or `| source` in fish."""
 
 import sys
-from typing import Literal, get_args, get_origin
 
 from ftlaunch.commands import COMMANDS
 from ftlaunch.commands.options import Parser
 from ftlaunch.config.compose import group_options
-from ftlaunch.config.keys import all_keys, alternatives
+from ftlaunch.config.keys import all_keys, alternatives, choices_of
 from ftlaunch.findings import Exit
 
 BASH = """_ftlaunch() {
@@ -34,19 +33,11 @@ def main(argv: list[str]) -> int:
     parser = Parser("completion", __doc__)
     parser.add_argument("shell", choices=SCRIPTS)
     shell = parser.parse(argv).shell
-    words = [
-        *COMMANDS,
-        "--help",
-        "--json",
-        "--multirun",
-        "--config-dir",
-        "--config-name",
-        *(f"{key}=" for key in all_keys()),
-    ]
+    flags = ("--help", "--json", "--multirun", "--config-dir", "--config-name")
+    words = [*COMMANDS, *flags, *(f"{key}=" for key in all_keys())]
     choices = [f"{group}={name}" for group in ("recipe", "example", "slurm") for name in group_options(group)]
     for key, field in all_keys().items():
-        for option in alternatives(field.type):
-            values = get_args(option) if get_origin(option) is Literal else ("true", "false") if option is bool else ()
-            choices += [f"{key}={value}" for value in values]
+        switches = ["true", "false"] if bool in alternatives(field.type) else []
+        choices += [f"{key}={value}" for value in switches + choices_of(field.type)]
     sys.stdout.write(SCRIPTS[shell].replace("WORDS", " ".join(words)).replace("CHOICES", " ".join(choices)))
     return Exit.DONE

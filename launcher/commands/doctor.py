@@ -5,8 +5,8 @@ from dataclasses import asdict
 from ftlaunch.commands.options import Parser
 from ftlaunch.common.terminal import findings_json, print_findings, print_json, say_labelled
 from ftlaunch.findings import Exit, has_errors
+from ftlaunch.hardware.checks import PRELOAD, detect_hardware
 from ftlaunch.hardware.compatibility import supports_bf16
-from ftlaunch.hardware.detect import PRELOAD, detect_hardware
 from ftlaunch.hardware.machine import Machine
 from ftlaunch.processes.children import Children
 

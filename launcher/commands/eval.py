@@ -2,11 +2,11 @@
 
 import sys
 from contextlib import redirect_stdout
-from typing import Any
 
 from ftlaunch.commands.options import Parser
 from ftlaunch.common.terminal import findings_json, print_findings, print_json, print_table, say
 from ftlaunch.findings import Exit
+from ftlaunch.report.page import score_rows
 from ftlaunch.run.folder import RunFolder
 
 
@@ -20,9 +20,8 @@ def main(argv: list[str]) -> int:
     config = run.config(arguments.overrides)
 
     from ftlaunch.inference.evaluation import Evaluation  # These import torch.
-    from ftlaunch.inference.models import TrainedRun, quiet_libraries
+    from ftlaunch.inference.models import TrainedRun
 
-    quiet_libraries()
     with redirect_stdout(sys.stderr):  # Users' rewards and metrics may print.
         evaluation = Evaluation(TrainedRun.open(run, config, arguments.step))
         print_findings(evaluation.findings)
@@ -30,16 +29,10 @@ def main(argv: list[str]) -> int:
     if arguments.json:
         print_json(findings_json(evaluation.findings) | result)
     else:
-        names = [name for name, value in result["tuned"].items() if value is not None]
-        rows = [[name, _cell(result, "original", name), _cell(result, "tuned", name)] for name in names]
+        rows = [
+            [name, *(f"{mean} ({ends})" if ends else mean for mean, ends in cells)]
+            for name, cells in score_rows(result)
+        ]
         print_table(["", "original", "tuned"], rows)
         say(f"\n{result['rows']:,} rows, with 95% intervals. Every answer is in {result['answers']}")
     return Exit.DONE
-
-
-def _cell(result: dict[str, Any], side: str, name: str) -> str:
-    if name not in result[side]:
-        return ""
-    form = ".1%" if name == "exact_match" or name.endswith("accuracy") else ".3f"
-    interval = result["intervals"][side].get(name)
-    return f"{result[side][name]:{form}}" + (f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else "")

@@ -28,9 +28,8 @@ def main(argv: list[str]) -> int:
     converter = _find_converter(arguments.llama_cpp) if arguments.gguf else None
 
     from ftlaunch.inference.export import export
-    from ftlaunch.inference.models import TrainedRun, quiet_libraries  # These import torch.
+    from ftlaunch.inference.models import TrainedRun  # These import torch.
 
-    quiet_libraries()
     trained = TrainedRun.open(run, run.config(), arguments.step)
     if trained.checkpoint:
         say_labelled("using", f"the checkpoint of step {trained.checkpoint}")

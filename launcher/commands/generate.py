@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ftlaunch.commands.options import Parser
-from ftlaunch.findings import Exit, refuse
+from ftlaunch.common.terminal import print_findings
+from ftlaunch.findings import Exit, note, refuse
 from ftlaunch.run.folder import RunFolder
 
 
@@ -30,15 +31,22 @@ def main(argv: list[str]) -> int:
     run = RunFolder.open(arguments.run)
     prompts = _prompts(arguments)
 
-    from ftlaunch.inference.chat import Conversation  # It imports torch.
+    from ftlaunch.compute.sampling import Sampling  # These import torch.
+    from ftlaunch.inference.chat import Chat
+    from ftlaunch.inference.models import TrainedRun
 
-    conversation = Conversation(run, arguments)
+    trained = TrainedRun.open(run, run.config(), arguments.step)
+    if trained.checkpoint and not arguments.step:
+        print_findings([note("checkpoint", f"the run is unfinished: using step {trained.checkpoint}")])
+    names = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty")
+    sampling = Sampling(**{name: getattr(arguments, name) for name in names})
+    chat = Chat(trained, sampling, arguments.compare, arguments.seed)
     if prompts is None:
-        conversation.chat()
+        chat.interact()
     elif arguments.json:
-        conversation.print_json(prompts, many=bool(arguments.file))
+        chat.print_json(prompts, many=bool(arguments.file))
     else:
-        conversation.stream(prompts)
+        chat.stream(prompts)
     return Exit.DONE
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ftlaunch.config.schema import Config
-from ftlaunch.findings import nearest, refuse
+from ftlaunch.findings import did_you_mean, refuse
 
 
 class Parser(argparse.ArgumentParser):
@@ -28,9 +28,8 @@ class Parser(argparse.ArgumentParser):
         arguments, unknown = self.parse_known_intermixed_args(argv)
         if unknown:
             flag = unknown[0].partition("=")[0]
-            meant = nearest(flag, self._option_string_actions)
             hint = "settings are KEY=VALUE" if flag.startswith("-") else "put text with spaces in quotes"
-            fix = f"did you mean {meant}?" if meant else f"{hint}; see `{self.prog} --help`"
+            fix = did_you_mean(flag, self._option_string_actions, f"{hint}; see `{self.prog} --help`")
             raise refuse("usage", f"`{self.prog}` does not take {flag}", fix)
         return arguments
 

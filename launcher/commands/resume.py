@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from ftlaunch.commands.options import Parser
-from ftlaunch.launch.slurm_job import launch_in_job
+from ftlaunch.launch.main import launch
+from ftlaunch.launch.slurm_job import on_all_nodes
 from ftlaunch.run.folder import RunFolder
 
 
@@ -14,4 +15,5 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse(argv)
     run = RunFolder.open(arguments.run)
     config = run.config(arguments.overrides)
-    return launch_in_job(replace(config, run=replace(config.run, dir=str(run.path))), ["resume", *argv])
+    config = replace(config, run=replace(config.run, dir=str(run.path)))
+    return on_all_nodes(["resume", *argv], lambda: launch(config))

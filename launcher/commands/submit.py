@@ -1,6 +1,7 @@
 """Checks the config and the data, fetches the weights, and submits the run to SLURM."""
 
 import argparse
+import re
 import shutil
 import subprocess
 import sys
@@ -23,7 +24,7 @@ from ftlaunch.planning.planner import make_plan
 from ftlaunch.run import continuation
 from ftlaunch.run.folder import RunFolder
 
-NOT_FOR_THE_JOB = ("slurm", "run.dir", "hardware.profile")
+NOT_FOR_THE_JOB = re.compile(r"slurm(\..*)?|run\.dir|hardware\.profile")
 
 
 def main(argv: list[str]) -> int:
@@ -60,17 +61,14 @@ def _submit(arguments: argparse.Namespace, overrides: Sequence[str]) -> None:
             make_plan(inspection.planner_inputs(config, replace(machine, nodes=config.slurm.nodes), checked, findings))
         print_findings(checked.findings)
         if not arguments.dry_run:
-            inspection.fetch_weights(children, config, checked.model)
+            children.run(inspection.FETCH(config, checked.model))
 
     run = RunFolder(new_run_path(config))
-    words = [word for word in overrides if split_override(word)[0].partition(".")[0] != "slurm"]
-    words = [word for word in words if split_override(word)[0] not in NOT_FOR_THE_JOB]
+    words = [word for word in overrides if not NOT_FOR_THE_JOB.fullmatch(split_override(word)[0])]
     for flag, value in (("--config-dir", arguments.config_dir), ("--config-name", arguments.config_name)):
         words += [f"{flag}={value}"] if value else []
-    # With a commit, the job finds the fetched files without asking the hub.
-    words += (
-        [f"model.revision={checked.model.revision}"] if checked.model.revision and not checked.model.adapter else []
-    )
+    if checked.model.revision and not checked.model.adapter:  # With a commit, the job need not ask the hub.
+        words.append(f"model.revision={checked.model.revision}")
     script = batch_script(config, [*words, f"run.dir={run.path}"])
     if arguments.dry_run:
         sys.stdout.write(script)
@@ -85,9 +83,8 @@ def _submit(arguments: argparse.Namespace, overrides: Sequence[str]) -> None:
         atomic_write(run.path / "job.sbatch", script)
     queued = subprocess.run(["sbatch", "--parsable", run.path / "job.sbatch"], capture_output=True, text=True)
     if queued.returncode:
-        raise refuse(
-            "slurm", " ".join(queued.stderr.split()), "correct the slurm.* settings; `sinfo` lists what exists"
-        )
+        fix = "correct the slurm.* settings; `sinfo` lists what exists"
+        raise refuse("slurm", " ".join(queued.stderr.split()), fix)
     job = queued.stdout.strip().partition(";")[0]
     say_labelled("submitted", f"job {job}, which prints to ftlaunch-{job}.out")
     say_labelled("next", command_line("ftlaunch", "status", run.path))

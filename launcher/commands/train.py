@@ -8,7 +8,7 @@ from functools import partial
 from ftlaunch.commands import COMMANDS
 from ftlaunch.commands.options import Parser, config_from
 from ftlaunch.common.terminal import say
-from ftlaunch.config.keys import all_keys, default_of
+from ftlaunch.config.keys import all_keys, default_of, spelled
 from ftlaunch.findings import Exit
 
 
@@ -35,20 +35,19 @@ def main(argv: list[str]) -> int:
 
 
 def _train(arguments: argparse.Namespace, argv: list[str]) -> int:
+    from ftlaunch.launch.main import launch  # --help should not wait for these.
+    from ftlaunch.launch.slurm_job import on_all_nodes
+    from ftlaunch.launch.sweep import run_sweep
+
     if arguments.multirun:
-        from ftlaunch.launch.sweep import run_sweep
-
-        return run_sweep(arguments.overrides, partial(config_from, arguments))
-    config = config_from(arguments)
-    from ftlaunch.launch.slurm_job import launch_in_job
-
-    return launch_in_job(config, argv)
+        return on_all_nodes(argv, partial(run_sweep, arguments.overrides, partial(config_from, arguments)))
+    return on_all_nodes(argv, partial(launch, config_from(arguments)))
 
 
 def _help() -> str:
     commands = "".join(f"  {name:<11} {purpose}\n" for name, purpose in COMMANDS.items())
     keys = "".join(
-        f"  {f'{key}={_spelled(default_of(field))}':<36} {field.metadata['doc']}\n" for key, field in all_keys().items()
+        f"  {f'{key}={spelled(default_of(field))}':<36} {field.metadata['doc']}\n" for key, field in all_keys().items()
     )
     return f"""usage: ftlaunch [COMMAND] [KEY=VALUE ...]
 
@@ -65,7 +64,3 @@ flags:
 
 keys, with their defaults:
 {keys}"""
-
-
-def _spelled(value: object) -> str:
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

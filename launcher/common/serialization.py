@@ -1,7 +1,7 @@
 """Dataclasses to and from JSON."""
 
-import dataclasses
 import json
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    return json.dumps(value, indent=indent, default=dataclasses.asdict)
+    return json.dumps(value, indent=indent, default=lambda each: str(each) if isinstance(each, Path) else asdict(each))
 
 
 def from_json(kind: type[T], value: Any) -> T:

@@ -26,7 +26,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def has_nvidia_driver() -> bool:
-    """On Linux and WSL. Loading its library does not start it."""
+    """Looks for the driver's library, on Linux and WSL. Loading that does not start it."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -115,7 +115,7 @@ def free_port(address: str = "127.0.0.1") -> int:
 
 
 def flush_to_disk(path: Path) -> None:
-    """Works for files and, except on Windows, which has no such call, for folders."""
+    """Flushes a file or, except on Windows, which has no such call, a folder."""
     if sys.platform == "win32" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
@@ -136,7 +136,7 @@ def rename(source: Path, target: Path) -> Path:
 
 
 def keep_freed_memory() -> None:
-    """glibc hands freed activations back to the kernel, and faulting them in again takes a tenth of a CPU step."""
+    """Keeps glibc from handing freed activations back: faulting them in again takes a tenth of a CPU step."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(M_MMAP_THRESHOLD, 2**25)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ftlaunch.findings import nearest, refuse
+from ftlaunch.findings import did_you_mean, refuse
 
 
 def load_object(reference: str, what: str) -> Any:
@@ -23,8 +23,12 @@ def load_object(reference: str, what: str) -> Any:
         message = f"the {what} {reference} cannot be imported: {type(problem).__name__}: {problem}"
         raise refuse("config", message, f"make `{location}` import without an error") from problem
     if not callable(getattr(module, name, None)):
-        meant = nearest(name, [each for each, value in vars(module).items() if callable(value)])
-        fix = f"did you mean {location}:{meant}?" if meant else "correct the name"
+        fix = did_you_mean(
+            name,
+            [each for each, value in vars(module).items() if callable(value)],
+            "correct the name",
+            f"{location}:{{}}",
+        )
         raise refuse("config", f"the {what} {reference}: {location} defines no {name}", fix)
     return getattr(module, name)
 

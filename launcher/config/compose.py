@@ -15,10 +15,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ftlaunch.config.keys import all_keys, flatten
-from ftlaunch.config.overrides import Tree, apply_override, merge, split_override
+from ftlaunch.config.overrides import Setting, Tree, apply_override, merge, section_of, split_override
 from ftlaunch.config.schema import Config
 from ftlaunch.config.validate import build_config
-from ftlaunch.findings import nearest, refuse
+from ftlaunch.findings import did_you_mean, refuse
 
 FORMAT = 1
 SCIENTIFIC = re.compile(r"^[-+]?[0-9]*\.?[0-9]+[eE][-+]?[0-9]+$")
@@ -42,12 +42,10 @@ for _side in (_Loader, _Dumper):
     _side.add_implicit_resolver("tag:yaml.org,2002:float", SCIENTIFIC, list("-+0123456789."))
 
 
-def load_config(words: Sequence[str] = (), config_dir: str | None = None, config_name: str | None = None) -> Config:
+def load_config(words: Sequence[Setting] = (), config_dir: str | None = None, config_name: str | None = None) -> Config:
     folders = [Path(config_dir).resolve(), PACKAGED] if config_dir else [PACKAGED]
     if not folders[0].is_dir():
-        raise refuse(
-            "config", f"--config-dir {config_dir} is not a folder", "name the folder that holds your YAML file"
-        )
+        raise refuse("config", f"--config-dir {config_dir} is not a folder", "name your YAML file's folder")
     choices, values = _split_group_choices(words, folders)
     user_file = _find_user_file(config_dir, config_name)
     layers = [_read_user_file(user_file, choices)] if user_file else []
@@ -97,11 +95,11 @@ def read_yaml(path: Path) -> Tree:
     return tree
 
 
-def _split_group_choices(words: Sequence[str], folders: list[Path]) -> tuple[dict[str, str], list[str]]:
+def _split_group_choices(words: Sequence[Setting], folders: list[Path]) -> tuple[dict[str, str], list[Setting]]:
     choices, values = {}, []
     for word in words:
-        key, text = split_override(word)
-        if text and key.isidentifier() and group_options(key, folders):
+        key, text = split_override(word) if isinstance(word, str) else word
+        if text and isinstance(text, str) and key.isidentifier() and group_options(key, folders):
             choices[key] = text
         else:
             values.append(word)
@@ -111,8 +109,7 @@ def _split_group_choices(words: Sequence[str], folders: list[Path]) -> tuple[dic
 def _read_option(group: str, name: str, folders: list[Path]) -> Tree:
     options = group_options(group, folders)
     if name not in options:
-        meant = nearest(name, options)
-        fix = f"did you mean {group}={meant}?" if meant else "choose one of them"
+        fix = did_you_mean(name, options, "choose one of them", f"{group}={{}}")
         raise refuse("config", f"there is no {group} {name!r}; there are {', '.join(options)}", fix)
     path = options[name]
     tree = read_yaml(path)
@@ -132,8 +129,12 @@ def _find_user_file(config_dir: str | None, config_name: str | None) -> Path | N
                 return path.resolve()
     if not config_name:
         return None  # The folder may only hold groups, such as recipe/.
-    meant = nearest(name, [file.stem for file in Path(config_dir or ".").glob("*.y*ml")])
-    fix = f"did you mean --config-name {meant}?" if meant else "name its folder with --config-dir"
+    fix = did_you_mean(
+        name,
+        [file.stem for file in Path(config_dir or ".").glob("*.y*ml")],
+        "name its folder with --config-dir",
+        "--config-name {}",
+    )
     raise refuse("config", f"there is no {name}.yaml in {config_dir or 'this folder'}", fix)
 
 
@@ -185,11 +186,8 @@ def _interpolate(tree: Tree) -> Tree:
             if key in pending or "${" not in str(value):
                 OmegaConf.update(scope, key, value)
         for key in pending:
-            *sections, name = key.split(".")
-            section = tree
-            for each in sections:
-                section = section[each]
             value = OmegaConf.select(scope, key)
+            section, name = section_of(tree, key)
             section[name] = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
     except OmegaConfBaseException as problem:
         reason = str(problem).splitlines()[0]

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from ftlaunch.findings import nearest, refuse
+from ftlaunch.findings import did_you_mean, refuse
 
 # What the libraries say when the real thing happens.
 MESSAGES = {
@@ -41,8 +41,7 @@ def parse_drills(text: str | None) -> list[Drill]:
         if not match:
             raise refuse("config", f"recovery.drill cannot read {word!r}", "write FAULT@STEP, such as cuda_fault@20")
         if match[1] not in FAULTS:
-            meant = nearest(match[1], FAULTS)
-            fix = f"did you mean {meant}@{match[2]}?" if meant else f"choose from {', '.join(FAULTS)}"
+            fix = did_you_mean(match[1], FAULTS, f"choose from {', '.join(FAULTS)}", f"{{}}@{match[2]}")
             raise refuse("config", f"recovery.drill knows no fault {match[1]!r}", fix)
         drills.append(Drill(match[1], int(match[2]), int(match[3] or 1)))
     return drills

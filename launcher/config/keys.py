@@ -28,8 +28,17 @@ def default_of(field: Field) -> Any:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
+def spelled(value: object) -> str:
+    """A setting's value as it is typed."""
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def alternatives(annotation: Any) -> tuple[Any, ...]:
     return get_args(annotation) if get_origin(annotation) in (Union, types.UnionType) else (annotation,)
+
+
+def choices_of(annotation: Any) -> list[str]:
+    return [word for option in alternatives(annotation) if get_origin(option) is Literal for word in get_args(option)]
 
 
 def describe_type(annotation: Any) -> str:

@@ -12,6 +12,8 @@ from ftlaunch.config.keys import all_keys, alternatives
 from ftlaunch.findings import refuse
 
 Tree = dict[str, Any]
+Setting = str | tuple[str, Any]
+"""A `KEY=VALUE` word, or a dotted key with its value from Python."""
 
 
 def split_override(word: str) -> tuple[str, str | None]:
@@ -25,17 +27,29 @@ def split_override(word: str) -> tuple[str, str | None]:
     return key.lstrip("+"), text
 
 
-def apply_override(tree: Tree, word: str) -> None:
-    key, text = split_override(word)
+def section_of(tree: Tree, key: str) -> tuple[Tree, str]:
     *sections, name = key.split(".")
     for section in sections:
         if not isinstance(tree.get(section), dict):
             tree[section] = {}
         tree = tree[section]
-    if text is None:
+    return tree, name
+
+
+def apply_override(tree: Tree, setting: Setting) -> None:
+    key, value = split_override(setting) if isinstance(setting, str) else setting
+    tree, name = section_of(tree, key)
+    if isinstance(setting, str) and value is None:
         tree.pop(name, None)
+    elif isinstance(value, str) and (isinstance(setting, str) or not _takes_only_text(key)):
+        merge(tree, {name: _parse_value(key, value)})
     else:
-        merge(tree, {name: _parse_value(key, text)})
+        merge(tree, {name: value})
+
+
+def _takes_only_text(key: str) -> bool:
+    field = all_keys().get(key)
+    return field.type in (str, str | None) if field else key.startswith("tokenizer.template_args.")
 
 
 def merge(tree: Tree, changes: Tree) -> Tree:
@@ -88,7 +102,7 @@ def _parse_value(key: str, text: str) -> Any:
 
 
 def _unquote(text: str) -> str:
-    """Hydra's second layer of quotes is not needed, and is taken off where someone types it."""
+    """Takes off the second layer of quotes that Hydra's users type."""
     if len(text) >= 2 and text[0] == text[-1] and text[0] in "'\"" and (parsed := _hydra_parse(text)):
         return text if parsed.is_sweep_override() else str(parsed.value())
     return text

@@ -8,7 +8,7 @@ from ftlaunch.config.schema import Config
 
 
 def with_absolute_paths(config: Config) -> Config:
-    """So that the stored config means the same from any folder. Hub ids stay as they are."""
+    """Makes local paths absolute, so that the stored config means the same from any folder."""
 
     def absolute(text: str | None) -> str | None:
         if not text or "\n" in text or len(text) > 1000:

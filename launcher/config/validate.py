@@ -1,15 +1,17 @@
 """Turns a plain tree of values into a `Config`, or refuses it with every mistake at once."""
 
 import dataclasses
-import math
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, get_args, get_origin
+from functools import cache
+from typing import Any, get_args, get_origin
+
+from pydantic import ConfigDict, TypeAdapter
 
 from ftlaunch.config.drill import parse_drills
-from ftlaunch.config.keys import all_keys, alternatives, describe_type, flatten
+from ftlaunch.config.keys import all_keys, alternatives, choices_of, describe_type, flatten
 from ftlaunch.config.schema import Config
-from ftlaunch.findings import Finding, Refusal, error, nearest
+from ftlaunch.findings import Finding, Refusal, did_you_mean, error, nearest
 
 BOUNDS = {
     "min": (operator.ge, "at least"),
@@ -44,10 +46,6 @@ FAMILIAR_NAMES = {
 }
 
 
-class _WrongType(Exception):
-    pass
-
-
 def build_config(tree: Mapping[str, Any]) -> Config:
     findings: list[Finding] = []
     config: Config = _build_section(Config, tree, "", findings)
@@ -69,7 +67,7 @@ def _build_section(section: Any, tree: Mapping[str, Any], prefix: str, findings:
         field = fields[name]
         try:
             values[name] = _convert(value, field.type, key, findings)
-        except _WrongType:
+        except ValueError:
             findings.append(_wrong_type(key, value, field.type))
         else:
             findings += _out_of_range(key, values[name], field.metadata)
@@ -77,50 +75,36 @@ def _build_section(section: Any, tree: Mapping[str, Any], prefix: str, findings:
 
 
 def _convert(value: Any, annotation: Any, key: str, findings: list[Finding]) -> Any:
-    options = alternatives(annotation)
-    if type(value) in options and not isinstance(value, float):
-        return value
-    for option in options:
-        origin = get_origin(option)
-        if dataclasses.is_dataclass(option) and isinstance(value, dict | None):
-            return _build_section(option, value or {}, f"{key}.", findings)
-        if origin is Literal and (text := "none" if value is None else str(value).lower()) in get_args(option):
-            return text
-        if origin is dict and isinstance(value, dict | None):
-            return value or {}
-        if origin is list:
-            items = value if isinstance(value, list) else [] if value is None else [value]
-            return [_convert(item, get_args(option)[0], f"{key}[{i}]", findings) for i, item in enumerate(items)]
-        if option in (int, float) and (number := _number(value)) is not None:
-            if option is float or number.is_integer():
-                return option(number)
-        elif option is str and type(value) in (int, float):
-            return str(value)
-    raise _WrongType
+    """Validates with pydantic, after reading null as empty, one value as a list of one, and choices in any case."""
+    origin, options = get_origin(annotation), alternatives(annotation)
+    if dataclasses.is_dataclass(annotation):
+        return _build_section(annotation, _convert(value, dict[Any, Any], key, findings), f"{key}.", findings)
+    if origin is list:
+        items = value if isinstance(value, list) else [] if value is None else [value]
+        return [_convert(item, get_args(annotation)[0], f"{key}[{i}]", findings) for i, item in enumerate(items)]
+    if isinstance(value, bool) and bool not in options:  # pydantic would take it for a number.
+        raise ValueError
+    if str(value).lower() in choices_of(annotation):
+        return str(value).lower()
+    if isinstance(value, str) and int in options:  # pydantic would not read `1e3` as a whole number.
+        value = float(value)
+    return _adapter(annotation).validate_python({} if origin is dict and value is None else value)
 
 
-def _number(value: Any) -> float | None:
-    """YAML reads `1e-4` as text, so text that spells a number counts as one."""
-    try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return number if math.isfinite(number) else None
+@cache
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(annotation, config=ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False))
 
 
 def _unknown_key(key: str, siblings: list[str]) -> Finding:
     leaf = key.rpartition(".")[2]
     same_leaf = [known for known in all_keys() if known.endswith(f".{leaf}")]
-    close_leaf = nearest(leaf, [sibling.rpartition(".")[2] for sibling in siblings])
+    close = key.removesuffix(leaf) + (nearest(leaf, [sibling.rpartition(".")[2] for sibling in siblings]) or "")
     meant = (
         FAMILIAR_NAMES.get(leaf)
         or ("." in key and nearest(key, same_leaf))
         or next(iter(same_leaf), None)
-        or (
-            key.removesuffix(leaf) + close_leaf
-            if close_leaf and key.removesuffix(leaf) + close_leaf in siblings
-            else None
-        )
+        or (close in siblings and close)
         or nearest(key, [*all_keys(), f"trainer_args.{leaf}"] if key.startswith("trainer") else all_keys())
     )
     fix = f"did you mean {meant}?" if meant else "`ftlaunch --help` lists every key"
@@ -133,11 +117,7 @@ def _wrong_type(key: str, value: Any, annotation: Any) -> Finding:
         return error("config", f"{key} is a group of settings, not one value", f"did you mean {key}.{first}={value}?")
     if get_origin(annotation) is list:
         annotation = get_args(annotation)[0]
-    choices = [
-        word for option in alternatives(annotation) if get_origin(option) is Literal for word in get_args(option)
-    ]
-    meant = nearest(str(value), choices)
-    fix = f"did you mean {key}={meant}?" if meant else f"set {key} to {describe_type(annotation)}"
+    fix = did_you_mean(str(value), choices_of(annotation), f"set {key} to {describe_type(annotation)}", f"{key}={{}}")
     return error("config", f"{key} takes {describe_type(annotation)}, not {value!r}", fix)
 
 

@@ -25,7 +25,7 @@ def version_of(text: str) -> tuple[int, int]:
 
 
 def require_recent_torch() -> None:
-    """The package accepts any torch, so that installing it never replaces one."""
+    """Refuses an old torch. The package itself accepts any, so that installing it never replaces one."""
     if version_of(installed := importlib.metadata.version("torch")) < version_of(OLDEST_TORCH):
         fix = f'pip install "torch>={OLDEST_TORCH}", in a new environment if other work needs this one'
         raise refuse("torch", f"torch {installed} is installed, and ftlaunch needs {OLDEST_TORCH} or newer", fix)

@@ -1,4 +1,4 @@
-"""Which probes a machine must pass, and what it means when one fails."""
+"""Which probes a machine must pass, and what it means when one fails. The caller never touches a device."""
 
 import importlib.util
 import tempfile
@@ -10,14 +10,45 @@ from ftlaunch.failures.diagnosis import Diagnosis
 from ftlaunch.findings import Finding, error, has_errors, note, warning
 from ftlaunch.hardware.builds import which_build
 from ftlaunch.hardware.environment import allocator_environment, unless_set_by_user
-from ftlaunch.hardware.machine import Machine
+from ftlaunch.hardware.host import read_host
+from ftlaunch.hardware.machine import Machine, Reading
 from ftlaunch.hardware.trials import Probe, Verdict, run_probes
 from ftlaunch.processes.children import Children
+from ftlaunch.processes.task import Call, ChildTask
 
-PROBES = "ftlaunch.hardware.probes"
+PRELOAD = ["ftlaunch.hardware.reading", "ftlaunch.hardware.probes"]
+READ_MACHINE = ChildTask[[bool], Reading]("ftlaunch.hardware.reading:read_machine", "reading the devices", seconds=180)
+PROBE_SECONDS = 90
+"""Generous: where children cannot be forked, it includes importing torch from a cold disk."""
+KERNEL = ChildTask[[str], None]("ftlaunch.hardware.probes:kernel", "a kernel", PROBE_SECONDS)
+COPIES = ChildTask[[list[str]], bool]("ftlaunch.hardware.probes:copies", "copying between the GPUs", PROBE_SECONDS)
+LAYER = ChildTask[[str], None]("ftlaunch.hardware.probes:quantized_layer", "a bitsandbytes layer", PROBE_SECONDS)
+PACKAGE = ChildTask[[str, str], None]("ftlaunch.hardware.probes:optional_kernel", "a kernel package", PROBE_SECONDS)
+COLLECTIVE = ChildTask[[int, list[str], str, str], None](
+    "ftlaunch.hardware.probes:collective", "a collective", PROBE_SECONDS
+)
 OPTIONAL_KERNELS = {"flash_attn": "flash_attn", "liger_kernel": "liger_kernel.transformers"}
 """Each package, and the module whose import loads its compiled parts."""
 PEER_FIX = "turn off the IOMMU and PCI access control (ACS) in the firmware, or update the driver"
+
+
+def detect_hardware(
+    children: Children, *, thorough: bool = False, cpu_only: bool = False, bitsandbytes: bool = False
+) -> tuple[Machine, list[Finding]]:
+    """Reads the machine and proves what a run is about to use; if `thorough`, everything, noting each success."""
+    environment = {"CUDA_VISIBLE_DEVICES": "-1"} if cpu_only else {}
+    probe = Probe(doing=READ_MACHINE.doing, calls=[READ_MACHINE(cpu_only)], environment=environment)
+    (verdict,) = run_probes(children, [probe])
+    if failure := verdict.failure:
+        fix = failure.fix or "check that `nvidia-smi` and `python -c 'import torch'` work; if not, reboot or reinstall"
+        return read_host(), [error(failure.cause, f"{probe.doing} failed: {failure.evidence}", fix)]
+    reading: Reading = verdict.result
+    machine, findings = reading.machine, reading.findings
+    if has_errors(findings):
+        return machine, findings
+    checks = HardwareChecks(children, machine, thorough, one_by_one=reading.is_exclusive)
+    checks.run(bitsandbytes)
+    return checks.machine, findings + checks.findings
 
 
 @dataclass
@@ -39,14 +70,13 @@ class HardwareChecks:
     def run(self, bitsandbytes: bool) -> None:
         devices, first = self._devices, self._devices[0]
         packages = [name for name in OPTIONAL_KERNELS if importlib.util.find_spec(name)]
-        probes = {device: self._probe(f"a kernel on {self._name(device)}", "kernel", device) for device in devices}
+        probes = {device: self._probe(KERNEL(device), doing=f"a kernel on {self._name(device)}") for device in devices}
         if len(devices) > 1:
-            probes["copies"] = self._probe("copying between the GPUs", "copies", devices, if_wrong="communication")
+            probes["copies"] = self._probe(COPIES(devices), if_wrong="communication")
         if bitsandbytes or self.thorough:
-            probes["layer"] = self._probe("a bitsandbytes layer", "quantized_layer", first, if_wrong="kernel_mismatch")
+            probes["layer"] = self._probe(LAYER(first), if_wrong="kernel_mismatch")
         for name in packages:
-            task = {"module": OPTIONAL_KERNELS[name], "device": first}
-            probes[name] = self._probe(name, "optional_kernel", task, if_wrong="kernel_mismatch")
+            probes[name] = self._probe(PACKAGE(OPTIONAL_KERNELS[name], first), doing=name, if_wrong="kernel_mismatch")
         verdicts = dict(zip(probes, self._run(*probes.values()), strict=True))
 
         if self._lacks_expandable_segments(verdicts[first]):
@@ -84,10 +114,10 @@ class HardwareChecks:
             return f"the {device.upper()}"
         return f"{device} ({self.machine.gpus[self._devices.index(device)].name})"
 
-    def _probe(self, doing: str, function: str, *arguments: Any, **options: Any) -> Probe:
+    def _probe(self, *calls: Call[Any], doing: str = "", **options: Any) -> Probe:
         allocator = unless_set_by_user(allocator_environment(self.machine))
         options["environment"] = self._environment | allocator | options.get("environment", {})
-        return Probe(doing=doing, function=f"{PROBES}:{function}", arguments=arguments, **options)
+        return Probe(doing=doing or calls[0].task.doing, calls=calls, **options)
 
     def _run(self, *probes: Probe) -> list[Verdict]:
         verdicts = run_probes(self.children, probes, self.one_by_one)
@@ -122,16 +152,13 @@ class HardwareChecks:
         has_nccl = self.machine.device == "cuda" and self.machine.torch.nccl
         devices = self._devices if has_nccl else ["cpu", "cpu"]
         backend, folder = "nccl" if has_nccl else "gloo", tempfile.mkdtemp(dir=self.children.scratch)
-        tasks = [
-            {"rank": rank, "world": len(devices), "device": device, "backend": backend, "folder": folder}
-            for rank, device in enumerate(devices)
-        ]
+        calls = [COLLECTIVE(rank, devices, backend, folder) for rank in range(len(devices))]
         # NCCL's exceptions are vague; its warnings carry the CUDA error behind them.
         environment = {"NCCL_DEBUG": "WARN"}
         if self.machine.peer_to_peer == "broken":
             environment["NCCL_P2P_DISABLE"] = "1"
         doing = f"a collective of {len(devices)} process(es) over {backend}"
-        return self._probe(doing, "collective", *tasks, environment=environment, if_wrong="communication")
+        return self._probe(*calls, doing=doing, environment=environment, if_wrong="communication")
 
     def _prove_collective(self) -> None:
         probe = self._collective()

@@ -7,18 +7,12 @@ import re
 import shutil
 import sys
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 
 import psutil
 
-from ftlaunch.hardware.cgroup import Cgroup, find_cgroup
+from ftlaunch.common.cgroup import find_cgroup, memory_cgroup
 from ftlaunch.hardware.machine import Machine, TorchBuild
-
-
-@cache
-def _memory_cgroup() -> Cgroup:
-    return find_cgroup("memory")
 
 
 def gib(size: int) -> float:
@@ -27,24 +21,13 @@ def gib(size: int) -> float:
 
 def total_memory() -> int:
     total = int(psutil.virtual_memory().total)
-    return min(total, _memory_cgroup().memory_limit() or total)
+    return min(total, memory_cgroup().memory_limit() or total)
 
 
 def available_memory() -> int:
     """Bytes that processes here can still take."""
-    available, left = int(psutil.virtual_memory().available), _memory_cgroup().memory_left()
+    available, left = int(psutil.virtual_memory().available), memory_cgroup().memory_left()
     return available if left is None else min(available, left)
-
-
-def oom_kill_count() -> int:
-    """How many processes the kernel's OOM killer has ended in this cgroup; 0 where that cannot be read."""
-    if (count := _memory_cgroup().oom_kills()) is not None:
-        return count
-    try:  # The root group has no counter of its own; the whole system's stands for it.
-        found = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
-    except OSError:
-        return 0
-    return int(found[1]) if found else 0
 
 
 def _physical_cores() -> int:

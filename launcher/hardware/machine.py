@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from ftlaunch.findings import Finding
+
 FORMAT = 1
 
 
@@ -62,7 +64,15 @@ class Machine:
         return "cpu" if not self.gpus else "mps" if self.os == "macos" else "cuda"
 
 
+@dataclass(frozen=True)
+class Reading:
+    machine: Machine
+    findings: list[Finding]
+    is_exclusive: bool
+    """A GPU takes only one process at a time."""
+
+
 def freest_first(machine: Machine) -> Machine:
-    """Plans take GPUs from the front of the list. Each keeps its name for CUDA, and like ones keep their order."""
+    """Sorts the GPUs, since plans take them from the front. Each keeps its name, and like ones their order."""
     named = (replace(gpu, id=gpu.id or str(number)) for number, gpu in enumerate(machine.gpus))
     return replace(machine, gpus=sorted(named, key=lambda gpu: -round(gpu.free_gib)))

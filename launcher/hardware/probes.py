@@ -4,7 +4,6 @@ import importlib
 import itertools
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -52,12 +51,12 @@ def copies(devices: list[str]) -> bool:
     return direct
 
 
-def collective(task: dict[str, Any]) -> None:
-    rank, world, device = task["rank"], task["world"], torch.device(task["device"])
+def collective(rank: int, devices: list[str], backend: str, folder: str) -> None:
+    world, device = len(devices), torch.device(devices[rank])
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    store = dist.FileStore(str(Path(task["folder"]) / "store"), world)  # type: ignore[attr-defined]
-    dist.init_process_group(task["backend"], store=store, rank=rank, world_size=world, timeout=timedelta(minutes=10))
+    store = dist.FileStore(str(Path(folder) / "store"), world)  # type: ignore[attr-defined]
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timedelta(minutes=10))
     base = (torch.arange(2**18) % 251).float()
     sent, summed = (base + rank).to(device), (base + rank).to(device)
     dist.broadcast(sent, 0)
@@ -87,10 +86,10 @@ def quantized_layer(device: str) -> None:
     expect(placed.grad, exact.weight.sum(0).expand(8, 128), "a 4-bit layer's gradient", tolerance=0.25)
 
 
-def optional_kernel(task: dict[str, str]) -> None:
-    module = importlib.import_module(task["module"])
-    if task["module"] == "flash_attn" and task["device"].startswith("cuda"):  # It imports on GPUs that it cannot use.
+def optional_kernel(name: str, device: str) -> None:
+    module = importlib.import_module(name)
+    if name == "flash_attn" and device.startswith("cuda"):  # It imports on GPUs that it cannot use.
         torch.manual_seed(0)
         inputs = torch.randn(3, 1, 32, 2, 64).half()
         wanted = torch.nn.functional.scaled_dot_product_attention(*inputs.float().transpose(2, 3)).transpose(1, 2)
-        expect(module.flash_attn_func(*inputs.to(task["device"])), wanted, "FlashAttention", tolerance=0.02)
+        expect(module.flash_attn_func(*inputs.to(device)), wanted, "FlashAttention", tolerance=0.02)

@@ -1,14 +1,14 @@
 """Reads the file that `ftlaunch doctor --json` wrote on another machine."""
 
-import dataclasses
+import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
 
-from ftlaunch.common.serialization import from_json, read_json
-from ftlaunch.config.keys import alternatives, describe_type
+from pydantic import ValidationError
+
+from ftlaunch.common.serialization import read_json, type_adapter
 from ftlaunch.findings import Refusal, error, refuse
 from ftlaunch.hardware.machine import FORMAT, Machine
 
@@ -27,44 +27,30 @@ def read_profile(path: str) -> Machine:
         raise refuse("profile", f'{path} is not a hardware profile: it has no "format" number', FIX)
     if version > FORMAT:
         raise refuse("profile", f"{path} has format {version}, and this ftlaunch reads {FORMAT}", "upgrade ftlaunch")
-    problems = list(_wrong_types(Machine, stored, "")) or list(_wrong_values(from_json(Machine, stored)))
+    try:
+        machine: Machine = type_adapter(Machine).validate_json(json.dumps(stored), strict=True)
+        problems = list(_wrong_values(machine))
+    except ValidationError as invalid:
+        problems = [f"{_key_of(each['loc'])}: {each['msg'].lower()}" for each in invalid.errors()]
     if problems:
         raise Refusal(*(error("profile", f"{path}: {problem}", f"correct it, or {FIX}") for problem in problems))
-    return from_json(Machine, stored)
+    return machine
 
 
-def _wrong_types(annotation: Any, value: Any, where: str) -> Iterator[str]:
-    if dataclasses.is_dataclass(annotation) and isinstance(value, dict):
-        for field in dataclasses.fields(annotation):
-            name = f"{where}.{field.name}".lstrip(".")
-            if field.name in value:
-                yield from _wrong_types(field.type, value[field.name], name)
-            elif field.default is field.default_factory is dataclasses.MISSING:
-                yield f"{name} is missing"
-    elif get_origin(annotation) is list and isinstance(value, list):
-        for number, item in enumerate(value):
-            yield from _wrong_types(get_args(annotation)[0], item, f"{where}[{number}]")
-    elif not any(_is_a(option, value) for option in alternatives(annotation)):
-        yield f"{where} must be {describe_type(annotation)}, not {value!r:.60}"
-    elif type(value) in (int, float) and not 0 <= value < math.inf:
-        yield f"{where} cannot be {value}"
-
-
-def _is_a(option: Any, value: Any) -> bool:
-    if get_origin(option) is Literal:
-        return value in get_args(option)
-    return type(value) is option or (option is float and type(value) is int)
+def _key_of(location: Sequence[str | int]) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
 
 
 def _wrong_values(machine: Machine) -> Iterator[str]:
-    yield from (
-        f"{name} must be above 0" for name in ("nodes", "cores", "host_memory_gib") if not getattr(machine, name)
-    )
+    for name, value in vars(machine).items():
+        must_be_positive = name in ("nodes", "cores", "host_memory_gib")
+        if type(value) in (int, float) and (not 0 <= value < math.inf or (must_be_positive and not value)):
+            yield f"{name} cannot be {value}"
     for name, version in (("driver_cuda", machine.driver_cuda), ("torch.cuda", machine.torch.cuda)):
         if version is not None and not re.fullmatch(r"\d+(\.\d+)+", version):
             yield f'{name} must be a version such as "12.6", not {version!r}'
     for number, gpu in enumerate(machine.gpus):
         if machine.device == "cuda" and not re.fullmatch(r"\d+\.\d|gfx\w+", gpu.capability):
             yield f'gpus[{number}].capability must be like "8.9" or "gfx90a", not {gpu.capability!r}'
-        if not gpu.memory_gib or gpu.free_gib > gpu.memory_gib:
-            yield f"gpus[{number}].memory_gib must be above 0 and at least free_gib"
+        if not (gpu.memory_gib and 0 <= gpu.free_gib <= gpu.memory_gib < math.inf):
+            yield f"gpus[{number}].memory_gib must be above 0, and free_gib between 0 and that"

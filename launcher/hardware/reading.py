@@ -3,7 +3,6 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -13,15 +12,14 @@ from ftlaunch.findings import Finding, error, has_errors, note, warning
 from ftlaunch.hardware.builds import version_of, which_build
 from ftlaunch.hardware.compatibility import check_machine
 from ftlaunch.hardware.host import available_memory, gib, read_host
-from ftlaunch.hardware.machine import Gpu, Machine, TorchBuild
+from ftlaunch.hardware.machine import Gpu, Machine, Reading, TorchBuild
 from ftlaunch.hardware.nvml import Card, health_of, hides_all, read_driver, visible_cards
 
 LEAST_FREE_GIB = 1.0
 """With less, even a probe may not get its CUDA context."""
 
 
-def read_machine(cpu_only: bool) -> dict[str, Any]:
-    """`machine`, its `findings` with those of `check_machine`, and whether a GPU is `exclusive` to one process."""
+def read_machine(cpu_only: bool) -> Reading:
     machine = replace(read_host(), torch=_torch_build(), cpu_bf16=_cpu_has_bf16())
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     cards: list[Card] = []
@@ -39,8 +37,7 @@ def read_machine(cpu_only: bool) -> dict[str, Any]:
             findings.append(warning("kernel_mismatch", "this machine has an AMD GPU that torch does not use", fix))
     elif read_driver().cards:
         findings.append(note("cpu", f"CUDA_VISIBLE_DEVICES={setting} hides every GPU, so only the CPU is used"))
-    exclusive = any(card.is_exclusive for card in cards)
-    return {"machine": machine, "findings": findings + check_machine(machine), "exclusive": exclusive}
+    return Reading(machine, findings + check_machine(machine), any(card.is_exclusive for card in cards))
 
 
 def _torch_build() -> TorchBuild:
@@ -77,7 +74,7 @@ def _amd_gpus(setting: str | None) -> list[Gpu]:
 
 
 def cards_of_cuda(known: list[Card], setting: str | None) -> list[Card]:
-    """CUDA numbers the fastest GPU first and NVML goes by the bus, so they are matched by UUID."""
+    """Matches CUDA's GPUs with NVML's by UUID: CUDA numbers the fastest first, and NVML goes by the bus."""
     torch.cuda.init()
     by_uuid = {card.gpu.id[len("GPU-") :]: card for card in known}
     cards = []

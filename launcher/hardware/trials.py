@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ftlaunch.failures.diagnosis import Diagnosis, diagnose_exit, diagnose_lines
+from ftlaunch.failures.diagnosis import Diagnosis
 from ftlaunch.failures.signatures import Weight
-from ftlaunch.processes.children import POLL_SECONDS, Child, Children
+from ftlaunch.processes.child import POLL_SECONDS, Child
+from ftlaunch.processes.children import Children
+from ftlaunch.processes.task import Call
 
 WRONG_RESULT = "WrongResultError: "
 GRACE_SECONDS = 1.0
@@ -17,11 +19,8 @@ GRACE_SECONDS = 1.0
 class Probe:
     doing: str
     """For messages: `a kernel on cuda:0`."""
-    function: str
-    arguments: Sequence[Any]
+    calls: Sequence[Call[Any]]
     """One child is started for each."""
-    seconds: float = 90
-    """Generous: where children cannot be forked, it includes importing torch from a cold disk."""
     environment: dict[str, str] = field(default_factory=dict)
     if_wrong: str = "cuda_fault"
     """The cause that wrong numbers stand for."""
@@ -33,45 +32,27 @@ class Verdict:
     failure: Diagnosis | None = None
 
 
-class _Trial:
-    def __init__(self, children: Children, probe: Probe) -> None:
-        self._probe = probe
-        self._ranks = [children.start(probe.function, each, environment=probe.environment) for each in probe.arguments]
-        self._deadline = time.monotonic() + probe.seconds  # `start` may have waited long for the standby's imports.
-        self.verdict: Verdict | None = None
-
-    def look(self) -> None:
-        ended = [(child, status) for child in self._ranks if (status := child.poll()) is not None]
-        failed = [(child, status) for child, status in ended if "result" not in child.outcome()]
-        if failed:  # The others would wait for it for ever, but one of them may be about to give the real cause.
-            self._deadline = min(self._deadline, time.monotonic() + GRACE_SECONDS)
-        if len(ended) < len(self._ranks) and time.monotonic() < self._deadline:
-            return
-        if failed:
-            self.verdict = Verdict(failure=max((self._name(*each) for each in failed), key=lambda each: each.weight))
-        elif len(ended) < len(self._ranks):
-            self.verdict = Verdict(failure=Diagnosis("hang", f"no answer in {self._probe.seconds:g} s", Weight.VAGUE))
-        else:
-            self.verdict = Verdict(self._ranks[0].outcome()["result"])
-        for child in self._ranks:
-            child.kill()
-
-    def _name(self, child: Child, status: int) -> Diagnosis:
-        raised = child.outcome().get("error", "").splitlines()
-        if raised and WRONG_RESULT in raised[-1]:
-            return Diagnosis(self._probe.if_wrong, raised[-1].partition(WRONG_RESULT)[2])
-        found = diagnose_lines(child.log_tail())
-        if raised:
-            return found or Diagnosis("unknown", raised[-1], Weight.VAGUE)
-        return found if found and found.cause not in ("unknown", "crash") else diagnose_exit(status)
-
-
 def run_probes(children: Children, probes: Sequence[Probe], one_by_one: bool = False) -> list[Verdict]:
     if one_by_one:
         return [run_probes(children, [probe])[0] for probe in probes]
-    trials = [_Trial(children, probe) for probe in probes]
-    while running := [trial for trial in trials if not trial.verdict]:
+    started = [[children.start(call, environment=probe.environment) for call in probe.calls] for probe in probes]
+    began = time.monotonic()  # `start` may have waited long for the standby's imports.
+    return [_verdict(probe, ranks, began) for probe, ranks in zip(probes, started, strict=True)]
+
+
+def _verdict(probe: Probe, ranks: list[Child[Any]], began: float) -> Verdict:
+    seconds = probe.calls[0].task.seconds
+    deadline = began + seconds
+    while (is_running := any(child.poll() is None for child in ranks)) and time.monotonic() < deadline:
+        if any(child.has_failed() for child in ranks):  # The others would wait for ever, or name the real cause.
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
         time.sleep(POLL_SECONDS)
-        for trial in running:
-            trial.look()
-    return [trial.verdict for trial in trials if trial.verdict]
+    found = max((child.diagnose() for child in ranks if child.has_failed()), key=lambda each: each.weight, default=None)
+    for child in ranks:
+        child.kill()
+    if found:
+        wrong = found.evidence.partition(WRONG_RESULT)[2]
+        return Verdict(failure=Diagnosis(probe.if_wrong, wrong) if wrong else found)
+    if is_running:
+        return Verdict(failure=Diagnosis("hang", f"no answer in {seconds:g} s", Weight.VAGUE))
+    return Verdict(ranks[0].result())

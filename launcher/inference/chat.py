@@ -1,6 +1,5 @@
 """What `ftlaunch generate` prints: streamed answers, JSON, or a chat."""
 
-import argparse
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -9,14 +8,12 @@ import torch
 from rich.text import Text
 from transformers import TextStreamer
 
-from ftlaunch.common.terminal import err, print_findings, print_json, say
+from ftlaunch.common.terminal import err, print_json, say
 from ftlaunch.compute.sampling import Sampling
 from ftlaunch.data.prompts import encode_prompt
-from ftlaunch.findings import note
 from ftlaunch.inference.answers import answer, generate_ids, to_text
-from ftlaunch.inference.models import Side, TrainedRun, quiet_libraries
+from ftlaunch.inference.models import Side, TrainedRun
 from ftlaunch.model.loading import free_memory
-from ftlaunch.run.folder import RunFolder
 
 BATCH = 16
 
@@ -36,16 +33,10 @@ class _Streamer(TextStreamer):  # type: ignore[misc]
         say(text, end="\n" if stream_end else "")
 
 
-class Conversation:
-    def __init__(self, run: RunFolder, arguments: argparse.Namespace) -> None:
-        quiet_libraries()
-        self._trained = TrainedRun.open(run, run.config(), arguments.step)
-        self._sides: list[Side] = ["original", "tuned"] if arguments.compare else ["tuned"]
-        self._seed = arguments.seed
-        names = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty")
-        self._sampling = Sampling(**{name: getattr(arguments, name) for name in names})
-        if self._trained.checkpoint and not arguments.step:
-            print_findings([note("checkpoint", f"the run is unfinished: using step {self._trained.checkpoint}")])
+class Chat:
+    def __init__(self, trained: TrainedRun, sampling: Sampling, compare: bool, seed: int | None) -> None:
+        self._trained, self._sampling, self._seed = trained, sampling, seed
+        self._sides: list[Side] = ["original", "tuned"] if compare else ["tuned"]
 
     def print_json(self, prompts: list[Any], many: bool) -> None:
         trained, encoded = self._trained, [self._encode(prompt) for prompt in prompts]
@@ -67,7 +58,7 @@ class Conversation:
                 self._reply(side, model, prompt)
             del model
 
-    def chat(self) -> None:
+    def interact(self) -> None:
         models = {side: self._trained.load(side) for side in self._sides}
         histories: dict[Side, list[dict[str, str]]] = {side: [] for side in self._sides}
         self._reseed()

@@ -1,13 +1,12 @@
 """One merged model that plain transformers loads, checked against the tuned model before it gets its name."""
 
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ftlaunch.common.system import rename
+from ftlaunch.common.files import atomic_directory
 from ftlaunch.data.store import Examples
 from ftlaunch.findings import refuse
 from ftlaunch.inference.gguf import write_gguf
@@ -31,11 +30,9 @@ def _log_probs(model: Any, examples: Examples) -> torch.Tensor:
 
 
 def export(trained: TrainedRun, folder: Path, precision: str, converter: Path | None, gguf_type: str) -> float:
-    """Returns the mean divergence of the export's predictions from the tuned model's. Replaces `folder`."""
+    """Replaces `folder` with the merged model. Returns its mean divergence from the tuned model's predictions."""
     run, examples = trained.run, Examples(trained.run.data, "train")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".exporting-") as scratch:
-        staging = Path(scratch) / "new"
+    with atomic_directory(folder) as staging:
         model = trained.load("tuned", export_as=DTYPES[precision])
         expected = _log_probs(model, examples)
         merged = model.merge_and_unload() if trained.config.lora.enabled else model
@@ -53,7 +50,4 @@ def export(trained: TrainedRun, folder: Path, precision: str, converter: Path | 
             raise refuse("export", message, "nothing was written; try --dtype fp32, or use model/ with peft")
         if converter:
             write_gguf(trained, staging, converter, gguf_type)
-        if folder.exists():
-            rename(folder, Path(scratch) / "old")
-        rename(staging, folder)
     return divergence

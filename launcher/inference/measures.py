@@ -1,8 +1,11 @@
 """Scores of answers, and confidence intervals for their means."""
 
 import inspect
+import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,8 @@ from ftlaunch.findings import refuse
 RESAMPLES = 1000
 LONG_ANSWER_WORDS = 5
 Z_95 = 1.96
+UNSPACED = re.compile(r"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+"""Thai, Lao, Burmese, Khmer, kana and Han."""
 
 
 @dataclass(frozen=True)
@@ -41,20 +46,33 @@ class Measure:
 
 
 def text_measures(answers: Sequence[str], references: Sequence[str]) -> dict[str, Measure]:
-    """Exact match ignores case and white space. ROUGE is added where the references are long."""
+    """Scores exact match, which ignores case and white space, and ROUGE where the references are long."""
 
     def plain(text: str) -> list[str]:
         return text.casefold().split()
 
     pairs = list(zip(answers, references, strict=True))
     measures = {"exact_match": Measure([float(plain(given) == plain(expected)) for given, expected in pairs])}
-    if np.median([len(reference.split()) for reference in references]) > LONG_ANSWER_WORDS:
+    if np.median([max(len(each.split()), len(_words(each))) for each in references]) > LONG_ANSWER_WORDS:
         from rouge_score.rouge_scorer import RougeScorer  # It takes a second to import.
+        from rouge_score.tokenizers import DefaultTokenizer
 
-        scorer = RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True)
+        stem = DefaultTokenizer(use_stemmer=True).tokenize  # It drops all but ASCII.
+
+        def tokenize(text: str) -> list[str]:
+            return [token for word in _words(text) for token in (stem(word) if word.isascii() else [word])]
+
+        scorer = RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=SimpleNamespace(tokenize=tokenize))
         scores = [scorer.score(expected, given) for given, expected in pairs]
         measures |= {name: Measure([score[name].fmeasure for score in scores]) for name in scores[0]}
     return measures
+
+
+def _words(text: str) -> list[str]:
+    """Splits text of any script. In those that are written without spaces, each character counts as a word."""
+    text = unicodedata.normalize("NFC", text).casefold()
+    letters = "".join(each if unicodedata.category(each)[0] in "LMN" else " " for each in text)
+    return UNSPACED.sub(r" \g<0> ", letters).split()
 
 
 def own_measure(spec: str, answers: Sequence[str], rows: Sequence[Row]) -> dict[str, Measure]:

@@ -44,20 +44,20 @@ class TrainedRun:
 
     @classmethod
     def open(cls, run: RunFolder, config: Config, step: int | None = None) -> Self:
+        quiet_libraries()
         record, steps = run.record(), checkpoints.saved_steps(run.checkpoints)
         if step is not None and (step not in steps or checkpoints.verify_checkpoint(run.checkpoints, step)):
             fix = f"choose from {', '.join(map(str, steps))}" if steps else "leave --step out"
             raise refuse("run", f"{run.path} has no whole checkpoint of step {step}", fix)
         if step is None and not run.model.exists() and not (step := checkpoints.newest_whole(run.checkpoints)):
-            raise refuse(
-                "run", f"{run.path} has neither a model nor a checkpoint yet", f"see `ftlaunch status {run.path}`"
-            )
+            fix = f"see `ftlaunch status {run.path}`"
+            raise refuse("run", f"{run.path} has neither a model nor a checkpoint yet", fix)
         sys.path.append(record.working_directory)
         tokenizer = AutoTokenizer.from_pretrained(run.tokenizer, trust_remote_code=config.model.trust_remote_code)
         return cls(run, config, record, tokenizer, step)
 
     def record_for(self, side: Side) -> RunRecord:
-        """The original may not answer with tokens that were added for training."""
+        """The record to generate with: the original may not answer with tokens that were added for training."""
         vocabulary = self.record.vocabulary
         if side == "tuned":
             return self.record
@@ -65,7 +65,7 @@ class TrainedRun:
         return replace(self.record, vocabulary=replace(vocabulary, suppressed_ids=vocabulary.suppressed_ids + added))
 
     def load(self, side: Side, *, export_as: torch.dtype | None = None) -> Any:
-        """Both are quantized if training was. For an export, the model is unquantized and on the CPU."""
+        """Loads one model, quantized if training was. For an export, it is unquantized and on the CPU."""
         config = self.config
         device = torch.device("cpu") if export_as else best_device(config)
         is_full_result = side == "tuned" and not config.lora.enabled and self.checkpoint is None

@@ -52,7 +52,7 @@ def _wandb(run: RunFolder, cursor: Cursor) -> Sink:
     return lambda step, metrics, _: tracked.log({"step": step, **metrics}), tracked.finish
 
 
-def lacks_wandb_login(_nothing: None) -> bool:
+def lacks_wandb_login() -> bool:
     """Looks for credentials on this machine, and asks no server."""
     import wandb
 
@@ -83,9 +83,8 @@ def _mlflow(run: RunFolder, cursor: Cursor) -> Sink:
 SINKS = {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}
 
 
-def follow(argument: dict[str, str]) -> str | None:
-    """Runs until the `done` file appears. Returns None when everything was sent, and otherwise why not."""
-    run, name, done = RunFolder(Path(argument["run"])), argument["name"], Path(argument["done"])
+def follow(run: RunFolder, name: str, done: Path) -> str | None:
+    """Sends events until `done` appears. Returns None when everything was sent, and otherwise why not."""
     file = run.path / "trackers" / f"{name}.json"
     file.parent.mkdir(exist_ok=True)
     cursor: Cursor = read_json(file) if file.exists() else {"format": FORMAT}

@@ -5,14 +5,13 @@ import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ftlaunch.common.serialization import from_json
 from ftlaunch.common.system import has_nvidia_driver
 from ftlaunch.config.schema import Config
 from ftlaunch.data.summary import DataSummary
 from ftlaunch.failures.signatures import find_signature
 from ftlaunch.findings import Finding, Refusal, has_errors, note
+from ftlaunch.hardware.checks import detect_hardware
 from ftlaunch.hardware.compatibility import check_machine
-from ftlaunch.hardware.detect import detect_hardware
 from ftlaunch.hardware.machine import Machine, freest_first
 from ftlaunch.hardware.profile import read_profile
 from ftlaunch.model.shape import ModelShape
@@ -20,22 +19,16 @@ from ftlaunch.model.source import ModelFiles
 from ftlaunch.model.vocabulary import Vocabulary
 from ftlaunch.planning.plan import Plan, PlannerInputs, workload_of
 from ftlaunch.planning.planner import make_plan
-from ftlaunch.processes.children import Child, Children
+from ftlaunch.processes.child import Child
+from ftlaunch.processes.children import Children
+from ftlaunch.processes.task import ChildTask
 from ftlaunch.run.folder import RunFolder
 
 LIBRARIES = ("ftlaunch", "torch", "transformers", "accelerate", "peft", "trl", "bitsandbytes")
 NO_GPU = "-1"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    config: Config
-    tokenizer_folder: str
-    run: str | None = None
-    """The folder of the run that is being continued."""
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Inspection:
     """A part is missing when an error among the findings says why."""
 
@@ -44,8 +37,17 @@ class Inspection:
     shape: ModelShape | None = None
     vocabulary: Vocabulary | None = None
     data: DataSummary | None = None
+    tokenizer: Path | None = None
     gpu_gib: float = 0.0
     """What the user's own code took on a GPU, as each worker's will."""
+
+
+INSPECT = ChildTask[[Config, Path, RunFolder | None], Inspection](
+    "ftlaunch.launch.preflight:inspect", "checking the model and the data", seconds=24 * 3600, idle_seconds=600
+)
+FETCH = ChildTask[[Config, ModelFiles], tuple[str, str]](
+    "ftlaunch.launch.preflight:fetch", "fetching the weights", seconds=24 * 3600, idle_seconds=600
+)
 
 
 def standby_for(config: Config) -> Children:
@@ -57,10 +59,6 @@ def standby_for(config: Config) -> Children:
     return Children(["ftlaunch.launch.preflight", "ftlaunch.training.session", *built_in])
 
 
-def staged_tokenizer(children: Children) -> Path:
-    return children.scratch / "tokenizer"
-
-
 class Inspector:
     """Checks the model and the data in a child, which begins at once, beside the hardware's probes.
 
@@ -68,20 +66,18 @@ class Inspector:
     """
 
     def __init__(self, children: Children, config: Config, run: RunFolder | None = None) -> None:
-        continued = str(run.path.absolute()) if run and run.exists() else None
         self._children = children
-        self._request = Request(config=config, tokenizer_folder=str(staged_tokenizer(children)), run=continued)
+        self._call = INSPECT(config, children.scratch / "tokenizer", run if run and run.exists() else None)
         has_own_code = not config.trainer.startswith("ftlaunch.") or any(":" in each for each in config.grpo.rewards)
         self._child = None if has_own_code else self._start(NO_GPU)
 
-    def _start(self, gpu: str) -> Child:
-        environment = {"CUDA_VISIBLE_DEVICES": gpu}
-        return self._children.start("ftlaunch.launch.preflight:inspect", self._request, environment=environment)
+    def _start(self, gpu: str) -> Child[Inspection]:
+        return self._children.start(self._call, environment={"CUDA_VISIBLE_DEVICES": gpu})
 
     def finish(self, machine: Machine | None) -> Inspection:
-        """`machine` is this one; None where the run is meant for another."""
+        """Waits for the checks. `machine` is this one; None where the run is meant for another."""
         child = self._child or self._start(machine.gpus[0].id if machine and machine.gpus else NO_GPU)
-        inspection = from_json(Inspection, child.result("checking the model and the data"))
+        inspection = child.result()
         return replace(inspection, findings=[_if_gpu_is_missing(each, machine) for each in inspection.findings])
 
 
@@ -92,13 +88,6 @@ def _if_gpu_is_missing(finding: Finding, machine: Machine | None) -> Finding:
     if machine:
         return replace(finding, fix="this run has no GPU: let that code use the CPU, or run it where there is one")
     return note(finding.code, f"{finding.message}; it needs a GPU, so it is tried when the run starts")
-
-
-def fetch_weights(children: Children, config: Config, model: ModelFiles) -> tuple[str, str]:
-    """The folder of the weights on this node, and their fingerprint."""
-    child = children.start("ftlaunch.launch.preflight:fetch", {"config": config, "model": model})
-    folder, fingerprint = child.result("fetching the weights")
-    return folder, fingerprint
 
 
 def examine_machine(children: Children, config: Config) -> tuple[Machine, list[Finding]]:
@@ -122,7 +111,7 @@ def planner_inputs(
     findings: list[Finding],
     given_processes: int | None = None,
 ) -> PlannerInputs:
-    """Refuses if there are errors so far; `findings` holds them all."""
+    """Gathers what the planner needs, or refuses if `findings` holds an error."""
     if has_errors(findings) or inspection.shape is None:
         raise Refusal(*findings)
     left = [replace(gpu, free_gib=max(0, gpu.free_gib - inspection.gpu_gib)) for gpu in machine.gpus]
@@ -134,7 +123,7 @@ def planner_inputs(
 
 
 def plan_after(findings: list[Finding], inputs: PlannerInputs) -> tuple[Plan, list[Finding]]:
-    """The planner's findings, or its refusal, join those of the checks."""
+    """Plans, and adds the planner's findings, or its refusal, to those of the checks."""
     try:
         plan, planned = make_plan(inputs)
     except Refusal as refusal:

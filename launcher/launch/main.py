@@ -11,16 +11,17 @@ from ftlaunch.config.paths import with_absolute_paths
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import Exit, Refusal, error, has_errors, refuse
 from ftlaunch.integrations.tasks import check_integrations, push, tracking
-from ftlaunch.launch.inspection import Inspector, fetch_weights, standby_for
+from ftlaunch.launch.inspection import FETCH, Inspector, standby_for
 from ftlaunch.launch.nodes import examine_nodes, weakest
 from ftlaunch.launch.setup import claimed, new_run_path, set_up
+from ftlaunch.planning.plan import Plan
 from ftlaunch.processes.children import Children
 from ftlaunch.report.page import write_report
 from ftlaunch.report.progress import Progress
 from ftlaunch.report.summary import show_plan, show_result
 from ftlaunch.run import continuation
-from ftlaunch.run.folder import RunFolder
-from ftlaunch.supervisor.loop import Supervisor
+from ftlaunch.run.folder import RunFolder, RunRecord
+from ftlaunch.supervisor.loop import PreparedRun, Supervisor
 
 
 class _StoppedEarly(BaseException):
@@ -32,6 +33,7 @@ def _stop_early(*_: object) -> None:
 
 
 def launch(config: Config) -> Exit:
+    """Runs or continues the run that `config` describes. Raises `Refusal`, unless the leader of several prints it."""
     if config.hardware.profile:
         raise refuse("config", "hardware.profile plans for another machine", "use it with `ftlaunch plan`")
     placement = detect_placement()
@@ -65,23 +67,23 @@ def _join(placement: Placement, config: Config) -> Group:
 def _launch(config: Config, children: Children, group: Group) -> Exit:
     with ExitStack() as stack:
 
-        def claim() -> list[str]:
+        def claim() -> tuple[Path, Path]:
             run = RunFolder(new_run_path(config, group.placement.job))
             stack.enter_context(claimed(run))
             if run.exists():
                 continuation.check_settings(run, config)
             say_labelled("checking", "the machine, the model and the data")
-            return [str(run.path), str(run.path.absolute())]
+            return run.path, run.path.absolute()
 
-        as_typed, absolute = group.run_collectively(claim, here=group.is_leader)[0]
+        as_typed, absolute = group.run_on_leader(tuple[Path, Path], claim)
         run = RunFolder(Path(as_typed if group.is_leader else config.run.dir or absolute))
-        supervisor = _prepare(run, config, children, group)
+        prepared = _prepare(run, config, children, group)
         status = Exit.DONE
         # A finished run comes through here too, to send what a tracker or the hub missed.
         with tracking(children, run, config.track.to if group.is_leader else []):
-            if supervisor:
-                with supervisor.progress:
-                    status = supervisor.supervise()
+            if prepared:
+                with Progress(run, prepared.total_steps, visible=group.is_leader) as progress:
+                    status = Supervisor(run, prepared, children, group, progress.show, progress.tick).supervise()
                 if group.is_leader:
                     _conclude(run, status)
             on_stop_signals(_stop_early)
@@ -90,50 +92,42 @@ def _launch(config: Config, children: Children, group: Group) -> Exit:
         return status
 
 
-def _prepare(run: RunFolder, config: Config, children: Children, group: Group) -> Supervisor | None:
-    place, inspecting = group.placement, None
+def _prepare(run: RunFolder, config: Config, children: Children, group: Group) -> PreparedRun | None:
+    """Checks every node, and lets the leader check the rest and plan. Returns None if the run has finished."""
+    place = group.placement
     given_processes = place.local_size if place.adopted else None
-
-    def begin() -> None:
-        nonlocal inspecting
-        inspecting = Inspector(children, config, run)
-
-    group.run_collectively(begin, here=group.is_leader)
+    inspector = Inspector(children, config, run) if group.is_leader else None
     nodes, hardware_findings = examine_nodes(group, children, config, run)
 
-    def check_and_store() -> bool:
-        assert inspecting
-        inspection = inspecting.finish(nodes[0].machine)
+    def check_and_store() -> list[tuple[RunRecord, Plan]]:
+        assert inspector
+        inspection = inspector.finish(nodes[0].machine)
         findings = hardware_findings + inspection.findings
         findings += [] if has_errors(findings) else check_integrations(children, config)
-        outcome = set_up(run, config, children, weakest(nodes), inspection, findings, given_processes)
-        if outcome is None:
+        stored = set_up(run, config, children, weakest(nodes), inspection, findings, given_processes)
+        if not stored:
             say_labelled("finished", f"already, so nothing was changed; the result is in {run.model}")
-            return False
-        print_findings(outcome[1])
-        record = run.record()
-        show_plan(config, record.shape, record.data, outcome[0])
+            return []
+        record, plan, findings = stored
+        print_findings(findings)
+        show_plan(config, record.shape, record.data, plan)
         say_labelled("run", str(run.path))
-        return True
+        return [(record, plan)]
 
-    if not group.run_collectively(check_and_store, here=group.is_leader)[0]:
+    if not (stored := group.run_on_leader(list[tuple[RunRecord, Plan]], check_and_store)):
         return None
-    record = run.record()
+    record, plan = stored[0]
 
     def find_weights() -> str:
-        return record.model.folder if group.is_leader else fetch_weights(children, config, record.model)[0]
+        return record.model.folder if group.is_leader else children.run(FETCH(config, record.model))[0]
 
-    weights = group.run_collectively(find_weights, here=place.local_index == 0)[place.index - place.local_index]
-    gpus = nodes[place.index // place.local_size].machine.gpus
-    return Supervisor(
-        run=run,
+    node = place.index // place.local_size
+    return PreparedRun(
         inputs=record.planner_inputs(config, given_processes),
-        plan=run.plan(),
-        weights=weights,
-        gpu_ids=[gpu.id for gpu in gpus],
-        children=children,
-        group=group,
-        progress=Progress(run, record.total_steps, visible=group.is_leader),
+        plan=plan,
+        total_steps=record.total_steps,
+        weights=group.run_collectively(str, find_weights, here=place.local_index == 0)[node],
+        gpu_ids=[gpu.id for gpu in nodes[node].machine.gpus],
     )
 
 

@@ -1,20 +1,20 @@
 """Every check that needs the libraries and no weights. It runs in a child, and reports all mistakes at once."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
+from transformers import Trainer
 
-from ftlaunch.common.serialization import from_json
 from ftlaunch.common.user_code import load_object
 from ftlaunch.config.schema import Config, LoraSettings
 from ftlaunch.data.prepare import hash_inputs, prepare_data
 from ftlaunch.data.tokenizer import has_tokenizer, prepare_tokenizer
-from ftlaunch.findings import Finding, Refusal, note, refuse
-from ftlaunch.launch.inspection import Inspection, Request
+from ftlaunch.findings import Finding, Refusal, error, note, refuse, warning
+from ftlaunch.launch.inspection import Inspection
 from ftlaunch.model.describe import describe_model, empty_model, fused_expert_parameters, lora_targets
 from ftlaunch.model.files import fetch_weights, fingerprint, locate_model, relocate
 from ftlaunch.model.shape import ModelShape
@@ -40,14 +40,14 @@ class _Collector:
             return None
 
 
-def inspect(argument: dict[str, Any]) -> Inspection:
-    request, checks = from_json(Request, argument), _Collector()
-    config, run = request.config, RunFolder(Path(request.run)) if request.run else None
+def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None) -> Inspection:
+    """Checks recipe, model and data, and saves the prepared tokenizer. `run` is the one that is being continued."""
+    checks = _Collector()
     if run:
         sys.path.append(run.record().working_directory)
-    recipe = checks.attempt(lambda: _recipe_class(config))
+    recipe = checks.attempt(lambda: load_recipe(config))
     if recipe:
-        checks.findings += check_trainer_args(config, recipe.arguments_type)
+        checks.findings += check_recipe(recipe, config)
     pinned = run.record().model if run and names_same_model(run, config) else None
     files = checks.attempt(lambda: relocate(pinned, config.model) if pinned else locate_model(config.model))
     shape = files and checks.attempt(lambda: _describe(config, files, checks))
@@ -62,16 +62,40 @@ def inspect(argument: dict[str, Any]) -> Inspection:
     elif prepared := checks.attempt(lambda: prepare_tokenizer(config, files.tokenizer_folder, shape)):
         tokenizer, vocabulary, findings = prepared
         checks.findings += findings
-        tokenizer.save_pretrained(request.tokenizer_folder)
+        tokenizer.save_pretrained(tokenizer_folder)
         if outcome := checks.attempt(lambda: prepare_data(config, tokenizer, prepared[1], shape)):
             data, findings = outcome
             checks.findings += findings
-    if recipe and data:
+    if recipe and data and recipe.task in (None, config.task):
         checks.findings += recipe.check(config, Path(data.folder))
     gpu_gib = torch.cuda.max_memory_reserved() / GIB if torch.cuda.is_initialized() else 0.0
-    return Inspection(
-        findings=checks.findings, model=files, shape=shape, vocabulary=vocabulary, data=data, gpu_gib=gpu_gib
-    )
+    return Inspection(checks.findings, files, shape, vocabulary, data, tokenizer_folder, gpu_gib)
+
+
+def load_recipe(config: Config) -> type[Recipe]:
+    recipe = load_object(config.trainer, "recipe")
+    if not (isinstance(recipe, type) and issubclass(recipe, Recipe)):
+        raise refuse("config", f"{config.trainer} is not a recipe", "derive it from ftlaunch.training.recipe.Recipe")
+    return recipe
+
+
+def check_recipe(recipe: type[Recipe], config: Config) -> Iterator[Finding]:
+    if recipe.task not in (None, config.task):
+        # A loss of one's own, derived from SFT's for its `items`, may well be meant for other examples.
+        may_be_meant = recipe.task == "sft" and not recipe.loss.__module__.startswith("ftlaunch.")
+        message = f"{config.trainer} is a recipe for task={recipe.task}, and this run has task={config.task}"
+        is_default = config.trainer == Config.trainer
+        fix = f"use recipe={config.task}" if is_default else f"set task={recipe.task}, or declare `task` in the class"
+        yield (warning if may_be_meant else error)("config", message, fix)
+    for name in {*dir(Trainer), "held_out"}.intersection(dir(recipe)).difference(dir(Recipe)):
+        if callable(getattr(recipe, name)):
+            fix = (
+                "write `evaluate`"
+                if name == "held_out"
+                else "move it to a subclass of Trainer, named as `trainer_class`"
+            )
+            yield error("config", f"{config.trainer} defines {name}, which nothing would call", fix)
+    yield from check_trainer_args(config, recipe.arguments_type)
 
 
 def _describe(config: Config, files: ModelFiles, checks: _Collector) -> ModelShape:
@@ -86,7 +110,7 @@ def _describe(config: Config, files: ModelFiles, checks: _Collector) -> ModelSha
 
 
 def _keeps_its_tokens(run: RunFolder, config: Config, checks: _Collector) -> bool:
-    """Prepared again, unchanged files might give other tokens after an upgrade, and the run could not go on."""
+    """Whether the run's inputs are unchanged. Prepared again after an upgrade, they might give other tokens."""
     if not (run.data.exists() and run.tokenizer.exists()):
         return False
     try:
@@ -98,16 +122,8 @@ def _keeps_its_tokens(run: RunFolder, config: Config, checks: _Collector) -> boo
         return is_gone
 
 
-def fetch(argument: dict[str, Any]) -> list[str]:
+def fetch(config: Config, model: ModelFiles) -> tuple[str, str]:
     """Makes sure that the weights are on this node. Returns their folder and their fingerprint."""
-    config = from_json(Config, argument["config"])
-    files = relocate(from_json(ModelFiles, argument["model"]), config.model)
+    files = relocate(model, config.model)
     fetch_weights(files)
-    return [files.folder, fingerprint(files)]
-
-
-def _recipe_class(config: Config) -> type[Recipe]:
-    recipe = load_object(config.trainer, "recipe")
-    if not (isinstance(recipe, type) and issubclass(recipe, Recipe)):
-        raise refuse("config", f"{config.trainer} is not a recipe", "derive it from ftlaunch.training.recipe.Recipe")
-    return recipe
+    return files.folder, fingerprint(files)

@@ -20,10 +20,10 @@ from ftlaunch.config.schema import Config
 from ftlaunch.data.batches import total_steps
 from ftlaunch.findings import Finding, refuse
 from ftlaunch.hardware.machine import Machine
-from ftlaunch.launch.inspection import Inspection, fetch_weights, plan_after, planner_inputs, staged_tokenizer, versions
+from ftlaunch.launch.inspection import FETCH, Inspection, plan_after, planner_inputs, versions
 from ftlaunch.planning.memory import GIB, optimizer_bytes, trainable_parameters
 from ftlaunch.planning.plan import Plan, PlannerInputs
-from ftlaunch.planning.planner import fits, with_memory
+from ftlaunch.planning.planner import still_holds
 from ftlaunch.processes.children import Children
 from ftlaunch.run import continuation
 from ftlaunch.run.checkpoints import saved_steps
@@ -76,14 +76,13 @@ def set_up(
     inspection: Inspection,
     findings: list[Finding],
     given_processes: int | None,
-) -> tuple[Plan, list[Finding]] | None:
-    """None when the run has already finished: then nothing in its folder is touched."""
+) -> tuple[RunRecord, Plan, list[Finding]] | None:
+    """Plans, fetches the weights and fills the run folder. Returns None, and touches nothing, if it has finished."""
     inputs = planner_inputs(config, machine, inspection, findings, given_processes)
-    assert inspection.model and inspection.vocabulary and inspection.data
+    assert inspection.model and inspection.vocabulary and inspection.data and inspection.tokenizer
     key = continuation.plan_key(config, machine, given_processes)
     stored = run.record() if run.exists() else None
-    # Other people's jobs may have taken the GPUs' memory since.
-    if stored and stored.plan_key == key and (not machine.gpus or fits(with_memory(inputs, run.plan()))):
+    if stored and stored.plan_key == key and still_holds(inputs, run.plan()):
         plan = run.plan()
     else:
         plan, findings = plan_after(findings, inputs)
@@ -92,7 +91,7 @@ def set_up(
         say_labelled("fetching", f"{inspection.model.name} ({size:.1f} GiB)")
     record = RunRecord(
         model=inspection.model,
-        model_fingerprint=fetch_weights(children, config, inspection.model)[1],
+        model_fingerprint=children.run(FETCH(config, inspection.model))[1],
         shape=inputs.shape,
         vocabulary=inspection.vocabulary,
         data=inspection.data,
@@ -107,8 +106,8 @@ def set_up(
         if record.total_steps <= stored.total_steps and run.is_finished():
             return None
     _check_disk(run, inputs, record.needs_base(plan) and not run.base.exists())
-    _store(run, config, record, plan, findings, staged_tokenizer(children))
-    return plan, findings
+    _store(run, config, record, plan, findings, inspection.tokenizer)
+    return record, plan, findings
 
 
 def _check_disk(run: RunFolder, inputs: PlannerInputs, with_base: bool) -> None:
@@ -127,7 +126,7 @@ def _check_disk(run: RunFolder, inputs: PlannerInputs, with_base: bool) -> None:
 def _store(
     run: RunFolder, config: Config, record: RunRecord, plan: Plan, findings: list[Finding], tokenizer: Path
 ) -> None:
-    """`run.json` comes last: a folder is a run only once it is complete."""
+    """Fills the folder. `run.json` comes last: a folder is a run only once it is complete."""
     (run.path / BEING_SET_UP).touch()
     for source, target in ((Path(record.data.folder), run.data), (tokenizer, run.tokenizer)):
         if not (run.exists() and target.exists()):

@@ -4,11 +4,10 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 
 from ftlaunch.cluster.placement import needs_srun
 from ftlaunch.common.system import on_stop_signals
-from ftlaunch.config.schema import Config
-from ftlaunch.launch.main import launch
 
 PER_TASK_VARIABLES = (
     *("SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_CPUS_PER_GPU", "SLURM_TRES_PER_TASK"),
@@ -17,9 +16,10 @@ PER_TASK_VARIABLES = (
 """srun takes these for options, and would give each node the share of one of the script's tasks."""
 
 
-def launch_in_job(config: Config, argv: list[str]) -> int:
+def on_all_nodes(argv: list[str], launch: Callable[[], int]) -> int:
+    """Calls `launch`; or, where this process is alone on a job's first node, runs `ftlaunch ARGV` through srun."""
     if not needs_srun():
-        return launch(config)
+        return launch()
     nodes = os.environ["SLURM_JOB_NUM_NODES"]
     # One supervisor per node takes all of its node's share, however many tasks the script asked for.
     cores, gpus = os.environ.get("SLURM_CPUS_ON_NODE"), os.environ.get("SLURM_GPUS_ON_NODE")

@@ -26,7 +26,7 @@ class Member:
 
 
 def members_of(words: Sequence[str], compose: Callable[[Sequence[str]], Config]) -> list[Member]:
-    """Folders are numbered, so the same command with a `run.dir` continues the same sweep."""
+    """Lists a sweep's runs. Their folders are numbered, so the same command with a `run.dir` continues it."""
     combinations = expand_sweeps(list(words))
     shared = [word for word in combinations[0] if all(word in each for each in combinations)]
     try:

@@ -53,7 +53,7 @@ def choose_backend(inputs: PlannerInputs) -> tuple[str, dict[str, str], str]:
 
 
 def old_driver_environment(machine: Machine, processes: int) -> dict[str, str]:
-    """Old drivers claim peer copies that RTX 40 cards lack. accelerate then wants these, even of one process."""
+    """Switches off the peer copies that old drivers claim for RTX 40 cards, as accelerate demands."""
     is_old = machine.driver and version_of(machine.driver) <= DRIVER_THAT_KNOWS_RTX_40
     # accelerate also counts cards that are hidden from the run.
     may_have_one = processes == 1 or any("RTX 40" in gpu.name for gpu in machine.gpus)

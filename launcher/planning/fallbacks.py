@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ftlaunch.hardware.compatibility import supports_bf16
 from ftlaunch.planning.plan import Plan, PlannerInputs, Precision
-from ftlaunch.planning.planner import fits, with_memory
+from ftlaunch.planning.planner import fits, make_plan, with_memory
 from ftlaunch.planning.rules import check_strategy
 
 
@@ -12,8 +12,10 @@ def _changed(inputs: PlannerInputs, plan: Plan, change: str, after: str) -> tupl
     return replace(with_memory(inputs, plan), reasons=[*plan.reasons, f"After {after}: {change}."]), change
 
 
-def shrink(inputs: PlannerInputs, plan: Plan, failed_size: int = 0) -> tuple[Plan, str] | None:
-    """The next rung down, and what changed. `failed_size` is the number of examples in the pass that failed."""
+def shrink(
+    inputs: PlannerInputs, plan: Plan, failed_size: int = 0, cause: str = "out_of_memory"
+) -> tuple[Plan, str] | None:
+    """The next leaner plan, and what changed. `failed_size` is the number of examples in the pass that failed."""
     size = min(plan.micro_batch_size, failed_size or plan.micro_batch_size)
     if size > 1:
         smaller, change = replace(plan, micro_batch_size=size // 2), f"micro-batch {size // 2}"
@@ -21,7 +23,7 @@ def shrink(inputs: PlannerInputs, plan: Plan, failed_size: int = 0) -> tuple[Pla
         smaller, change = replace(plan, gradient_checkpointing=True), "gradient checkpointing"
     elif plan.micro_batch_size > 1:
         smaller, change = replace(plan, micro_batch_size=1), "micro-batch 1"
-    elif plan.device != "cuda":
+    elif plan.device != "cuda" or cause == "host_out_of_memory":  # The rest only relieves a GPU, at the host's cost.
         return None
     elif plan.gradient_checkpointing and not plan.activation_offload:
         smaller, change = replace(plan, activation_offload=True), "activations in host memory"
@@ -48,3 +50,22 @@ def raise_precision(inputs: PlannerInputs, plan: Plan) -> tuple[Plan, str] | Non
             return None
         safer = fallback[0]
     return safer, change
+
+
+def plan_again(inputs: PlannerInputs, before: Plan) -> Plan:
+    """Plans for other devices, no less cautiously than `before`. Raises `Refusal` when nothing fits."""
+    config = inputs.config
+    checkpointing = before.gradient_checkpointing or config.train.gradient_checkpointing
+    train = replace(config.train, precision=before.precision, gradient_checkpointing=checkpointing)
+    can_shard = before.strategy == "fsdp" and len(inputs.machine.gpus) * inputs.machine.nodes > 1
+    hardware = replace(config.hardware, offload=True) if can_shard and before.offload else config.hardware
+    pinned = replace(config, strategy="fsdp" if can_shard else config.strategy, train=train, hardware=hardware)
+    plan = make_plan(replace(inputs, config=pinned))[0]
+    plan = replace(
+        plan,
+        micro_batch_size=min(plan.micro_batch_size, before.micro_batch_size),
+        activation_offload=before.activation_offload,
+        deterministic=before.deterministic,
+        reasons=[*before.reasons, f"After losing a GPU: {plan.strategy}, in {plan.processes} process(es)."],
+    )
+    return with_memory(inputs, plan)

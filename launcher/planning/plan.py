@@ -71,7 +71,7 @@ class PlannerInputs:
 
 
 def workload_of(config: Config, shape: ModelShape, data: DataSummary | None) -> Workload:
-    """Without data, every example is taken to be as long as it may be."""
+    """Sizes the examples. Without data, each is taken to be as long as it may be."""
     task = config.task_spec
     limit = config.data.max_length or min(shape.max_positions or 2048, 512 if task.generates else 2048)
     longest, labels = (data.longest, data.longest_labels) if data else (limit, limit)

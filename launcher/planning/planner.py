@@ -27,7 +27,7 @@ STRATEGY_REASONS = {
 
 
 def make_plan(inputs: PlannerInputs) -> tuple[Plan, list[Finding]]:
-    """Raises `Refusal` when the settings are unsafe or nothing fits. Busy GPUs are used only where they must be."""
+    """Plans, on busy GPUs only where it must. Raises `Refusal` when the settings are unsafe or nothing fits."""
     gpus = inputs.machine.gpus
     idle = [gpu for gpu in gpus if gpu.free_gib >= IDLE_SHARE * gpus[0].free_gib]
     if len(idle) == len(gpus):
@@ -66,6 +66,12 @@ def _plan_on_all_gpus(inputs: PlannerInputs) -> tuple[Plan, list[Finding]]:
 
 def fits(plan: Plan) -> bool:
     return plan.memory.estimate_gib <= HEADROOM * plan.memory.available_gib
+
+
+def still_holds(inputs: PlannerInputs, plan: Plan) -> bool:
+    """Whether a stored plan passes today's rules, and fits beside whatever has taken the GPUs' memory since."""
+    objections = [*check_settings(inputs), *check_strategy(inputs, plan.strategy, plan.processes)]
+    return not has_errors(objections) and (not inputs.machine.gpus or fits(with_memory(inputs, plan)))
 
 
 def with_memory(inputs: PlannerInputs, plan: Plan) -> Plan:

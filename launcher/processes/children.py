@@ -1,7 +1,6 @@
 """Starts functions in child processes, so that the supervisor itself never imports torch or touches a device."""
 
 import json
-import math
 import os
 import select
 import shutil
@@ -12,20 +11,17 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from ftlaunch.common.serialization import from_json, read_json, to_json
-from ftlaunch.common.system import CAN_FORK, detached, has_nvidia_driver, kill_tree
+from ftlaunch.common.serialization import to_json
+from ftlaunch.common.system import CAN_FORK, detached, has_nvidia_driver
 from ftlaunch.common.terminal import duration, err, say
-from ftlaunch.failures.causes import CAUSES
-from ftlaunch.failures.diagnosis import diagnose_exit, diagnose_lines
-from ftlaunch.findings import Finding, Refusal, refuse
-from ftlaunch.processes.task import Task
+from ftlaunch.processes.child import REMINDER_SECONDS, Child
+from ftlaunch.processes.task import Call
 
-POLL_SECONDS = 0.02
-REMINDER_SECONDS = 30
+R = TypeVar("R")
+IMPORT_SECONDS = 300
 DEFAULT_ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
     "PYTHONIOENCODING": "utf-8:backslashreplace",
@@ -38,73 +34,13 @@ DEFAULT_ENVIRONMENT = {
 CPU_ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
 
 
-@dataclass(frozen=True)
-class Child:
-    pid: int
-    log: Path
-    outcome_file: Path
-    poll: Callable[[], int | None]
-    """The exit status, negative for a signal; None while it runs."""
-
-    def wait(self, seconds: float | None = None) -> int | None:
-        deadline = None if seconds is None else time.monotonic() + seconds
-        while (status := self.poll()) is None and (deadline is None or time.monotonic() < deadline):
-            time.sleep(POLL_SECONDS)
-        return status
-
-    def kill(self) -> None:
-        if self.poll() is None:
-            kill_tree(self.pid)
-            self.wait(30)  # A process stuck in a driver call may never end.
-
-    def outcome(self) -> dict[str, Any]:
-        """`result`; or `error`, `time` and perhaps `findings`; or nothing, when it died without a word."""
-        try:
-            return dict(read_json(self.outcome_file))
-        except (OSError, ValueError):
-            return {}
-
-    def log_tail(self, size: int = 2**18) -> list[str]:
-        try:
-            with self.log.open("rb") as file:
-                file.seek(max(0, self.log.stat().st_size - size))
-                return file.read().decode(errors="replace").splitlines()
-        except OSError:
-            return []
-
-    def result(self, doing: str, seconds: float | None = None) -> Any:
-        """Waits for the function's result. Any other end is a `Refusal` that says what it was `doing`."""
-        began = time.monotonic()
-        try:
-            while (status := self.wait(min(REMINDER_SECONDS, seconds or math.inf))) is None:
-                if (waited := time.monotonic() - began) >= (seconds or math.inf):
-                    break
-                say(f"still {doing} ({duration(waited)})", console=err)
-        finally:
-            self.kill()
-        outcome = self.outcome()
-        if "result" in outcome:
-            return outcome["result"]
-        if "findings" in outcome:
-            raise Refusal(*(from_json(Finding, finding) for finding in outcome["findings"]))
-        if status is None:
-            raise refuse("hang", f"{doing} did not finish in {seconds:g} s", "run `ftlaunch doctor`")
-        found = diagnose_lines(outcome.get("error", "").splitlines() or self.log_tail()) or diagnose_exit(status)
-        fix = found.fix or CAUSES[found.cause].fix
-        if found.cause == "unknown":
-            with tempfile.NamedTemporaryFile(prefix="ftlaunch-", suffix=".log", delete=False) as kept:
-                kept.write(self.log.read_bytes())
-            fix = f"the traceback is in {kept.name}"
-        raise refuse(found.cause, f"{doing} failed: {found.evidence}", fix)
-
-
 class Children:
     """Forks children from a standby that has imported `preload`; where that is unsafe, starts them afresh."""
 
     def __init__(self, preload: Sequence[str] = ()) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="ftlaunch-"))
         self._preload = preload
-        self._children: list[Child] = []
+        self._children: list[Child[Any]] = []
         self._standby = _Standby(preload, self.scratch) if CAN_FORK and preload else None
 
     def __enter__(self) -> Self:
@@ -117,25 +53,23 @@ class Children:
             self._standby.close()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def start(
-        self, function: str, argument: Any = None, *, environment: dict[str, str] | None = None, log: Path | None = None
-    ) -> Child:
-        """Calls `module:function` with `argument`, in which dataclasses arrive as dictionaries."""
-        stem = self.scratch / f"child-{len(self._children)}"
+    def start(self, call: Call[R], *, environment: dict[str, str] | None = None, log: Path | None = None) -> Child[R]:
+        stem, environment = self.scratch / f"child-{len(self._children)}", environment or {}
         log, outcome = log or stem.with_suffix(".log"), stem.with_suffix(".json")
-        task = Task(
-            function=function, argument=argument, environment=environment or {}, log=str(log), outcome=str(outcome)
-        )
+        request = to_json([call.task.function, call.arguments, environment, log, outcome]).encode() + b"\n"
         if self._standby and self._standby.was_killed():
             self._standby = _Standby(self._preload, self.scratch)
-        started = self._standby.fork(task) if self._standby else None
-        if not started:
-            if self._standby:
-                self._standby.close()
-                self._standby = None
-            started = _start_afresh(task)
-        self._children.append(Child(started[0], log, outcome, started[1]))
-        return self._children[-1]
+        patience = min(IMPORT_SECONDS, call.task.seconds, call.task.idle_seconds)
+        started = self._standby.fork(request, patience) if self._standby else None
+        if self._standby and not started:
+            self._standby.close()
+            self._standby = None
+        child = Child(call, *(started or _start_afresh(request, environment, log)), log, outcome)
+        self._children.append(child)
+        return child
+
+    def run(self, call: Call[R]) -> R:
+        return self.start(call).result()
 
 
 Started = tuple[int, Callable[[], int | None]]
@@ -147,12 +81,12 @@ def _python(module: str, *arguments: str, environment: dict[str, str], **streams
     return subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, **streams, **detached())
 
 
-def _start_afresh(task: Task) -> Started:
-    with Path(task.log).open("ab") as log:
-        process = _python("ftlaunch.processes.task", environment=task.environment, stdout=log, stderr=log)
+def _start_afresh(request: bytes, environment: dict[str, str], log: Path) -> Started:
+    with log.open("ab") as file:
+        process = _python("ftlaunch.processes.task", environment=environment, stdout=file, stderr=file)
     assert process.stdin
     with suppress(BrokenPipeError), process.stdin:
-        process.stdin.write(to_json(task).encode())
+        process.stdin.write(request)
     return process.pid, process.poll
 
 
@@ -167,17 +101,17 @@ class _Standby:
     def was_killed(self) -> bool:
         return bool(self._usable) and self._process.poll() is not None
 
-    def fork(self, task: Task) -> Started | None:
+    def fork(self, request: bytes, seconds: float) -> Started | None:
+        """Returns None if the standby is unusable, or stays silent for `seconds`."""
         assert self._process.stdin
         if self._usable is None:
-            self._usable = bool(self._await("ready"))
+            self._usable = bool(self._await("ready", seconds))
         if not self._usable:
             return None
         with suppress(BrokenPipeError):
-            request = memoryview(to_json(task).encode() + b"\n")
             while request:
                 request = request[self._process.stdin.write(request) :]
-        pid = self._await("started")
+        pid = self._await("started", max(seconds, REMINDER_SECONDS))
         if not pid:
             return None
         self._statuses.pop(pid, None)
@@ -195,10 +129,14 @@ class _Standby:
             self._statuses[reply["ended"]] = reply["status"]
         return reply
 
-    def _await(self, field: str) -> int | None:
-        while reply := self._read():
-            if field in reply:
-                return reply[field]
+    def _await(self, field: str, seconds: float) -> int | None:
+        assert self._process.stdout
+        began = time.monotonic()
+        while (left := began + seconds - time.monotonic()) > 0:
+            if not select.select([self._process.stdout], [], [], min(left, REMINDER_SECONDS))[0]:
+                say(f"still importing the libraries ({duration(time.monotonic() - began)})", console=err)
+            elif not (reply := self._read()) or field in reply:
+                return reply[field] if reply else None
         return None
 
     def _poll(self, pid: int) -> int | None:

@@ -63,7 +63,7 @@ class HeartbeatWriter:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Around collectives. A rank spins while it waits in NCCL, which must not pass for work."""
+        """Marks a collective. A rank spins while it waits in NCCL, which must not pass for work."""
         was_waiting, self._is_waiting = self._is_waiting, True
         self.beat()
         try:

@@ -1,6 +1,7 @@
 """A process that has done the slow imports and touched no device. Every child is a fork of it, and starts at once.
 
-It reads one `Task` per line, and answers with lines of JSON: `{"ready"}`, `{"started"}` and `{"ended", "status"}`.
+Each line that it reads has the arguments of `run_task`. It answers with lines of JSON:
+`{"ready"}`, `{"started"}` and `{"ended", "status"}`.
 """
 
 import ctypes
@@ -13,9 +14,8 @@ import signal
 import sys
 from contextlib import suppress
 
-from ftlaunch.common.serialization import from_json
 from ftlaunch.common.system import die_with, on_stop_signals
-from ftlaunch.processes.task import Task, run_task
+from ftlaunch.processes.task import run_task
 
 CUDA_ERROR_NOT_INITIALIZED = 3
 
@@ -59,7 +59,7 @@ def main(parent: int, modules: list[str]) -> None:
                 die_with(standby)
                 os.close(replies)
                 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-                run_task(from_json(Task, json.loads(line)))
+                run_task(*json.loads(line))
             reply(started=pid)
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:

@@ -5,11 +5,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from jinja2 import ChainableUndefined, Environment, FileSystemLoader
+from jinja2 import ChainableUndefined, Environment, FileSystemLoader, Template
 
 from ftlaunch.common.files import atomic_write
 from ftlaunch.common.secrets import redacted
 from ftlaunch.common.terminal import command_line, duration, printable
+from ftlaunch.config.keys import spelled
 from ftlaunch.failures.causes import CAUSES
 from ftlaunch.report.charts import Chart, chart
 from ftlaunch.report.status import RunStatus, counted, status_from
@@ -28,32 +29,28 @@ def write_report(run: RunFolder) -> Path:
     status = status_from(run, history, is_running=not history.ending and run.is_in_use())
     record = stored(run.path / "run.json")
     evaluation = stored(run.path / "eval.json")
-    page = (
-        _templates()
-        .get_template("page.html.jinja")
-        .render(
-            name=run.path.absolute().name,
-            status=status,
-            started=history.started,
-            resume=command_line("ftlaunch", "resume", run.path),
-            figures=list(_figures(status, history)),
-            charts=list(_charts(history)),
-            failures=[_explained(failure) for failure in history.failures[-MOST_LISTED:]],
-            remarks=history.remarks[-MOST_LISTED:],
-            samples=[sample for sample in stored(run.samples_file, list) if isinstance(sample, dict)],
-            evaluation=evaluation,
-            measures=list(_measures(evaluation)),
-            plan=stored(run.path / "plan.json"),
-            record=record,
-            settings=settings_of(run),
-        )
+    page = _template().render(
+        name=run.path.absolute().name,
+        status=status,
+        started=history.started,
+        resume=command_line("ftlaunch", "resume", run.path),
+        figures=list(_figures(status, history)),
+        charts=list(_charts(history)),
+        failures=[_explained(failure) for failure in history.failures[-MOST_LISTED:]],
+        remarks=history.remarks[-MOST_LISTED:],
+        samples=[sample for sample in stored(run.samples_file, list) if isinstance(sample, dict)],
+        evaluation=evaluation,
+        measures=[(name.replace("_", " "), cells) for name, cells in score_rows(evaluation)],
+        plan=stored(run.path / "plan.json"),
+        record=record,
+        settings=settings_of(run),
     )
     file = run.path / "report.html"
     atomic_write(file, page)
     return file
 
 
-def _templates() -> Environment:
+def _template() -> Template:
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -62,12 +59,12 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"duration": duration, "clipped": _clipped, "date": _date, "setting": _setting}
-    return environment
+    environment.filters |= {"duration": duration, "clipped": _clipped, "date": _date, "setting": spelled}
+    return environment.get_template("page.html.jinja")
 
 
 def _shown(value: Any) -> Any:
-    """Reports get passed around, and an error message can quote a token."""
+    """Redacts secrets: reports get passed around, and an error message can quote a token."""
     return printable(redacted(value.replace("\r\n", "\n"))) if type(value) is str else value
 
 
@@ -78,10 +75,6 @@ def _clipped(value: Any) -> str:
 
 def _date(time: float) -> str:
     return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M} UTC"
-
-
-def _setting(value: Any) -> str:
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else _clipped(value)
 
 
 def _series(events: dict[int, Event], name: str) -> list[tuple[int, float]]:
@@ -141,15 +134,15 @@ def _part(tree: Any, *keys: str) -> dict[str, Any]:
     return tree if isinstance(tree, dict) else {}
 
 
-def _measures(evaluation: dict[str, Any]) -> Iterator[tuple[str, list[tuple[str, str]]]]:
+def score_rows(evaluation: dict[str, Any]) -> Iterator[tuple[str, list[tuple[str, str]]]]:
     """Each measure of `eval.json`, with its value and interval for the original and the tuned model."""
 
     def cell(side: str, name: str) -> tuple[str, str]:
         form = "{:.1%}" if name.endswith(("exact_match", "accuracy")) else "{:.3f}"
         value, ends = _part(evaluation, side).get(name), _part(evaluation, "intervals", side).get(name)
-        interval = " to ".join(map(form.format, filter(is_number, ends))) if isinstance(ends, list) else ""
+        interval = " to ".join(map(form.format, filter(is_number, ends))) if isinstance(ends, list | tuple) else ""
         return form.format(value) if is_number(value) else "-", interval
 
     for name, value in _part(evaluation, "tuned").items():
         if is_number(value):
-            yield name.replace("_", " "), [cell("original", name), cell("tuned", name)]
+            yield name, [cell("original", name), cell("tuned", name)]

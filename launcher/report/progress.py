@@ -4,7 +4,7 @@ import statistics
 import time
 from collections import deque
 from contextlib import suppress
-from typing import Any, Self
+from typing import Self
 
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
@@ -14,7 +14,7 @@ from ftlaunch.common.terminal import duration, err, out, print_findings, printab
 from ftlaunch.failures.causes import CAUSES
 from ftlaunch.findings import warning
 from ftlaunch.processes.heartbeat import Phase
-from ftlaunch.run.events import Event, EventReader, of_kind
+from ftlaunch.run.events import Event
 from ftlaunch.run.folder import RunFolder
 
 LINE_SECONDS = 15
@@ -37,10 +37,6 @@ def describe_evaluation(event: Event) -> str:
 class Progress:
     def __init__(self, run: RunFolder, total_steps: int, visible: bool) -> None:
         self._run, self._total, self._visible = run, total_steps, visible
-        self._reader = EventReader(run.events_file)
-        steps = [event["step"] for event in of_kind(self._reader.read(), "step")]
-        self.highest_step = max([0, *steps])
-        self.step = steps[-1] if steps else 0
         self._recent: deque[Event] = deque(maxlen=10)
         self._printed = 0.0
         self._phase: Phase | None = None
@@ -60,17 +56,8 @@ class Progress:
             with suppress(OSError):
                 self._bar.stop()
 
-    def update(self) -> None:
-        if not self._visible:
-            return
-        for event in self._reader.read():
-            self._show(event)
-        if self._has_bar:
-            with suppress(OSError):
-                self._bar.refresh()
-
     def tick(self, phase: Phase) -> None:
-        """Between events, says what takes so long."""
+        """Says what takes so long between events."""
         now = time.monotonic()
         if phase != self._phase:
             self._phase, self._phase_began, self._announced = phase, now, False
@@ -81,44 +68,44 @@ class Progress:
             elif waited > LINE_SECONDS and not self._announced:
                 self._announced = True
                 say(f"{ACTIVITIES[phase]} ...")
-        self.update()
+        if self._has_bar:
+            with suppress(OSError):
+                self._bar.refresh()
 
-    def _show(self, event: Event) -> None:
+    def show(self, event: Event) -> None:
         match event["event"]:
             case "attempt":
-                self.step = event["from_step"]
-                self._bar.update(self._task, completed=self.step, description=ACTIVITIES[Phase.LOADING])
-                if self.step:
-                    say_labelled("resuming", f"from the checkpoint of step {self.step}")
+                self._bar.update(self._task, completed=event["from_step"], description=ACTIVITIES[Phase.LOADING])
+                if step := event["from_step"]:
+                    say_labelled("resuming", f"from the checkpoint of step {step}")
             case "step":
                 self._show_step(event)
             case "eval":
                 say_labelled("held-out", f"{describe_evaluation(event)} at step {event['step']}")
             case "failure":
-                self.show_failure(event)
+                self._show_failure(event)
             case "warning":
                 print_findings([warning(event["code"], event["message"], event.get("fix", ""))])
             case "note" | "refresh":
                 say_labelled("note", event["message"])
 
     def _show_step(self, event: Event) -> None:
-        self.step = event["step"]
-        self.highest_step = max(self.highest_step, self.step)
+        step = event["step"]
         self._recent.append(event)
         seconds = max(1e-9, statistics.fmean(each["seconds"] for each in self._recent))
         speed = statistics.fmean(each["tokens"] for each in self._recent) / seconds
         reward = f"  reward {event['reward']:.3f}" if "reward" in event else ""
         line = (
-            f"step {self.step}/{self._total}  loss {event['loss']:.3f}{reward}  {speed:,.0f} tokens/s  "
-            f"{event['memory_gib']:.1f} GiB  {duration(seconds * (self._total - self.step))} left"
+            f"step {step}/{self._total}  loss {event['loss']:.3f}{reward}  {speed:,.0f} tokens/s  "
+            f"{event['memory_gib']:.1f} GiB  {duration(seconds * (self._total - step))} left"
         )
         if self._has_bar:
-            self._bar.update(self._task, completed=self.step, description=line)
-        elif self.step == self._total or time.monotonic() - self._printed > LINE_SECONDS:
+            self._bar.update(self._task, completed=step, description=line)
+        elif step == self._total or time.monotonic() - self._printed > LINE_SECONDS:
             self._printed = time.monotonic()
             say(line)
 
-    def show_failure(self, event: dict[str, Any]) -> None:
+    def _show_failure(self, event: Event) -> None:
         is_final = event["action"] == "stop"
         meaning = f": {CAUSES[event['cause']].meaning}" if event["cause"] in CAUSES else ""
         where = f" in step {event['step']}" if event.get("step") else ""

@@ -103,7 +103,7 @@ def _latest(events: list[dict[str, Any]], name: str) -> float | None:
 
 
 def counted(causes: list[str]) -> str:
-    return ", ".join(cause + f" x{count}" * (count > 1) for cause, count in Counter(causes).most_common())
+    return ", ".join(f"{cause} x{count}" if count > 1 else cause for cause, count in Counter(causes).most_common())
 
 
 def _progress(status: RunStatus) -> str:

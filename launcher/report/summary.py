@@ -21,13 +21,12 @@ def show_plan(config: Config, shape: ModelShape, data: DataSummary | None, plan:
     say_labelled("model", f"{config.model.name} ({_count(shape.parameters)}), {config.recipe}: {trained}")
     if data:
         say_labelled("data", f"{data.description}; {data.train:,} to train on, {data.eval:,} held out")
-        say_labelled(
-            "train", f"{total_steps(config, data.train):,} steps of {config.batch_size}, lr {config.train.lr:g}"
-        )
+        steps = total_steps(config, data.train)
+        say_labelled("train", f"{steps:,} steps of {config.batch_size}, lr {config.train.lr:g}")
     how = [
-        f"{plan.strategy} on {plan.device}" + f" x {plan.processes}" * (plan.processes > 1),
-        plan.precision + f" on {plan.quantization} weights" * (plan.quantization != "none"),
-        f"micro-batch {plan.micro_batch_size}" + ", gradient checkpointing" * plan.gradient_checkpointing,
+        f"{plan.strategy} on {plan.device}" + (f" x {plan.processes}" if plan.processes > 1 else ""),
+        plan.precision + (f" on {plan.quantization} weights" if plan.quantization != "none" else ""),
+        f"micro-batch {plan.micro_batch_size}" + (", gradient checkpointing" if plan.gradient_checkpointing else ""),
         f"{plan.memory.estimate_gib:.1f} of {plan.memory.available_gib:.1f} GiB",
     ]
     say_labelled("plan", ", ".join(how))

@@ -5,6 +5,7 @@ import inspect
 import math
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from transformers import TrainerState
@@ -12,7 +13,7 @@ from transformers import TrainerState
 from ftlaunch.common.user_code import load_object
 from ftlaunch.config.schema import Config
 from ftlaunch.data.store import Examples, Row
-from ftlaunch.findings import Finding, Refusal, error, nearest, refuse
+from ftlaunch.findings import Finding, Refusal, did_you_mean, error, refuse
 from ftlaunch.rewards.built_in import BUILT_IN, NEED_REFERENCE
 
 Scores = list[float | None]
@@ -36,20 +37,20 @@ class Reward:
         elif ":" in spec:
             self._function = load_object(spec, "reward")
         else:
-            meant = nearest(spec, BUILT_IN)
             message = f"there is no reward {spec!r}; the built-in ones are {', '.join(BUILT_IN)}"
-            raise refuse("config", message, f"did you mean {meant}?" if meant else "name your own as file.py:function")
+            raise refuse("config", message, did_you_mean(spec, BUILT_IN, "name your own as file.py:function"))
 
     def __call__(self, rows: Sequence[Row], texts: Sequence[str], ids: Sequence[list[int]], **extra: Any) -> Scores:
-        """trl hands over text or messages, depending on the data. Here, a reward that fails on text gets messages."""
+        """Scores completions. A reward that fails on text gets messages, which trl hands over for some data."""
+        call = partial(self._call, rows, texts, {**extra, "completion_ids": list(ids)})
         try:
             try:
-                scores = self._call(rows, texts, ids, extra, self._wants_messages)
+                scores = call(as_messages=self._wants_messages)
             except (TypeError, AttributeError, IndexError) as on_text:
                 if self._wants_messages:
                     raise
                 try:
-                    scores = self._call(rows, texts, ids, extra, as_messages=True)
+                    scores = call(as_messages=True)
                 except Exception:
                     raise on_text from None
                 self._wants_messages = True
@@ -58,35 +59,24 @@ class Reward:
         return self._checked(scores, len(rows))
 
     def for_trl(self, decode: Callable[[list[int]], str]) -> Callable[..., Scores]:
-        def reward(
-            row: list[Row], completion_ids: list[list[int]], prompts: Any, completions: Any, **extra: Any
-        ) -> Scores:
+        def reward(row: list[Row], completion_ids: list[list[int]], **extra: Any) -> Scores:
             return self(row, [decode(ids) for ids in completion_ids], completion_ids, **extra)
 
         reward.__name__ = self.name
         return reward
 
-    def _call(
-        self,
-        rows: Sequence[Row],
-        texts: Sequence[str],
-        ids: Sequence[list[int]],
-        extra: dict[str, Any],
-        as_messages: bool,
-    ) -> Any:
+    def _call(self, rows: Sequence[Row], texts: Sequence[str], extra: dict[str, Any], as_messages: bool) -> Any:
         columns = {name: [row.columns.get(name) for row in rows] for row in rows for name in row.columns}
         references = {"reference": [row.reference for row in rows]}
+        prompts = [row.messages if as_messages or not row.messages else row.messages[-1]["content"] for row in rows]
         arguments: dict[str, Any] = {
             **(references if self.spec in BUILT_IN else references | columns),
             "trainer_state": TrainerState(),
             "log_extra": lambda *_: None,
             "log_metric": lambda *_: None,
             **extra,
-            "prompts": [
-                row.messages if as_messages or not row.messages else row.messages[-1]["content"] for row in rows
-            ],
+            "prompts": prompts,
             "completions": [[{"role": "assistant", "content": text}] if as_messages else text for text in texts],
-            "completion_ids": list(ids),
         }
         parameters = inspect.signature(self._function).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):

@@ -25,18 +25,17 @@ def staging_dir(checkpoints: Path, step: int) -> Path:
 
 
 def saved_steps(checkpoints: Path) -> list[int]:
-    """Newest first; not verified."""
+    """Lists the steps that have a checkpoint, newest first and not verified."""
     names = (re.fullmatch(r"step-(\d+)", folder.name) for folder in checkpoints.glob("step-*"))
     return sorted((int(name[1]) for name in names if name), reverse=True)
 
 
 def last_step(checkpoints: Path) -> int:
-    """0 without a checkpoint; not verified."""
     return max(saved_steps(checkpoints), default=0)
 
 
 def seal(path: Path) -> dict[str, str]:
-    """Flushes a file that was written aside, and returns its line of the manifest."""
+    """Flushes a file that was staged, and returns its line of the manifest."""
     flush_to_disk(path)
     return {path.name: checksum(path)}
 
@@ -51,6 +50,7 @@ def commit(checkpoints: Path, step: int, state: dict[str, Any], sealed: dict[str
 
 
 def verify_checkpoint(checkpoints: Path, step: int) -> str | None:
+    """Says what is wrong with a checkpoint; None if it is whole."""
     folder = folder_of(checkpoints, step)
     try:
         manifest = read_json(folder / MANIFEST)
@@ -67,7 +67,7 @@ def verify_checkpoint(checkpoints: Path, step: int) -> str | None:
 
 
 def newest_whole(checkpoints: Path) -> int | None:
-    """For readers: changes nothing."""
+    """The newest step whose checkpoint verifies. It changes nothing."""
     return next((step for step in saved_steps(checkpoints) if not verify_checkpoint(checkpoints, step)), None)
 
 

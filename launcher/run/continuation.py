@@ -54,7 +54,7 @@ def check_settings(run: RunFolder, config: Config) -> None:
 
 
 def names_same_model(run: RunFolder, config: Config) -> bool:
-    """Then the run keeps the commit that it began with, wherever the branch has moved since."""
+    """Whether `config` names the run's model. The run then keeps its commit, wherever the branch has moved."""
     before = run.config().model
     return config.model.name == before.name and config.model.revision in (before.revision, run.record().model.revision)
 
@@ -74,7 +74,7 @@ def check_contents(run: RunFolder, config: Config, new: RunRecord) -> None:
 
 
 def plan_key(config: Config, machine: Machine, given_processes: int | None) -> str:
-    """Equal while a stored plan still applies. Free memory is left out: it never is the same twice."""
+    """Hashes what a plan was made for. Free memory is left out: it never is the same twice."""
     settings = {key: value for key, value in _settings(config).items() if key.startswith(PLANNING_KEYS)}
     if config.train.deterministic != "auto":  # Left out at its default, so that the keys that 0.1.0 stored still match.
         settings["train.deterministic"] = config.train.deterministic

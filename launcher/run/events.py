@@ -21,7 +21,7 @@ def append_event(path: Path, event: str, **fields: Any) -> None:
 
 
 def drop_torn_line(path: Path) -> None:
-    """A power cut can leave half a line, to which the next event would be glued."""
+    """Removes the half line that a power cut can leave, to which the next event would be glued."""
     with suppress(FileNotFoundError):
         data = path.read_bytes()
         if data and not data.endswith(b"\n"):
@@ -57,5 +57,5 @@ def of_kind(events: list[Event], kind: str) -> list[Event]:
 
 
 def by_step(events: list[Event], kind: str) -> dict[int, Event]:
-    """Steps repeat after a rollback, and the last one counts."""
+    """The last event of this kind for each step: steps repeat after a rollback."""
     return dict(sorted({event["step"]: event for event in of_kind(events, kind)}.items()))

@@ -12,7 +12,7 @@ from ftlaunch.common.serialization import from_json, read_json, write_json
 from ftlaunch.common.terminal import findings_json
 from ftlaunch.config.schema import Config
 from ftlaunch.data.summary import DataSummary
-from ftlaunch.findings import Finding, nearest, refuse
+from ftlaunch.findings import Finding, did_you_mean, refuse
 from ftlaunch.hardware.machine import Machine
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.source import ModelFiles
@@ -56,13 +56,22 @@ def plan_json(plan: Plan, findings: Sequence[Finding]) -> dict[str, Any]:
     return findings_json(findings) | asdict(plan)
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunFolder:
     path: Path
 
+    def __post_init__(self) -> None:
+        self.config_file, self.events_file = self.path / "config.yaml", self.path / "events.jsonl"
+        self.logs, self.checkpoints = self.path / "logs", self.path / "checkpoints"
+        self.data, self.tokenizer, self.model = self.path / "data", self.path / "tokenizer", self.path / "model"
+        self.base = self.path / "base"
+        """The starting weights, where they differ from the named model's: see `training/base_copy.py`."""
+        self.samples_file = self.path / "samples.json"
+        """A list of `{"prompt", "reference", "original", "tuned"}`."""
+
     @classmethod
     def open(cls, path: str | Path) -> Self:
-        """An existing run; the path of its `model/` will do as well."""
+        """Opens an existing run; the path of its `model/` will do as well."""
         path = Path(path).expanduser()
         for run in (cls(path), cls(path.parent)) if path.name == "model" else (cls(path),):
             if run.exists():
@@ -70,49 +79,7 @@ class RunFolder:
         if (path / "job.sbatch").exists() or (path / ".lock").exists():
             raise refuse("run", f"{path} has not begun to train", "it is queued, in its checks, or was refused there")
         siblings = [str(record.parent) for folder in (path.parent, RUNS) for record in folder.glob("*/run.json")]
-        meant = nearest(str(path), siblings)
-        raise refuse(
-            "run", f"{path} is not a run folder", f"did you mean {meant}?" if meant else "see `ftlaunch status`"
-        )
-
-    @property
-    def config_file(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def events_file(self) -> Path:
-        return self.path / "events.jsonl"
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model"
-
-    @property
-    def data(self) -> Path:
-        """The tokens that the run trains on, to be opened with `Examples`."""
-        return self.path / "data"
-
-    @property
-    def tokenizer(self) -> Path:
-        return self.path / "tokenizer"
-
-    @property
-    def base(self) -> Path:
-        """The starting weights, where they differ from the named model's: see `training/base_copy.py`."""
-        return self.path / "base"
-
-    @property
-    def samples_file(self) -> Path:
-        """A list of `{"prompt", "reference", "original", "tuned"}`."""
-        return self.path / "samples.json"
+        raise refuse("run", f"{path} is not a run folder", did_you_mean(str(path), siblings, "see `ftlaunch status`"))
 
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
@@ -141,7 +108,7 @@ class RunFolder:
         write_json(self.path / "run.json", record)
 
     def write_plan(self, plan: Plan, findings: Sequence[Finding] | None = None) -> None:
-        """Without `findings`, the stored ones stay."""
+        """Writes `plan.json`. Without `findings`, the stored ones stay."""
         file = self.path / "plan.json"
         write_json(file, read_json(file) | asdict(plan) if findings is None else plan_json(plan, findings))
 
@@ -163,7 +130,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The operating system holds this lock, so a dead process does not keep it."""
+        """Holds the folder's lock. It is the operating system's, so a dead process does not keep it."""
         lock = FileLock(self.path / ".lock")
         try:
             lock.acquire(timeout=1)

@@ -55,6 +55,7 @@ class History:
     ending: str | None = None
     """None while the last attempt has not ended in order."""
     step: int = 0
+    highest_step: int = 0
     started: float | None = None
     updated: float | None = None
     seconds: float = 0.0
@@ -62,7 +63,6 @@ class History:
     lost_seconds: float = 0.0
 
     def __post_init__(self) -> None:
-        self._highest = 0
         self._has_begun = self._is_behind = False
         self._cause: str | None = None
 
@@ -78,8 +78,8 @@ class History:
         elif kind == "step":
             self.step = event["step"]
             self.steps[self.step] = event
-            if self.step > self._highest:
-                self._highest, self._is_behind = self.step, False
+            if self.step > self.highest_step:
+                self.highest_step, self._is_behind = self.step, False
             self._cause = None  # A failure that was handled in place restarts nothing.
         elif kind == "eval":
             self.evaluations[event["step"]] = event
@@ -109,7 +109,7 @@ class History:
         gap = 0.0 if was_down or self.updated is None else max(0.0, event["time"] - self.updated)
         self.seconds += gap
         if self._is_behind:
-            is_new = event["event"] == "step" and event["step"] > self._highest
+            is_new = event["event"] == "step" and event["step"] > self.highest_step
             lost = max(0.0, gap - event["seconds"]) if is_new else gap
             self.lost_seconds += lost
             self.failures[-1]["lost_seconds"] += lost

@@ -2,20 +2,25 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from ftlaunch.config.schema import Config
 from ftlaunch.planning.plan import Plan
+from ftlaunch.run.folder import RunFolder
+
+ExitReason = Literal["finished", "stopped", "refresh"]
+"""How a worker ends in order. With `refresh` it has saved, and wants to be replaced."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Job:
-    run: str
+    run: RunFolder
     config: Config
     plan: Plan
     from_step: int
     weights: str
     """The folder on this node that the starting weights are loaded from."""
-    scratch: str
+    scratch: Path
     """A folder on this node for this attempt's heartbeats and requests."""
     rank: int = 0
     local_rank: int = 0
@@ -23,19 +28,8 @@ class Job:
     address: str = "127.0.0.1"
     port: int = 0
 
-    @property
-    def heartbeat_file(self) -> Path:
-        return Path(self.scratch) / f"beat-{self.rank}"
-
-    @property
-    def stop_file(self) -> Path:
-        return Path(self.scratch) / "stop"
-
-    @property
-    def stacks_file(self) -> Path:
-        return Path(self.scratch) / "stacks"
-
-    @property
-    def go_file(self) -> Path:
+    def __post_init__(self) -> None:
+        self.heartbeat_file = self.scratch / f"beat-{self.rank}"
+        self.stop_file, self.stacks_file = self.scratch / "stop", self.scratch / "stacks"
+        self.go_file = self.scratch / "go"
         """Appears once the `attempt` event is written, which must come before the attempt's own events."""
-        return Path(self.scratch) / "go"

@@ -1,7 +1,6 @@
 """One supervisor's workers, from their start to their end."""
 
-import os
-import signal
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,17 +8,19 @@ from pathlib import Path
 
 from ftlaunch.cluster.group import Group
 from ftlaunch.common.system import request_stacks
-from ftlaunch.failures.diagnosis import Diagnosis, diagnose_exit, diagnose_lines
+from ftlaunch.failures.diagnosis import Diagnosis
 from ftlaunch.failures.signatures import Weight
-from ftlaunch.hardware.host import oom_kill_count
-from ftlaunch.processes.children import POLL_SECONDS, Child, Children
+from ftlaunch.processes.child import POLL_SECONDS, Child
+from ftlaunch.processes.children import Children
 from ftlaunch.processes.heartbeat import Beat, Phase, Watchdog, data_sent, read_beat, work_done
-from ftlaunch.run.job import Job
+from ftlaunch.processes.task import ChildTask
+from ftlaunch.run.job import ExitReason, Job
 from ftlaunch.supervisor.policy import Failure
 
+TRAIN = ChildTask[[Job], ExitReason]("ftlaunch.training.worker:train", "training", seconds=math.inf)
+"""The `Watchdog` sets its deadline."""
 CHECK_SECONDS = 0.2
 GRACE_SECONDS = 1.0
-LOG_LINES = 400
 SUSPENDED_SECONDS = 5.0
 CONNECTION_FIX = (
     "set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to an interface that all nodes share; "
@@ -29,8 +30,7 @@ CONNECTION_FIX = (
 
 @dataclass(frozen=True)
 class Ending:
-    statuses: list[str] = field(default_factory=list)
-    """From workers that ended in order: `finished`, `stopped`, or the cause for which they want a fresh start."""
+    exit_reasons: list[ExitReason] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     stop_requested: bool = False
 
@@ -45,20 +45,19 @@ class StopRequest:
 
 class Attempt:
     def __init__(self, children: Children, jobs: list[Job], environment: dict[str, str], logs: list[Path]) -> None:
-        self._oom_kills = oom_kill_count()
         self._workers = [
-            (job, children.start("ftlaunch.training.worker:train", job, environment=environment, log=log))
+            (job, children.start(TRAIN(job), environment=environment, log=log))
             for job, log in zip(jobs, logs, strict=True)
         ]
         self.pids = [child.pid for _, child in self._workers]
 
     def watch(self, group: Group, stop: StopRequest, on_tick: Callable[[Phase], None]) -> Ending:
-        """Returns when every worker is gone."""
+        """Watches until the workers end, fail, hang or are stopped, and leaves none running."""
         try:
             failures = self._wait_for_trouble(group, stop, on_tick)
             if failures or stop.asked:
                 group.raise_alarm()
-            return Ending(self._statuses(), failures, stop.asked)
+            return Ending([child.result() for _, child in self._workers if child.has_returned()], failures, stop.asked)
         finally:
             for _, child in self._workers:
                 child.kill()
@@ -100,41 +99,14 @@ class Attempt:
         return sum(map(work_done, self.pids, may_spin)) + (data_sent() if any(may_spin) else 0)
 
     def _after_grace(self) -> list[Failure]:
-        """The rank with the real cause may still be on its way out."""
+        """Collects failures after a moment: the rank with the real cause may still be on its way out."""
         deadline = time.monotonic() + GRACE_SECONDS
         for _, child in self._workers:
             child.wait(max(0, deadline - time.monotonic()))
         return self._failures()
 
-    def _statuses(self) -> list[str]:
-        return [outcome["result"] for _, child in self._workers if "result" in (outcome := child.outcome())]
-
     def _failures(self) -> list[Failure]:
-        ended = ((job, child, child.poll()) for job, child in self._workers)
-        return [
-            self._name_death(job, child, status)
-            for job, child, status in ended
-            if status is not None and "result" not in child.outcome()
-        ]
-
-    def _name_death(self, job: Job, child: Child, status: int) -> Failure:
-        outcome = child.outcome()
-        if findings := outcome.get("findings"):
-            code, message, fix = (findings[0][name] for name in ("code", "message", "fix"))
-            return _failure(job, child, Diagnosis(code, message, fix=fix), outcome["time"], is_final=True)
-        # The log may hold the truth behind the error, as a device-side assert does behind a cuBLAS status.
-        logged = diagnose_lines(child.log_tail()[-LOG_LINES:])
-        if "error" in outcome:
-            lines = outcome["error"].splitlines()
-            found = diagnose_lines(lines) or Diagnosis("unknown", lines[-1], Weight.VAGUE)
-            if found.cause in ("cuda_fault", "communication", "index_out_of_range") and logged:
-                found = logged if logged.weight >= found.weight and logged.cause != "unknown" else found
-        elif os.name == "posix" and status == -signal.SIGKILL:
-            by_kernel = oom_kill_count() > self._oom_kills
-            found = Diagnosis("host_out_of_memory", "ended by the OOM killer") if by_kernel else diagnose_exit(status)
-        else:
-            found = logged if logged and logged.cause not in ("unknown", "crash") else diagnose_exit(status)
-        return _failure(job, child, found, outcome.get("time", time.time()))
+        return [_failure(job, child, child.diagnose()) for job, child in self._workers if child.has_failed()]
 
     def _dump_stacks(self) -> None:
         for job, child in self._workers:
@@ -148,22 +120,19 @@ class Attempt:
         doing = phase.name.lower().replace("_", " ")
         evidence = f"no progress for {seconds:.0f} s while {doing}; every rank's stack is in its log"
         cause, fix = ("communication", CONNECTION_FIX) if phase == Phase.CONNECTING else ("hang", "")
-        failure = _failure(job, child, Diagnosis(cause, evidence, Weight.VAGUE, fix), time.time())
+        failure = _failure(job, child, Diagnosis(cause, evidence, Weight.VAGUE, fix))
         self._dump_stacks()
         return failure
 
 
-def _failure(job: Job, child: Child, found: Diagnosis, when: float, is_final: bool = False) -> Failure:
-    beat = read_beat(job.heartbeat_file)
+def _failure(job: Job, child: Child[ExitReason], found: Diagnosis) -> Failure:
+    beat, outcome = read_beat(job.heartbeat_file), child.outcome()
     return Failure(
-        cause=found.cause,
-        evidence=found.evidence,
-        weight=found.weight,
-        time=when,
+        **vars(found),
+        time=outcome.time if outcome else time.time(),
         step=beat.step,
         rank=job.rank,
         micro_batch_size=beat.micro_batch_size,
         log=str(child.log),
-        fix=found.fix,
-        is_final=is_final,
+        is_final=bool(outcome and outcome.findings),
     )

@@ -4,27 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ftlaunch.failures.causes import CAUSES, Action
+from ftlaunch.failures.diagnosis import Diagnosis
 from ftlaunch.findings import Refusal
-from ftlaunch.planning.fallbacks import raise_precision, shrink
+from ftlaunch.planning.fallbacks import plan_again, raise_precision, shrink
 from ftlaunch.planning.plan import Plan, PlannerInputs
-from ftlaunch.planning.planner import make_plan
 
 LONGEST_BACK_OFF_SECONDS = 60
 
 
 @dataclass(frozen=True, kw_only=True)
-class Failure:
-    cause: str
-    evidence: str
-    weight: int
+class Failure(Diagnosis):
     time: float
     step: int
     """The step that was being worked on; 0 before the first."""
     rank: int = 0
     micro_batch_size: int = 0
     log: str = ""
-    fix: str = ""
-    """Set where there is a more exact fix than the cause's own."""
     is_final: bool = False
     """The worker itself refused to go on."""
 
@@ -46,7 +41,7 @@ def first_cause(failures: Sequence[Failure]) -> Failure:
 
 
 def decide(inputs: PlannerInputs, plan: Plan, failure: Failure, earlier: Sequence[Failure]) -> Decision:
-    """`earlier` holds the failures since the run last reached a new highest step."""
+    """Chooses between retry, shrink and stop. `earlier` are the failures since the run's last new highest step."""
     cause = CAUSES.get(failure.cause, CAUSES["unknown"])
     alike = [each for each in earlier if each.cause == failure.cause]
     repeats = sum(each.step == failure.step for each in alike)
@@ -61,7 +56,7 @@ def decide(inputs: PlannerInputs, plan: Plan, failure: Failure, earlier: Sequenc
     if len(earlier) >= inputs.config.recovery.max_restarts:
         return stop(f"{len(earlier)} restart(s) in a row brought no progress (recovery.max_restarts)")
     if cause.action == "shrink":
-        fallback = shrink(inputs, plan, failure.micro_batch_size)
+        fallback = shrink(inputs, plan, failure.micro_batch_size, failure.cause)
         return (
             Decision(action="shrink", plan=fallback[0], remark=fallback[1])
             if fallback
@@ -94,7 +89,7 @@ def without_determinism(inputs: PlannerInputs, plan: Plan, failure: Failure) -> 
 
 
 def without_gpu(inputs: PlannerInputs, plan: Plan, lost: int) -> tuple[PlannerInputs, Decision]:
-    """Plans again for the GPUs that are left."""
+    """Plans again for the GPUs that are left. What earlier failures have changed stays changed."""
     machine, config, fix = inputs.machine, inputs.config, CAUSES["gpu_lost"].fix
     # Ranks that a launcher started cannot be taken back, and under device_map nothing tells which GPU it was.
     if inputs.given_processes or len(machine.gpus) == 1 or plan.strategy == "device_map":
@@ -105,7 +100,7 @@ def without_gpu(inputs: PlannerInputs, plan: Plan, lost: int) -> tuple[PlannerIn
         config=replace(config, strategy="auto", hardware=replace(config.hardware, processes="auto")),
     )
     try:
-        new = make_plan(smaller)[0]
+        new = plan_again(smaller, plan)
     except Refusal as refusal:
         return inputs, Decision(action="stop", plan=plan, remark=f"without that GPU, {refusal}", fix=fix)
     return smaller, Decision(action="retry", plan=new, remark=f"without that GPU, as {new.strategy}")

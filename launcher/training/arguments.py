@@ -10,9 +10,8 @@ from typing import Any
 from transformers import Trainer
 
 from ftlaunch.config.schema import Config
-from ftlaunch.findings import Finding, error, nearest
+from ftlaunch.findings import Finding, error, nearest, warning
 from ftlaunch.planning.plan import Plan
-from ftlaunch.training.determinism import ddp_arguments
 
 WARMUP_SHARE, MOST_WARMUP_STEPS = 0.05, 100
 # Our key for each field that the launcher owns. A name that ends in `_` stands for all that begin with it.
@@ -47,6 +46,12 @@ OWNED = {
     "grpo.max_completion_length": "max_completion_length",
     "grpo.reward_weights": "reward_weights",
 }
+# They steer the Trainer's own loop and loader, which never run.
+WITHOUT_EFFECT = re.compile(
+    r"dataloader_.*|logging_.*|log_on_each_node|log_completions|disable_tqdm|torch_empty_cache_steps|include_.*|do_.*"
+    r"|prediction_loss_only|batch_eval_metrics|remove_unused_columns|label_names|length_column_name"
+    r"|average_tokens_across_devices|skip_memory_metrics|ref_model_.*"
+)
 # Values that would break a promise, as patterns, by the reason.
 UNSUPPORTED = {
     "could not be resumed exactly after a failure": {
@@ -68,20 +73,20 @@ UNSUPPORTED = {
 
 
 def check_trainer_args(config: Config, kind: Any) -> Iterator[Finding]:
-    """`kind` is the recipe's TrainingArguments class."""
+    """Checks `trainer_args` against `kind`, the recipe's TrainingArguments class."""
     fields = {field.name: field.type for field in dataclasses.fields(kind) if field.init}
     problems = [problem for name, value in config.trainer_args.items() if (problem := _problem(name, value, fields))]
     yield from problems
     if config.trainer_args and not problems:
+        if ignored := ", ".join(
+            f"trainer_args.{name}" for name in filter(WITHOUT_EFFECT.fullmatch, config.trainer_args)
+        ):
+            yield warning("config", f"ftlaunch batches and logs by itself, so it ignores {ignored}", "leave that out")
         try:
-            arguments = kind(**{"output_dir": ".", "use_cpu": True, "bf16": False, **_on_cpu(config)})
-            Trainer.get_optimizer_cls_and_kwargs(arguments)
+            on_cpu = {"output_dir": ".", "use_cpu": True, "bf16": False, "tf32": None}
+            Trainer.get_optimizer_cls_and_kwargs(kind(**config.trainer_args | on_cpu))
         except (ValueError, TypeError, ImportError) as problem:
             yield error("config", f"trainer_args: {' '.join(str(problem).split())}", "correct or remove that setting")
-
-
-def _on_cpu(config: Config) -> dict[str, Any]:
-    return {name: value for name, value in config.trainer_args.items() if name != "tf32"}
 
 
 def _problem(name: str, value: Any, fields: dict[str, Any]) -> Finding | None:
@@ -106,9 +111,10 @@ def _problem(name: str, value: Any, fields: dict[str, Any]) -> Finding | None:
 def common_arguments(config: Config, plan: Plan, total_steps: int, scratch: str) -> dict[str, Any]:
     defaults = {
         "warmup_steps": min(MOST_WARMUP_STEPS, math.floor(WARMUP_SHARE * total_steps)),
-        **ddp_arguments(plan),
+        # Otherwise DDP regroups its buckets after a process's first step. Among three ranks or more, that changes the
+        # order of a gradient's sum, and the first step after a restart would round differently.
+        "ddp_find_unused_parameters": plan.deterministic and plan.processes > 2,
         "ddp_broadcast_buffers": False,  # It would be a collective in every forward pass, and ranks differ in those.
-        "logging_steps": 10,
     }
     owned = {
         "output_dir": scratch,

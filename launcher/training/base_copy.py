@@ -12,7 +12,7 @@ import torch
 from peft import PeftModel
 from safetensors import safe_open
 
-from ftlaunch.common.system import flush_to_disk, rename
+from ftlaunch.common.files import atomic_directory
 from ftlaunch.model import internals
 from ftlaunch.model.embeddings import apply_vocabulary
 from ftlaunch.model.loading import load_weights
@@ -30,8 +30,7 @@ def merge_adapter(model: Any, adapter: str | Path) -> Any:
         return PeftModel.from_pretrained(model, str(adapter), torch_device="cpu").merge_and_unload()
 
 
-def write_base(argument: dict[str, str]) -> None:
-    run = RunFolder(Path(argument["run"]))
+def write_base(run: RunFolder) -> None:
     record, config = run.record(), run.config()
     # Merging into 16-bit weights would round away part of what the adapter learned.
     exact = record.model.adapter and run.plan().precision == "fp32"
@@ -39,10 +38,6 @@ def write_base(argument: dict[str, str]) -> None:
     if record.model.adapter:
         model = merge_adapter(model, record.model.adapter)
     apply_vocabulary(model, record.vocabulary)
-    staging = run.path / ".writing-base"
-    shutil.rmtree(staging, ignore_errors=True)
-    model.save_pretrained(staging)
-    shutil.copytree(run.tokenizer, staging, dirs_exist_ok=True)
-    for file in staging.iterdir():
-        flush_to_disk(file)
-    rename(staging, run.base)
+    with atomic_directory(run.base) as staging:
+        model.save_pretrained(staging)
+        shutil.copytree(run.tokenizer, staging, dirs_exist_ok=True)

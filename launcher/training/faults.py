@@ -33,7 +33,7 @@ class Faults:
         return None
 
     def in_backward(self, step: int, loss: torch.Tensor) -> torch.Tensor:
-        """Call once for each try of a step."""
+        """Injects the fault that is due in this try of a step."""
         fault = self._due(step, in_save=False)
         if fault == "leak" or self._leaked:
             self._leaked.append(torch.ones(LEAK_BYTES, dtype=torch.uint8, device=self._device))

@@ -1,4 +1,6 @@
-"""Memory in use, on the host and on the device, beside the most there can be."""
+"""Reads the memory in use, and notices when it creeps up, in time to checkpoint and start a fresh worker."""
+
+from collections import deque
 
 import psutil
 import torch
@@ -7,7 +9,26 @@ from ftlaunch.common.system import own_memory_limit
 from ftlaunch.hardware.host import available_memory
 from ftlaunch.planning.memory import GIB
 from ftlaunch.training.context import Context
-from ftlaunch.training.growth import GrowthWatch
+
+BLOCK = 3
+HORIZON_STEPS = 10
+SAFETY = 0.97
+
+
+class GrowthWatch:
+    """Fed once a step with the bytes held between steps, and the most that may be held there."""
+
+    def __init__(self) -> None:
+        self._used: deque[int] = deque(maxlen=3 * BLOCK)
+
+    def will_hit(self, used: int, limit: int) -> bool:
+        self._used.append(used)
+        if len(self._used) < 3 * BLOCK:
+            return False
+        # A long batch or a warming cache raises memory for a while, or once. A leak keeps raising its floor.
+        first, second, third = (min(list(self._used)[start : start + BLOCK]) for start in range(0, 3 * BLOCK, BLOCK))
+        per_step = min(second - first, third - second) / BLOCK
+        return per_step > 0 and used + per_step * HORIZON_STEPS >= SAFETY * limit
 
 
 class Gauges:
@@ -18,7 +39,7 @@ class Gauges:
         self.gib = 0.0
 
     def read(self) -> tuple[str, str] | None:
-        """Call once a step. Returns a cause and a message when a trend is about to hit its limit."""
+        """Takes a step's readings. Returns a cause and a message when a trend is about to hit its limit."""
         context, memory = self._context, self._process.memory_info()
         self.gib = memory.rss / GIB
         neighbours = context.job.local_processes

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch.distributed.tensor import DTensor
 
+from ftlaunch.common.files import atomic_directory
 from ftlaunch.common.serialization import read_json, write_json
-from ftlaunch.common.system import flush_to_disk, rename
+from ftlaunch.common.system import rename
 from ftlaunch.compute.sampling import Sampling
 from ftlaunch.inference.answers import answer
 from ftlaunch.model import internals, tensors
@@ -21,53 +22,43 @@ log = logging.getLogger(__name__)
 
 
 def write_model(context: Context, model: Any) -> None:
+    run, is_adapter = context.run, context.config.lora.enabled
     context.heartbeat.beat(Phase.SAVING)
     internals.reshard(model)
     tensors.require_finite(dict(tensors.trainable(model)))
-    run, staging = context.run, context.run.path / ".writing-model"
-    if context.rank == 0:
-        shutil.rmtree(staging, ignore_errors=True)
-    context.gather(None)
-    if context.config.lora.enabled:
-        _write_adapter(context, model, str(staging))
-    else:
-        _write_whole(context, model, str(staging))
-    if context.rank == 0:
+    weights = _gather_shards(context, model) if context.plan.strategy == "fsdp" and not is_adapter else None
+    if context.rank != 0:
+        return
+    with atomic_directory(run.model) as staging:
+        if is_adapter:
+            _write_adapter(context, model, str(staging))
+        else:
+            model.config.use_cache = True
+            model.save_pretrained(staging, state_dict=weights)
         shutil.copytree(run.tokenizer, staging, dirs_exist_ok=True)
         internals.transformers_model(model).generation_config.save_pretrained(staging)
         (staging / "README.md").write_text(model_card(run, merged=False), encoding="utf-8")
-        for path in (*staging.iterdir(), staging):
-            flush_to_disk(path)
-        if run.model.exists():
-            # A finished run that was made longer keeps its earlier result.
-            earlier = run.path / f"model-step-{run.finished_at() or 0:06d}"
-            rename(run.model, earlier) if run.finished_at() and not earlier.exists() else shutil.rmtree(run.model)
-        rename(staging, run.model)
-        flush_to_disk(run.path)
+        # A finished run that was made longer keeps its earlier result.
+        earlier = run.path / f"model-step-{run.finished_at() or 0:06d}"
+        if run.model.exists() and run.finished_at() and not earlier.exists():
+            rename(run.model, earlier)
 
 
-def _write_whole(context: Context, model: Any, folder: str) -> None:
-    weights = None
-    if context.plan.strategy == "fsdp":
-        # Gathered one at a time into rank 0's host memory. Tied weights stay one tensor, and so are saved once.
-        shards, gathered = model.state_dict(keep_vars=True), {}
-        for shard in shards.values():
-            if id(shard) not in gathered:
-                value = shard.detach().to(context.device)
-                with context.heartbeat.waiting():
-                    value = value.full_tensor() if isinstance(value, DTensor) else value
-                    gathered[id(shard)] = value.cpu() if context.rank == 0 else None
-        weights = {name: gathered[id(shard)] for name, shard in shards.items()}
-        del model.config.distributed_config
-    if context.rank == 0:
-        model.config.use_cache = True
-        model.save_pretrained(folder, state_dict=weights)
+def _gather_shards(context: Context, model: Any) -> dict[str, Any]:
+    """Gathers one weight at a time into rank 0's host memory. Tied ones stay one tensor, and so are saved once."""
+    shards, gathered = model.state_dict(keep_vars=True), {}
+    for shard in shards.values():
+        if id(shard) not in gathered:
+            value = shard.detach().to(context.device)
+            with context.heartbeat.waiting():
+                value = value.full_tensor() if isinstance(value, DTensor) else value
+                gathered[id(shard)] = value.cpu() if context.rank == 0 else None
+    del model.config.distributed_config
+    return {name: gathered[id(shard)] for name, shard in shards.items()}
 
 
 def _write_adapter(context: Context, model: Any, folder: str) -> None:
     record, has_own_base = context.record, context.run.base.exists()
-    if context.rank != 0:
-        return
     settings = model.peft_config["default"]
     settings.base_model_name_or_path = str(context.run.base) if has_own_base else record.model.name
     settings.target_modules = sorted(settings.target_modules)  # a set, whose order differs between processes
@@ -80,7 +71,7 @@ def _write_adapter(context: Context, model: Any, folder: str) -> None:
 
 
 def write_samples(context: Context, model: Any, *, trained: bool) -> None:
-    """An adapter can be switched off afterwards; full training must ask the original before it starts."""
+    """Answers a few held-out prompts. Full training asks the original first; an adapter is switched off later."""
     has_adapter = context.config.lora.enabled
     if context.rank != 0 or context.plan.strategy == "fsdp" or (has_adapter and not trained):
         return

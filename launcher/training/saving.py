@@ -10,7 +10,7 @@ from ftlaunch.model import internals, tensors
 from ftlaunch.planning.memory import optimizer_bytes, trainable_parameters
 from ftlaunch.processes.heartbeat import Phase
 from ftlaunch.run import checkpoints
-from ftlaunch.training.recipe import Recipe
+from ftlaunch.training.step_runner import StepRunner
 
 FIRST_SECONDS, LONGEST_SECONDS = 30.0, 300.0
 COST_SHARE = 0.01
@@ -48,8 +48,8 @@ class Clock:
 
 
 class Saver:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._context = recipe, recipe.context
+    def __init__(self, runner: StepRunner) -> None:
+        self._trainer, self._context, self._faults = runner.trainer, runner.context, runner.faults
         inputs = self._context.planner_inputs
         size = trainable_parameters(inputs) * (4 + optimizer_bytes(inputs))
         self._clock = Clock(size / ASSUMED_BYTES_PER_SECOND, time.monotonic())
@@ -63,49 +63,49 @@ class Saver:
     def save(self, step: int) -> None:
         if step == self._saved_step:
             return
-        recipe, context, began = self._recipe, self._context, time.monotonic()
+        trainer, context, began = self._trainer, self._context, time.monotonic()
         context.heartbeat.beat(Phase.SAVING)
         root = context.run.checkpoints
         staging = checkpoints.staging_dir(root, step)
         staging.mkdir(parents=True, exist_ok=True)
-        internals.reshard(recipe.model)
-        path, scalars = tensors.write_tensors(staging, recipe.model, internals.plain_optimizer(recipe), context.rank)
-        recipe.faults.in_save(step)
-        sealed = context.gather(checkpoints.seal(path) if path else {})
+        internals.reshard(trainer.model)
+        path, scalars = tensors.write_tensors(staging, trainer.model, trainer.optimizer.optimizer, context.rank)
+        self._faults.in_save(step)
+        sealed = context.all_gather(checkpoints.seal(path) if path else {})
         if context.rank == 0:
-            scaler = recipe.accelerator.scaler
+            scaler = trainer.accelerator.scaler
             self.state.step, self.state.optimizer = step, scalars
-            self.state.scheduler_steps = recipe.lr_scheduler.last_epoch
+            self.state.scheduler_steps = trainer.lr_scheduler.last_epoch
             self.state.scaler = scaler.state_dict() if scaler else None
             checkpoints.commit(root, step, asdict(self.state), {k: v for each in sealed for k, v in each.items()})
             context.event("checkpoint", step=step, seconds=round(time.monotonic() - began, 4))
             checkpoints.prune(root, context.config.checkpoint.keep)
-        context.gather(None)
+        context.all_gather(None)
         self._saved_step = step
         self._clock.note_save(began, time.monotonic())
 
     def restore(self, step: int) -> None:
-        recipe, root = self._recipe, self._context.run.checkpoints
+        trainer, root = self._trainer, self._context.run.checkpoints
         self.state = from_json(TrainingState, checkpoints.read_state(root, step))
-        optimizer = internals.plain_optimizer(recipe)
-        tensors.read_tensors(checkpoints.folder_of(root, step), recipe.model, optimizer, self.state.optimizer)
-        if recipe.accelerator.scaler and self.state.scaler:
-            recipe.accelerator.scaler.load_state_dict(self.state.scaler)
+        optimizer = trainer.optimizer.optimizer
+        tensors.read_tensors(checkpoints.folder_of(root, step), trainer.model, optimizer, self.state.optimizer)
+        if trainer.accelerator.scaler and self.state.scaler:
+            trainer.accelerator.scaler.load_state_dict(self.state.scaler)
         # Replayed, not loaded, so that a run that was made longer follows its new schedule.
         with warnings.catch_warnings(action="ignore"):
             for _ in range(self.state.scheduler_steps):
-                recipe.lr_scheduler.step()
-        recipe.state.global_step = step
+                trainer.lr_scheduler.step()
+        trainer.state.global_step = step
 
     def restore_best(self) -> None:
         context, best = self._context, self.state.best_step
         if best is None or best == self._saved_step:
             return
-        if context.gather(context.rank == 0 and checkpoints.verify_checkpoint(context.run.checkpoints, best))[0]:
+        if context.all_gather(context.rank == 0 and checkpoints.verify_checkpoint(context.run.checkpoints, best))[0]:
             context.event(
                 "warning", code="checkpoint_damaged", message="the best checkpoint is damaged; keeping the last"
             )
             return
-        internals.reshard(self._recipe.model)
-        tensors.read_tensors(checkpoints.folder_of(context.run.checkpoints, best), self._recipe.model)
+        internals.reshard(self._trainer.model)
+        tensors.read_tensors(checkpoints.folder_of(context.run.checkpoints, best), self._trainer.model)
         context.event("note", message=f"keeping the weights of step {best}, the best evaluation", best_step=best)

@@ -1,23 +1,19 @@
-"""A worker process, from its job to its last word."""
+"""A worker process, from its job to its exit."""
 
 import logging
 import os
 import time
-from typing import Any
 
-from ftlaunch.common.serialization import from_json
 from ftlaunch.common.system import on_stop_signals, serve_stack_requests
 from ftlaunch.processes.heartbeat import HeartbeatWriter
-from ftlaunch.run.job import Job
+from ftlaunch.run.job import ExitReason, Job
 
 # What launchers leave in the environment would make torch and accelerate overrule the plan.
 LAUNCHER_PREFIXES = ("ACCELERATE_", "TORCHELASTIC_", "FSDP_", "PMI_", "OMPI_COMM_", "MV2_COMM_", "MPI_LOCAL")
 RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-def train(argument: dict[str, Any]) -> str:
-    """Returns `finished`, `stopped`, or `refresh` when it has saved and wants to be replaced."""
-    job = from_json(Job, argument)
+def train(job: Job) -> ExitReason:
     serve_stack_requests(job.stacks_file)
     # SLURM signals every process of a job, so a worker takes these as its supervisor does.
     on_stop_signals(lambda *_: job.stop_file.touch())

@@ -95,7 +95,8 @@ def test_memory_creeps_up_then_unspecified_launch_failure(tiny, tmp_path):
     assert failures(run) == [("cuda_fault", "retry")]
 
 
-def test_tensors_on_two_devices_after_save_and_reload(tiny, tmp_path):
+def test_a_saved_and_reloaded_t5_answers_beside_its_original(tiny, tmp_path):
+    """The report's error needs two devices: see `test_field_reports_on_gpus.py`."""
     model = tiny("t5", chat=False)
     data = write_rows(
         tmp_path / "talks.jsonl",

@@ -67,6 +67,12 @@ def test_a_batch_script_of_ones_own(calm, job, tmp_path, shape, start):
     assert_same_weights(run, calm)
 
 
+def test_a_sweep_in_a_batch_script_uses_every_node(job, tmp_path):
+    output = run_script(tmp_path, "--nodes=2", "", ["--multirun", *job, "train.lr=1e-3,2e-3"])
+    assert output.count("ddp on cpu x 2") == 2, output
+    assert [events(tmp_path / "run" / name, "end")[0]["status"] for name in "01"] == ["finished"] * 2
+
+
 def test_a_contradictory_allocation_is_refused(job, tmp_path):
     done = ftlaunch(*job, launcher=["srun", "--nodes=2", "--ntasks=3", *FTLAUNCH], expect=2, cwd=tmp_path)
     assert "#SBATCH --ntasks-per-node=1" in done.stderr
@@ -92,7 +98,7 @@ def test_scancel_leaves_no_process_and_no_job(job, tmp_path):
     wait_until_queue_is_empty()
     assert "JobState=CANCELLED" in slurm("scontrol", "show", "job", number)
     commands = (" ".join(process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"]))
-    assert [command for command in commands if "-m ftlaunch" in command] == []
+    assert [command for command in commands if "-m ftlaunch" in command and "tests.warm" not in command] == []
 
 
 def test_a_sweep_is_queued(job, tmp_path):

@@ -96,15 +96,14 @@ def test_a_node_that_never_comes_back_is_named(words, tmp_path):
     assert all(map(is_gone, workers))
 
 
-def test_a_node_that_differs_is_named(words, rows, tmp_path):
+def test_a_node_that_differs_is_named(words, tmp_path):
     port, nodes = free_port(), [tmp_path / "first", tmp_path / "second"]
     with ExitStack() as stack:
         processes = []
         for rank, folder in enumerate(nodes):
             folder.mkdir()
-            (folder / "rows.jsonl").write_text(rows.read_text() * (rank + 1))
-            command = [*words, "data.path=rows.jsonl", "run.dir=run"]
+            command = [*words, f"train.seed={rank}", "run.dir=run"]
             processes.append(stack.enter_context(started(*command, env=by_hand(rank, port), cwd=folder)))
         output, _ = (finish(process, expect=2) for process in processes)
     assert "does not share the run folder" in output
-    assert "its data file rows.jsonl has other contents" in output
+    assert "train.seed was 0, is now 1" in output

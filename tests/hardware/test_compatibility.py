@@ -75,13 +75,13 @@ def test_bf16_follows_the_real_capability():
     [
         ({"format": 2}, "format 2"),
         ({"format": None}, "not a hardware profile"),
-        ({"os": "plan9"}, "os must be linux | windows | macos"),
-        ({"host_memory_gib": "64"}, "host_memory_gib must be a number"),
+        ({"os": "plan9"}, "os: input should be 'linux', 'windows' or 'macos'"),
+        ({"host_memory_gib": "64"}, "host_memory_gib: input should be a valid number"),
         ({"host_memory_gib": float("nan")}, "cannot be nan"),
-        ({"nodes": 0}, "nodes must be above 0"),
+        ({"nodes": 0}, "nodes cannot be 0"),
         ({"driver_cuda": "new"}, "driver_cuda must be a version"),
-        ({"torch": {}}, "torch.version is missing"),
-        ({"gpus": 2}, "gpus must be a list"),
+        ({"torch": {}}, "torch.version: field required"),
+        ({"gpus": 2}, "gpus: input should be a valid array"),
         ({"gpus": [{"name": "a", "capability": "sm_80", "memory_gib": 1, "free_gib": 1}]}, "gpus[0].capability"),
     ],
 )

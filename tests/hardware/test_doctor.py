@@ -10,11 +10,12 @@ import torch
 from ftlaunch.failures.diagnosis import Diagnosis
 from ftlaunch.findings import has_errors
 from ftlaunch.hardware import checks
-from ftlaunch.hardware.detect import PRELOAD, detect_hardware
+from ftlaunch.hardware.checks import PRELOAD, detect_hardware
 from ftlaunch.hardware.machine import Gpu, Machine, TorchBuild
 from ftlaunch.hardware.profile import read_profile
 from ftlaunch.hardware.trials import Probe, Verdict, run_probes
 from ftlaunch.processes.children import Children
+from ftlaunch.processes.task import ChildTask
 
 
 @pytest.fixture(scope="module")
@@ -43,13 +44,17 @@ def test_doctor_proves_the_cpu_and_its_json_is_a_profile(tmp_path):
 
 
 def test_probes_that_hang_crash_or_miscompute_get_a_verdict(children):
+    def probe(function, *arguments, seconds=90, **options):
+        task = ChildTask[[object], None](f"bad_probes:{function}", function, seconds)
+        return Probe(doing="", calls=[task(each) for each in arguments], **options)
+
     probes = [
-        Probe(doing="", function="bad_probes:hang", arguments=[None], seconds=0.5),
-        Probe(doing="", function="bad_probes:segfault", arguments=[None]),
-        Probe(doing="", function="bad_probes:wrong_numbers", arguments=["cpu"]),
-        Probe(doing="", function="bad_probes:empty_copies", arguments=[["cpu", "cpu"]], if_wrong="communication"),
-        Probe(doing="", function="bad_probes:one_rank_fails", arguments=[0, 1]),
-        Probe(doing="", function="ftlaunch.hardware.probes:copies", arguments=[["cpu", "cpu"]]),
+        probe("hang", None, seconds=0.5),
+        probe("segfault", None),
+        probe("wrong_numbers", "cpu"),
+        probe("empty_copies", ["cpu", "cpu"], if_wrong="communication"),
+        probe("one_rank_fails", 0, 1),
+        Probe(doing="", calls=[checks.COPIES(["cpu", "cpu"])]),
     ]
     causes = [verdict.failure and verdict.failure.cause for verdict in run_probes(children, probes)]
     assert causes == ["hang", "crash", "cuda_fault", "communication", "kernel_mismatch", None]
@@ -57,7 +62,7 @@ def test_probes_that_hang_crash_or_miscompute_get_a_verdict(children):
 
 def test_a_failed_kernel_refuses_the_run(children, monkeypatch):
     assert not has_errors(detect_hardware(children, cpu_only=True)[1])
-    monkeypatch.setattr(checks, "PROBES", "no_such_module")
+    monkeypatch.setattr(checks.KERNEL, "function", "no_such_module:kernel")
     (problem,) = (finding for finding in detect_hardware(children, cpu_only=True)[1] if finding.level == "error")
     assert "a kernel on the CPU failed" in problem.message
 
@@ -76,7 +81,7 @@ def test_what_verdicts_on_two_gpus_mean(children, monkeypatch, failing, cause, p
     seen = []
 
     def stand_in_verdict(probe):
-        name, switch = probe.function.partition(":")[2], probe.environment.get("NCCL_P2P_DISABLE")
+        name, switch = probe.calls[0].task.function.partition(":")[2], probe.environment.get("NCCL_P2P_DISABLE")
         assert probe.environment["CUDA_VISIBLE_DEVICES"] == "GPU-a,GPU-b"
         seen.extend([switch] if name == "collective" else [])
         return Verdict(failure=Diagnosis(cause, "")) if name + (switch or "") in failing else Verdict(True)

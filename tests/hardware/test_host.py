@@ -1,7 +1,8 @@
 import pytest
 
+from ftlaunch.common import cgroup
+from ftlaunch.common.cgroup import find_cgroup
 from ftlaunch.hardware import host
-from ftlaunch.hardware.cgroup import find_cgroup
 
 MIB = 2**20
 
@@ -28,8 +29,9 @@ def test_version_2_limits_of_parents_bind_and_page_cache_is_free(tmp_path, monke
             "fs/job/step/memory.events": "oom 7\noom_kill 2\noom_group_kill 0",
         },
     )
-    monkeypatch.setattr(host, "_memory_cgroup", lambda: find_cgroup("memory", process))
-    assert (host.total_memory(), host.available_memory(), host.oom_kill_count()) == (100 * MIB, 60 * MIB, 2)
+    for module in (host, cgroup):
+        monkeypatch.setattr(module, "memory_cgroup", lambda: find_cgroup("memory", process))
+    assert (host.total_memory(), host.available_memory(), cgroup.oom_kill_count()) == (100 * MIB, 60 * MIB, 2)
     assert find_cgroup("cpu", process).cpu_quota() == 2.5
 
 

@@ -50,19 +50,19 @@ def nvml_stand_in(monkeypatch, tmp_path):
 
 
 def codes(reading, level):
-    return [finding.code for finding in reading["findings"] if finding.level == level]
+    return [finding.code for finding in reading.findings if finding.level == level]
 
 
 def test_a_gpu_that_torch_cannot_use_is_an_error_unless_the_cpu_is_asked_for(nvml_stand_in, monkeypatch):
     nvml_stand_in({"uuid": "GPU-aa"})
     reading = read_machine(cpu_only=False)
-    (problem,) = (finding for finding in reading["findings"] if finding.level == "error")
+    (problem,) = (finding for finding in reading.findings if finding.level == "error")
     assert "whl/cu126" in problem.fix
-    assert (reading["machine"].driver_cuda, reading["machine"].gpus[0].free_gib) == ("12.6", 60)
+    assert (reading.machine.driver_cuda, reading.machine.gpus[0].free_gib) == ("12.6", 60)
     assert codes(read_machine(cpu_only=True), "error") == []
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     hidden = read_machine(cpu_only=False)
-    assert (hidden["machine"].device, codes(hidden, "error"), codes(hidden, "note")) == ("cpu", [], ["cpu"])
+    assert (hidden.machine.device, codes(hidden, "error"), codes(hidden, "note")) == ("cpu", [], ["cpu"])
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_visible_devices(nvml_stand_in, monkeypatch, setting, ids, is_reported):
     nvml_stand_in({"uuid": "GPU-aa"}, {"uuid": "GPU-ab"}, {"uuid": "GPU-cc", "mig": instances})
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
     reading = read_machine(cpu_only=False)
-    assert [gpu.id for gpu in reading["machine"].gpus] == ids
+    assert [gpu.id for gpu in reading.machine.gpus] == ids
     assert ("device_mismatch" in codes(reading, "warning" if ids else "error")) == is_reported
 
 

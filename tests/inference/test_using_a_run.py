@@ -1,12 +1,16 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
+from rouge_score.rouge_scorer import RougeScorer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import ftlaunch as api
+from ftlaunch.compute.sampling import Sampling
+from ftlaunch.inference.answers import generate_ids
 from ftlaunch.inference.measures import Measure, text_measures
+from ftlaunch.run.folder import RunFolder
 from tests.driving import ROOT, events, ftlaunch, ftlaunch_json, train
 
 DECISIVE = {"initializer_range": 0.15}  # With the usual tiny head, an adapter cannot make any token likely.
@@ -89,15 +93,51 @@ def test_qlora_merges_into_full_precision_weights(job, tmp_path):
     assert [answer["prompt"] for answer in answers] == ["One", "Two"]
 
 
-def test_the_python_api(job, tmp_path, capsys):
-    run = api.train(*job, {"recovery.drill": "cuda_fault@2"}, run={"dir": tmp_path / "run"}, train={"max_steps": 3})
-    assert (run.status, run.model) == ("finished", tmp_path / "run" / "model")
-    assert "cuda_fault" in capsys.readouterr().out
-    assert isinstance(run.generate("Hi", max_new_tokens=2), str)
-    with pytest.raises(api.Refusal, match="no setting"):
-        api.train(train={"lrr": 1})
-    with pytest.raises(api.TrainingFailed, match="disk_full"):
-        api.train(*job, "recovery.drill=disk_full@1", f"run.dir={tmp_path / 'failed'}")
+def test_gguf_goes_through_the_users_converter_and_gets_a_modelfile(run, tmp_path):
+    converter, folder = tmp_path / "convert_hf_to_gguf.py", tmp_path / "merged"
+    words = ["export", run, folder, "--gguf", "--gguf-type=q8_0", "--llama-cpp", tmp_path]
+    assert "--gguf needs llama.cpp" in ftlaunch(*words, expect=2).stderr
+    converter.write_text("raise ImportError('no gguf')")
+    assert "ImportError: no gguf" in ftlaunch(*words, expect=2).stderr
+    assert list(tmp_path.iterdir()) == [converter]
+    # A stand-in for llama.cpp's script, which knows only published tokenizers.
+    converter.write_text("import os, sys; print(*os.listdir(sys.argv[1]), sys.argv[5], file=open(sys.argv[3], 'w'))")
+    ftlaunch(*words)
+    assert {"model.safetensors", "tokenizer.json", "q8_0"} <= set((folder / "model.gguf").read_text().split())
+    modelfile = (folder / "Modelfile").read_text()
+    assert modelfile.startswith("FROM ./model.gguf\n") and 'PARAMETER stop "<|im_end|>"' in modelfile
+    assert r'{{ else }}{{ "<|im_start|>user\n" }}{{ end }}' in modelfile
+    assert r'{{ .Content }}{{ "<|im_end|>\n<|im_start|>assistant\n" }}' in modelfile
+
+
+def test_a_long_prompt_does_not_cut_its_neighbours_answers(tiny):
+    model = AutoModelForCausalLM.from_pretrained(tiny("gpt2", n_positions=32))
+    record = RunFolder(ROOT / "tests" / "run" / "format_1" / "run").record()
+    record = replace(record, shape=replace(record.shape, max_positions=32))
+    prompts, sampling = [[5, 6], [7] * 30, [8, 9, 10]], Sampling(max_new_tokens=20)
+    answers = generate_ids(model, record, prompts, sampling)
+    assert answers == [generate_ids(model, record, [prompt], sampling)[0] for prompt in prompts]
+    assert list(map(len, answers)) == [20, 2, 20]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Он пришёл домой и сразу лёг спать",
+        "他回到家里就睡觉了",
+        "वह घर आया और तुरंत सो गया",
+        "Él llegó a casa y se durmió",
+    ],
+)
+def test_rouge_reads_any_script(text):
+    same, half = (text_measures([answer], [text])["rouge1"].mean for answer in (text.upper(), text[: len(text) // 2]))
+    assert same == 1 and 0.4 < half < 0.8
+
+
+def test_rouge_of_english_is_the_librarys_own():
+    answer, reference = "The cats weren't running, at 3.5 km/h!", "A cat runs at 3.5 km_h, and it isn't tired."
+    theirs = RougeScorer(["rouge2"], use_stemmer=True).score(reference, answer)["rouge2"].fmeasure
+    assert text_measures([answer], [reference])["rouge2"].mean == theirs > 0
 
 
 def test_intervals_and_rouge():

@@ -61,6 +61,10 @@ def test_it_runs_on_two_processes(recipe, tmp_path):
     tolerance = 0.05 if "model.quantization=8bit" in words else 2e-3
     assert losses(run) == pytest.approx(losses(calm), abs=tolerance)
     assert losses(run, "grad_norm")[:2] == pytest.approx(losses(calm, "grad_norm")[:2], rel=tolerance)
+    if "recipe=grpo" in words:  # Its loss is 0 in most steps, whatever the gradient.
+        assert losses(run, "reward") == pytest.approx(losses(calm, "reward"))
+        assert losses(run, "grad_norm") == pytest.approx(losses(calm, "grad_norm"), rel=0.01)
+        assert min(losses(calm, "grad_norm")) > 0
 
 
 @pytest.mark.parametrize("words", [["recipe=dpo"], [*GRPO, "trainer_args.beta=0.1"]], ids=["dpo", "grpo"])

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.driving import events, ftlaunch, ftlaunch_json, weights
+from tests.driving import events, ftlaunch, ftlaunch_json, train, weights
 
 
 @pytest.fixture
@@ -56,3 +56,10 @@ def test_a_run_from_a_newer_version_is_refused(stored):
     record = stored / "run" / "run.json"
     record.write_text(record.read_text().replace('"format": 1', '"format": 2', 1))
     assert "newer ftlaunch" in ftlaunch("resume", stored / "run", expect=2).stderr
+
+
+def test_a_stored_plan_does_not_get_past_the_planners_rules(stored):
+    words = ["recipe=grpo", f"model.name={stored / 'model'}", f"data.path={stored / 'rows.jsonl'}", "data.eval_size=0"]
+    words += ["strategy=fsdp", "hardware.processes=2", "hardware.device=cpu", "recovery.drill=disk_full@1"]
+    run = train(stored / "new", *words, "grpo.max_completion_length=2", expect=1)
+    assert "sharded weights to vLLM" in ftlaunch("resume", run, "trainer_args.use_vllm=true", expect=2).stderr

@@ -11,7 +11,7 @@ from ftlaunch.planning.planner import make_plan
 from ftlaunch.processes.heartbeat import Beat, Phase, Watchdog, work_done
 from ftlaunch.run import checkpoints
 from ftlaunch.supervisor.policy import Failure, decide, first_cause, without_gpu
-from ftlaunch.training.growth import GrowthWatch
+from ftlaunch.training.gauges import GrowthWatch
 from ftlaunch.training.saving import Clock
 from tests.field import inputs
 
@@ -54,6 +54,25 @@ def test_after_gpu_lost_the_run_is_planned_without_it():
     assert (len(smaller.machine.gpus), decision.action, decision.plan.strategy) == (1, "retry", "single")
     assert without_gpu(smaller, decision.plan, 0)[1].action == "stop"
     assert without_gpu(replace(case, given_processes=2), decision.plan, 0)[1].action == "stop"
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_losing_a_gpu_keeps_what_earlier_failures_changed(strategy):
+    case = inputs("8xa100", "qwen-3b", "train.batch_size=56")
+    changed = {"precision": "fp32", "micro_batch_size": 1, "gradient_checkpointing": True, "strategy": strategy}
+    changed |= {"activation_offload": True, "deterministic": False}
+    plan = without_gpu(case, replace(make_plan(case)[0], **changed), 1)[1].plan
+    assert {name: getattr(plan, name) for name in changed} == changed
+    assert plan.processes == 7
+
+
+def test_a_full_host_is_never_given_more_to_hold():
+    case = inputs("8xa100", "qwen-3b", "recipe=sft_full", "train.batch_size=32")
+    plan = make_plan(case)[0]
+    while (decision := decide(case, plan, failure("host_out_of_memory"), [])).action == "shrink":
+        plan = decision.plan
+    assert (plan.micro_batch_size, plan.activation_offload, plan.offload) == (1, False, False)
+    assert decide(case, plan, failure("out_of_memory"), []).plan.activation_offload
 
 
 def paced(gap):

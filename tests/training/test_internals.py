@@ -1,17 +1,20 @@
 """Fails when an upgrade moves something that we reach below a public API."""
 
 import inspect
+import re
 import subprocess
 import sys
 
 import pytest
-from transformers import Trainer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Gemma3Config, Trainer
 from trl import DPOTrainer, GRPOTrainer
 
 
 @pytest.mark.parametrize(
     ("function", "parameters"),
     [
+        (Trainer._prepare_for_training, ["max_steps", "train_dataloader", "resume_from_checkpoint"]),
+        (Trainer._clip_grad_norm, ["model"]),
         (Trainer._get_grad_norm, ["model", "grad_norm"]),
         (GRPOTrainer._generate_and_score_completions, ["inputs"]),
         (GRPOTrainer._tokenize_prompts, ["prompts"]),
@@ -24,9 +27,24 @@ def test_signatures(function, parameters):
     assert list(inspect.signature(function).parameters)[1 : len(parameters) + 1] == parameters
 
 
-def test_the_gradient_norm_is_taken_before_the_update():
-    loop = inspect.getsource(Trainer._run_epoch)
-    assert loop.index("self.training_step(") < loop.index("self._get_grad_norm(") < loop.index("self.optimizer.step()")
+def test_the_trainer_prepares_itself_before_its_loop_and_inside_it_only_as_we_do():
+    assert "self._inner_training_loop" in inspect.getsource(Trainer.train)
+    assert "self._prepare_for_training(" in inspect.getsource(Trainer._inner_training_loop)
+
+
+@pytest.mark.parametrize("trainer", [DPOTrainer, GRPOTrainer])
+def test_trl_switches_checkpointing_off_through_the_function_that_we_replace(trainer):
+    module = sys.modules[trainer.__module__]
+    assert module.__name__ in ("trl.trainer.dpo_trainer", "trl.trainer.grpo_trainer")
+    assert callable(module.disable_gradient_checkpointing)
+    assert re.search(r"\sdisable_gradient_checkpointing\(", inspect.getsource(trainer))
+
+
+def test_private_attributes_of_models(tiny):
+    model = AutoModelForCausalLM.from_pretrained(tiny())
+    assert model._supports_sdpa and model._supports_flash_attn and model._supports_attention_backend
+    assert (model.config._attn_implementation, set(model._no_split_modules)) == ("sdpa", {"LlamaDecoderLayer"})
+    assert Gemma3Config in AutoModelForImageTextToText._model_mapping
 
 
 @pytest.mark.parametrize("function", [GRPOTrainer._get_per_token_logps_and_entropies, DPOTrainer._compute_loss])

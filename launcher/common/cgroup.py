@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path, PurePosixPath
 
 UNLIMITED = 2**60
@@ -74,3 +75,19 @@ def find_cgroup(controller: str, process: Path = Path("/proc/self")) -> Cgroup:
             folders = (Path(point.replace("\\040", " ")) / part for part in (inside, *inside.parents))
             return Cgroup(tuple(folder for folder in folders if folder.is_dir()), version)
     return Cgroup()
+
+
+@cache
+def memory_cgroup() -> Cgroup:
+    return find_cgroup("memory")
+
+
+def oom_kill_count() -> int:
+    """How many processes the kernel's OOM killer has ended in this cgroup; 0 where that cannot be read."""
+    if (count := memory_cgroup().oom_kills()) is not None:
+        return count
+    try:  # The root group has no counter of its own; the whole system's stands for it.
+        found = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+    except OSError:
+        return 0
+    return int(found[1]) if found else 0

@@ -1,0 +1,44 @@
+"""Sets up a worker's device and its process group, so that a step gives the same bits each time."""
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from ftlaunch.common.system import spills_gpu_memory
+from ftlaunch.compute.cuda_attention import use_lean_attention
+from ftlaunch.findings import refuse
+from ftlaunch.planning.plan import Plan
+
+# The supervisor's watchdog ends a hang. The process group must not end a slow save first.
+COLLECTIVE_TIMEOUT = timedelta(hours=6)
+CUDA_VARIABLES = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_ALGO": "Ring", "FLASH_ATTENTION_DETERMINISTIC": "1"}
+
+
+def set_up_device(plan: Plan, local_rank: int) -> torch.device:
+    torch.set_num_threads(plan.threads)
+    if plan.deterministic:
+        os.environ.update(CUDA_VARIABLES | dict(os.environ))
+        torch.use_deterministic_algorithms(True)  # With `warn_only`, SDPA would keep its racing backward pass.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if plan.device != "cuda":
+        return torch.device(plan.device)
+    torch.cuda.set_device(local_rank)
+    use_lean_attention()
+    if spills_gpu_memory():  # A plan that is too large must fail, so that it shrinks, and not crawl.
+        for index in range(torch.cuda.device_count()) if plan.strategy == "device_map" else [local_rank]:
+            free, total = torch.cuda.mem_get_info(index)
+            torch.cuda.set_per_process_memory_fraction(free / total, index)
+    return torch.device("cuda", local_rank)
+
+
+def connect(plan: Plan, device: torch.device) -> None:
+    """Starts the process group and makes one collective, which is when NCCL really connects."""
+    backend = "cpu:gloo,cuda:nccl" if plan.offload else plan.backend  # FSDP's offloaded shards are reduced on the host.
+    dist.init_process_group(backend, timeout=COLLECTIVE_TIMEOUT)
+    count = torch.ones(1, device=device)
+    dist.all_reduce(count)
+    if count.item() != plan.processes:
+        message = f"the first all-reduce counted {count.item():g} of {plan.processes} processes"
+        raise refuse("communication", message, "set NCCL_P2P_DISABLE=1, and run `ftlaunch doctor` on each node")

@@ -1,0 +1,154 @@
+"""Runs a recipe's steps, each a pure function of its number.
+
+A step reseeds, splits this rank's items into micro-batches, and divides their summed loss by the weight of the global
+batch. So micro-batch size, strategy and number of processes may change between attempts without changing the run.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from ftlaunch.data.batches import rows_of_step, seed_of, split_by_budget
+from ftlaunch.failures.causes import CAUSES, NonFiniteError
+from ftlaunch.failures.diagnosis import diagnose_exception
+from ftlaunch.model import internals
+from ftlaunch.model.loading import free_memory
+from ftlaunch.planning.fallbacks import shrink
+from ftlaunch.planning.memory import generation_batch
+from ftlaunch.planning.plan import Plan
+from ftlaunch.processes.heartbeat import Phase
+from ftlaunch.training.faults import Faults
+from ftlaunch.training.recipe import Item, Recipe, StepResult, Sums
+
+T = TypeVar("T")
+EVAL_BATCH = 32
+
+
+class StepRunner:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.context, self.trainer = recipe, recipe.context, recipe.trainer
+        self.faults = Faults(self.context)
+        self._use_plan(self.context.plan)
+        with self.context.heartbeat.waiting():  # DDP begins by broadcasting the weights.
+            internals.prepare_trainer(self.trainer)
+
+    def step(self, step: int) -> StepResult:
+        """Computes the gradient of a step's global batch, and updates the weights."""
+        heartbeat = self.context.heartbeat
+        heartbeat.step = step
+        heartbeat.beat(Phase.WARMING_UP if step == self.context.job.from_step + 1 else Phase.TRAINING)
+        result = self._retry_on_oom(partial(self._accumulate_gradients, step))
+        if not math.isfinite(loss := result.values["loss"]):
+            raise NonFiniteError(f"the loss is {loss} at step {step}")
+        trainer, accelerator = self.trainer, self.trainer.accelerator
+        if math.isfinite(norm := internals.clip_gradients(trainer)):
+            result.values["grad_norm"] = norm
+        elif accelerator.scaler is None or accelerator.scaler.get_scale() < 1:
+            raise NonFiniteError(f"the gradient's norm is {norm} at step {step}")
+        trainer.optimizer.step()
+        if not accelerator.optimizer_step_was_skipped:  # In fp16, an overflow skips the step and halves the scale.
+            trainer.lr_scheduler.step()
+        trainer.model.zero_grad()
+        trainer.state.global_step, trainer.state.epoch = step, step / trainer.state.max_steps
+        return result
+
+    def evaluate(self, between_batches: Callable[[], None]) -> dict[str, float]:
+        """Returns means over the held-out rows: `loss`, and whatever the recipe adds to its `sums`."""
+        context, examples, totals = self.context, self.context.eval_rows, Sums()
+        torch.manual_seed(seed_of(context.config.train.seed))
+        self.trainer.model_wrapped.eval()
+        size = EVAL_BATCH * context.world
+        for start in range(0, len(examples), size):
+            between_batches()
+            items = self.recipe.items(
+                examples, context.local_rows(examples, range(len(examples))[start : start + size])
+            )
+            totals.add(self._retry_on_oom(partial(self._forward_backward, self.trainer.model, items, step=None)))
+        internals.reshard(self.trainer.model)
+        return _means(totals)
+
+    def _accumulate_gradients(self, step: int) -> StepResult:
+        context, recipe, model = self.context, self.recipe, self.trainer.model_wrapped
+        torch.manual_seed(seed_of(context.config.train.seed, step, context.rank))
+        if not (model.training and recipe.scorer.model.training):
+            model.train()
+        if context.plan.device == "cpu" and context.config.lora.enabled:
+            # Made during the backward pass, an adapter's small gradients would land all over the heap and split it.
+            for group in self.trainer.optimizer.param_groups:
+                for weight in group["params"]:
+                    weight.grad = torch.zeros_like(weight)
+        recipe.step_result = StepResult()
+        rows = rows_of_step(context.config, len(context.train_rows), step)
+        totals = self._forward_backward(model, recipe.local_batch(step, rows), step)
+        return StepResult(int(totals["tokens"]), recipe.step_result.values | _means(totals))
+
+    def _forward_backward(self, model: Any, items: Sequence[Item], step: int | None) -> Sums:
+        """Passes over this rank's items, and returns sums over all ranks. Without a `step`, it only evaluates."""
+        context, recipe, accelerator = self.context, self.recipe, self.trainer.accelerator
+        micro_batches = self._micro_batches(items, is_training=bool(step))
+        weight = sum(item.weight for item in items)
+        weights, counts = zip(*context.all_gather((weight, len(micro_batches))), strict=True)
+        # DDP needs every rank in a step's last pass, and FSDP in every pass. One with too few runs a spare.
+        passes = max(counts) if recipe.plan.strategy == "fsdp" else max(len(micro_batches), 1 if step else 0)
+        spare = [min(items or recipe.items(context.train_rows, [0]), key=lambda item: item.tokens)]
+        recipe.sums = Sums(weight=weight, tokens=sum(item.tokens for item in items))
+        total = torch.zeros((), device=context.device)
+        for number in range(passes):
+            is_real, sums_before = number < len(micro_batches), Sums(recipe.sums)
+            values = [item.value for item in (micro_batches[number] if is_real else spare)]
+            context.heartbeat.micro_batch_size = len(values)
+            context.heartbeat.beat()
+            with internals.gradient_sync(self.trainer, model, number == passes - 1), torch.set_grad_enabled(bool(step)):
+                with accelerator.autocast():
+                    loss = (recipe.loss if step else recipe.evaluate)(model, values) * is_real
+                if step:
+                    loss = self.faults.in_backward(step, loss) if number == 0 else loss
+                    # Ranks average their gradients, and the mean is over the global batch.
+                    accelerator.backward(loss * (context.world / sum(weights)))
+            total += loss.detach().to(context.device)
+            recipe.sums = recipe.sums if is_real else sums_before
+        totals = Sums()
+        for sums in context.all_gather({**recipe.sums, "loss": total.item()}):
+            totals.add(sums)
+        return totals
+
+    def _micro_batches(self, items: Sequence[Item], is_training: bool) -> list[Sequence[Item]]:
+        plan = self.recipe.plan
+        if self.context.config.task_spec.generates and not is_training:
+            size = generation_batch(EVAL_BATCH * plan.processes, plan)
+            return [items[start : start + size] for start in range(0, len(items), size)]
+        split = split_by_budget([item.tokens for item in items], plan.micro_batch_size, plan.token_budget, plan.packing)
+        return [[items[position] for position in positions] for positions in split]
+
+    def _retry_on_oom(self, work: Callable[[], T]) -> T:
+        """Does `work` again under a smaller plan. Several ranks cannot agree on that, and leave it to a restart."""
+        context = self.context
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as problem:
+                found, size = diagnose_exception(problem), context.heartbeat.micro_batch_size
+                can_shrink = context.world == 1 and CAUSES[found.cause].action == "shrink"
+                if not (smaller := can_shrink and shrink(context.planner_inputs, self.recipe.plan, size, found.cause)):
+                    raise
+            # Outside the handler, whose traceback holds the activations.
+            self.trainer.model.zero_grad()
+            free_memory()
+            plan, remark = smaller
+            fields = {"message": found.evidence, "step": context.heartbeat.step, "remark": remark, "plan": asdict(plan)}
+            context.event("failure", cause=found.cause, action="shrink", **fields)
+            self._use_plan(plan)
+
+    def _use_plan(self, plan: Plan) -> None:
+        self.recipe.plan = plan
+        if plan.gradient_checkpointing:
+            model = self.recipe.scorer.model
+            model.activation_checkpointing_enable({"use_reentrant": False}, offload=plan.activation_offload)
+
+
+def _means(totals: Sums) -> dict[str, float]:
+    return {name: total / totals["weight"] for name, total in totals.items() if name not in ("weight", "tokens")}
