@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ftlaunch.common.system import CAN_FORK
+from ftlaunch.common.system import CAN_FORK, kill_tree
 
 FTLAUNCH = [sys.executable, "-m", "ftlaunch"]
 PATIENCE = 300
@@ -48,14 +48,21 @@ def train(run, *words, **options):
 
 @contextmanager
 def started(*words, launcher=FTLAUNCH, **options):
-    command = [*launcher, *map(str, words)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options) as process:
+    """Like `ftlaunch`, without waiting. Any of `Popen`'s own options also gives a new interpreter."""
+    words = list(map(str, words))
+    if CAN_FORK and launcher is FTLAUNCH and options.keys() <= {"variables", "cwd"}:
+        from tests import warm
+
+        process = warm.Launch(words, merged=True, **options)
+    else:
+        options |= {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        process = subprocess.Popen([*launcher, *words], **options)
+    with process:
         try:
             yield process
         finally:
             if process.poll() is None:
-                for each in [*psutil.Process(process.pid).children(recursive=True), process]:
-                    each.kill()
+                kill_tree(process.pid)
 
 
 def by_hand(rank, port):

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from unittest.mock import patch
@@ -43,20 +44,50 @@ def _forks():
     return forks
 
 
-def run(words, *, timeout, variables=None, cwd=None, input=""):
-    """As `subprocess.run`, with the output captured."""
-    with tempfile.TemporaryDirectory() as folder:
-        streams = [Path(folder) / name for name in ("stdin", "stdout", "stderr")]
-        streams[0].write_text(input)
+class Launch:
+    """As much of `Popen` as the tests use. With `merged`, standard error goes where standard output does."""
+
+    def __init__(self, words, *, variables=None, cwd=None, input="", merged=False):
+        self.args, self._folder = words, tempfile.TemporaryDirectory()
+        stdin, self._stdout, self._stderr = (Path(self._folder.name) / name for name in ("stdin", "stdout", "stderr"))
+        for stream, text in ((stdin, input), (self._stdout, ""), (self._stderr, "")):
+            stream.write_text(text)
         request = {"words": words, "env": {**os.environ, **(variables or {})}, "cwd": str(cwd or Path.cwd())}
-        child = _forks().start(COMMAND(request | {"streams": list(map(str, streams))}), log=streams[2])
-        try:
-            if (status := child.wait(timeout)) is None:
-                raise subprocess.TimeoutExpired(words, timeout, streams[1].read_text(), streams[2].read_text())
-        finally:
-            child.kill()
-        status = child.result() if child.has_returned() else status
-        return subprocess.CompletedProcess(words, status, streams[1].read_text(), streams[2].read_text())
+        request["streams"] = [str(stdin), str(self._stdout)]
+        self._child = _forks().start(COMMAND(request), log=self._stdout if merged else self._stderr)
+        self.pid, self.poll = self._child.pid, self._child.poll
+
+    @property
+    def returncode(self):
+        return self._child.result() if self._child.has_returned() else self.poll()
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+    def communicate(self, timeout=60):
+        status, output = self._child.wait(timeout), (self._stdout.read_text(), self._stderr.read_text())
+        if status is None:
+            raise subprocess.TimeoutExpired(self.args, timeout, *output)
+        return output
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._child.kill()
+        self._folder.cleanup()
+
+
+def run(words, *, timeout, **options):
+    """As `subprocess.run`, with the output captured."""
+    with Launch(words, **options) as launch:
+        output = launch.communicate(timeout)
+        return subprocess.CompletedProcess(words, launch.returncode, *output)
 
 
 def _command(request):
@@ -64,7 +95,7 @@ def _command(request):
     os.environ.update(request["env"])
     os.chdir(request["cwd"])
     os.dup2(os.open(request["streams"][0], os.O_RDONLY), 0)
-    os.dup2(os.open(request["streams"][1], os.O_WRONLY | os.O_CREAT), 1)
+    os.dup2(os.open(request["streams"][1], os.O_WRONLY | os.O_APPEND), 1)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     on_stop_signals(signal.SIG_DFL)
     children._python = _fork_the_standby

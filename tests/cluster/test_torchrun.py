@@ -87,8 +87,11 @@ def test_accelerate_launch(calm, words, tmp_path):
 
 def test_a_node_that_never_comes_back_is_named(words, tmp_path):
     run, port = tmp_path / "run", free_port()
-    command = [*words, f"run.dir={run}", "recovery.node_wait_seconds=15"]
-    with started(*command, env=by_hand(0, port)) as first, started(*command, env=by_hand(1, port)) as second:
+    command = [*words, f"run.dir={run}", "recovery.node_wait_seconds=8"]
+    with (
+        started(*command, variables=by_hand(0, port)) as first,
+        started(*command, variables=by_hand(1, port)) as second,
+    ):
         workers = wait_for_step(run, 4, first)
         second.kill()
         assert "node 1 (" in finish(first, expect=1)
@@ -103,7 +106,7 @@ def test_a_node_that_differs_is_named(words, tmp_path):
         for rank, folder in enumerate(nodes):
             folder.mkdir()
             command = [*words, f"train.seed={rank}", "run.dir=run"]
-            processes.append(stack.enter_context(started(*command, env=by_hand(rank, port), cwd=folder)))
+            processes.append(stack.enter_context(started(*command, variables=by_hand(rank, port), cwd=folder)))
         output, _ = (finish(process, expect=2) for process in processes)
     assert "does not share the run folder" in output
     assert "train.seed was 0, is now 1" in output

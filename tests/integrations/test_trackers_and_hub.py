@@ -106,7 +106,7 @@ def test_trackers_get_one_continuous_run_through_restarts_and_an_outage(job, tmp
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     run, store = tmp_path / "run", f"sqlite:///{tmp_path}/mlflow.db"
-    offline = os.environ | {
+    offline = {
         "WANDB_MODE": "offline",
         "WANDB_ERROR_REPORTING": "false",
         "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -118,10 +118,10 @@ def test_trackers_get_one_continuous_run_through_restarts_and_an_outage(job, tmp
         "recovery.drill=cuda_fault@5,precision@9",
         f"run.dir={run}",
     ]
-    ftlaunch(*words, env=offline | {"MLFLOW_TRACKING_URI": store}, cwd=tmp_path, expect=1)
+    ftlaunch(*words, variables=offline | {"MLFLOW_TRACKING_URI": store}, cwd=tmp_path, expect=1)
     down = {"MLFLOW_TRACKING_URI": "http://127.0.0.1:9", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
-    assert "mlflow did not get all" in ftlaunch(*words, env=offline | down, cwd=tmp_path).stderr
-    ftlaunch("resume", run, env=offline | {"MLFLOW_TRACKING_URI": store}, cwd=tmp_path)
+    assert "mlflow did not get all" in ftlaunch(*words, variables=offline | down, cwd=tmp_path).stderr
+    ftlaunch("resume", run, variables=offline | {"MLFLOW_TRACKING_URI": store}, cwd=tmp_path)
 
     expected = list(enumerate(map(pytest.approx, losses(run)), 1))
     assert [

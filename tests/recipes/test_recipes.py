@@ -154,7 +154,7 @@ def test_code_from_a_models_repository_runs_only_when_trusted(job, tiny, tmp_pat
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own))
     words = [*job, f"model.name={folder}", "train.max_steps=2", f"run.dir={tmp_path / 'run'}"]
     environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
-    assert "model.trust_remote_code=true" in ftlaunch(*words, env=environment, expect=2).stderr
+    assert "model.trust_remote_code=true" in ftlaunch(*words, expect=2).stderr
     assert not (tmp_path / "ran").exists()
     ftlaunch(*words, "model.trust_remote_code=true", env=environment)
     assert (tmp_path / "ran").exists()

@@ -57,7 +57,7 @@ def halted(words, tmp_path_factory):
 
 
 def test_a_killed_worker(calm, command, run):
-    with started(*command) as process:
+    with started(*command, env=os.environ) as process:
         os.kill(wait_for_step(run, 7, process)[0], signal.SIGKILL)
         finish(process)
     assert failures(run) == [("crash", "retry")]
@@ -106,7 +106,7 @@ def test_a_stopped_worker_is_a_hang_and_leaves_its_stack(calm, command, run):
 
 def test_each_stop_signal_saves_and_exits_75(calm, command, run):
     for step, number in zip((1, 4, 7, 10), (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP), strict=True):
-        with started(*command, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)) as process:
+        with started(*command) as process:
             wait_for_step(run, max([step, *(event["step"] + 1 for event in events(run, "end"))]), process)
             process.send_signal(number)
             finish(process, expect=75)
