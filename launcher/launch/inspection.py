@@ -67,7 +67,10 @@ class Inspector:
 
     def __init__(self, children: Children, config: Config, run: RunFolder | None = None) -> None:
         self._children = children
-        self._call = INSPECT(config, children.scratch / "tokenizer", run if run and run.exists() else None)
+        call = INSPECT(config, children.scratch / "tokenizer", run if run and run.exists() else None)
+        idle = INSPECT.idle_seconds if config.recovery.hang_seconds == "auto" else max(60, config.recovery.hang_seconds)
+        idle += config.grpo.reward_seconds * len(config.grpo.rewards)
+        self._call = replace(call, task=replace(INSPECT, idle_seconds=idle))
         has_own_code = not config.trainer.startswith("ftlaunch.") or any(":" in each for each in config.grpo.rewards)
         self._child = None if has_own_code else self._start(NO_GPU)
 

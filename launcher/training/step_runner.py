@@ -35,12 +35,14 @@ class StepRunner:
         self._use_plan(self.context.plan)
         with self.context.heartbeat.waiting():  # DDP begins by broadcasting the weights.
             internals.prepare_trainer(self.trainer)
+        self._notify("on_train_begin")
 
     def step(self, step: int) -> StepResult:
         """Computes the gradient of a step's global batch, and updates the weights."""
         heartbeat = self.context.heartbeat
         heartbeat.step = step
         heartbeat.beat(Phase.WARMING_UP if step == self.context.job.from_step + 1 else Phase.TRAINING)
+        self._notify("on_step_begin")
         result = self._retry_on_oom(partial(self._accumulate_gradients, step))
         if not math.isfinite(loss := result.values["loss"]):
             raise NonFiniteError(f"the loss is {loss} at step {step}")
@@ -54,6 +56,7 @@ class StepRunner:
             trainer.lr_scheduler.step()
         trainer.model.zero_grad()
         trainer.state.global_step, trainer.state.epoch = step, step / trainer.state.max_steps
+        self._notify("on_step_end")
         return result
 
     def evaluate(self, between_batches: Callable[[], None]) -> dict[str, float]:
@@ -142,6 +145,9 @@ class StepRunner:
             fields = {"message": found.evidence, "step": context.heartbeat.step, "remark": remark, "plan": asdict(plan)}
             context.event("failure", cause=found.cause, action="shrink", **fields)
             self._use_plan(plan)
+
+    def _notify(self, event: str) -> None:
+        self.trainer.callback_handler.call_event(event, self.trainer.args, self.trainer.state, self.trainer.control)
 
     def _use_plan(self, plan: Plan) -> None:
         self.recipe.plan = plan

@@ -6,7 +6,7 @@ from tests.driving import events, ftlaunch, losses, train
 
 SOURCE = """
 import torch
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 from ftlaunch.compute.scoring import padded_batch
 from ftlaunch.data.store import IGNORED
 from ftlaunch.recipes.dpo import DpoRecipe
@@ -29,6 +29,13 @@ class Frozen(Trainer):
     def create_optimizer(self, model=None):
         self.optimizer = torch.optim.SGD([each for each in self.model.parameters() if each.requires_grad], lr=0)
 
+class Counting(TrainerCallback):
+    def __init__(self, recipe):
+        self.recipe = recipe
+
+    def on_step_end(self, args, state, control, **_):
+        self.recipe.scale += 1
+
 class AsIn010(Recipe):
     trainer_class = Frozen
 
@@ -36,6 +43,7 @@ class AsIn010(Recipe):
     def build(cls, parts, arguments):
         recipe = super().build(parts, arguments)
         recipe.scale = 3
+        recipe.add_callback(Counting(recipe))
         return recipe
 
     def items(self, examples, rows):
@@ -84,6 +92,6 @@ def test_a_dpo_subclass_trains_on_pairs_or_not_at_all(job, mine, tmp_path):
 
 def test_a_recipe_with_the_names_of_0_1_0_and_an_optimizer_of_its_own(job, mine, tmp_path):
     run = train(tmp_path / "run", *job, f"trainer={mine}:AsIn010", "train.max_steps=3")
-    assert (losses(run, "seen"), losses(run, "scale")) == ([0, 1, 2], [3] * 3)
+    assert (losses(run, "seen"), losses(run, "scale")) == ([0, 1, 2], [3, 4, 5])
     before, after = events(run, "eval")
-    assert (before["loss"], before["scale"]) == (after["loss"], 3)
+    assert (before["loss"], before["scale"], after["scale"]) == (after["loss"], 3, 6)
