@@ -1,5 +1,6 @@
 """Several supervisors, which meet through torch's elastic rendezvous and talk through its store."""
 
+import math
 import os
 import threading
 import time
@@ -7,6 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cache
 
 from torch.distributed import DistError, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 from torch.distributed.elastic.rendezvous import RendezvousParameters
@@ -20,6 +22,15 @@ PULSE_SECONDS = 0.5
 SHORT_TIMEOUT_SECONDS = 5
 
 
+@cache  # A sweep's runs share one store: a new one on the same port would race with the end of the old.
+def _connect(address: str, port: int, rank: int, size: int, seconds: float) -> Store:
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun's own rendezvous has made a store.
+        return PrefixStore("ftlaunch", TCPStore(address, port, timeout=timedelta(seconds=seconds)))
+    endpoint = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+    parameters = RendezvousParameters("static", endpoint, "ftlaunch", size, size, rank=rank, timeout=math.ceil(seconds))
+    return create_rdzv_handler(parameters).next_rendezvous().store
+
+
 class StoreGroup(Group):
     def __init__(self, placement: Placement, wait_seconds: float) -> None:
         super().__init__(placement)
@@ -30,26 +41,10 @@ class StoreGroup(Group):
         self._closed = threading.Event()
         self._others = [index for index in range(self.size) if index != placement.index]
         with self._contact(f"not every node reached {placement.address}:{placement.port} within {wait_seconds:g} s"):
-            self._root = self._connect()
-            self._store = PrefixStore(self._agree_on_launch(self._root), self._root)
+            root = _connect(placement.address, placement.port, placement.index, self.size, wait_seconds)
+            self._store = PrefixStore(self._agree_on_launch(root), root)
         threading.Thread(target=self._pulse, daemon=True).start()
         self._names = self._exchange(placement.node_name)
-
-    def _connect(self) -> Store:
-        place = self.placement
-        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun's own rendezvous has made a store.
-            return PrefixStore("ftlaunch", TCPStore(place.address, place.port, timeout=timedelta(seconds=self._wait)))
-        host = f"[{place.address}]" if ":" in place.address else place.address
-        parameters = RendezvousParameters(
-            "static",
-            f"{host}:{place.port}",
-            "ftlaunch",
-            self.size,
-            self.size,
-            rank=place.index,
-            timeout=max(1, int(self._wait)),
-        )
-        return create_rdzv_handler(parameters).next_rendezvous().store
 
     def _agree_on_launch(self, store: Store) -> str:
         """Finds a prefix that only this launch knows: torchrun's store outlives its restarts."""

@@ -110,3 +110,10 @@ def test_a_node_that_differs_is_named(words, tmp_path):
         output, _ = (finish(process, expect=2) for process in processes)
     assert "does not share the run folder" in output
     assert "train.seed was 0, is now 1" in output
+
+
+def test_the_runs_of_a_sweep_each_find_both_nodes(job, tmp_path):
+    port, words = free_port(), ["--multirun", *job, "train.max_steps=1", "train.seed=1,2", f"run.dir={tmp_path}"]
+    with started(*words, variables=by_hand(0, port)) as first, started(*words, variables=by_hand(1, port)) as second:
+        assert finish(first).count("ddp on cpu x 2") == 2
+        finish(second)
