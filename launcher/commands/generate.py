@@ -94,5 +94,7 @@ def _read_prompts(file: Path) -> list[Any]:
         except ValueError:
             raise refuse("usage", f"{file} line {number} is not JSON", "correct it, or use a .txt file") from None
         # An object without a prompt or messages fills the fields of the run's `data.prompt` template.
-        prompts.append(value.get("messages") or value.get("prompt") or line if isinstance(value, dict) else str(value))
+        prompt = value.get("messages") or value.get("prompt") or line if isinstance(value, dict) else str(value)
+        tools = value.get("tools") if isinstance(value, dict) else None
+        prompts.append({"messages": prompt, "tools": tools} if tools else prompt)
     return prompts

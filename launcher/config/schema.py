@@ -41,7 +41,7 @@ class SourceConfig:
     response: str | None = setting(None, "like `prompt`, for the text to learn", verbatim=True)
     rejected: str | None = setting(None, "like `response`, for the worse answer of a preference pair", verbatim=True)
     system: str | None = setting(None, "system message for rows without one; a column or template too", verbatim=True)
-    split: str | None = setting(None, "split of a hub or saved data set; unset: `train`")
+    split: str | None = setting(None, "a split, or a slice of one such as `train[:20%]`; unset: `train`", verbatim=True)
     subset: str | None = setting(None, "configuration of a hub data set, or sheet of a workbook")
     encoding: str | None = setting(None, "text encoding; unset: detected")
 
@@ -61,6 +61,9 @@ class DataConfig(SourceConfig):
     max_length: int | None = setting(None, "tokens per example; unset: the model's limit, at most 2048", min=2)
     limit: int | None = setting(None, "use this many rows, drawn with the seed", min=1)
     on_bad_rows: Literal["stop", "skip"] = setting("stop", "refuse bad rows, or leave them out and count them")
+    train_on: Literal["responses", "last", "all"] = setting(
+        "responses", "learn every answer, the last one, or prompts too"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,7 @@ from platformdirs import user_cache_path
 
 from ftlaunch.common.files import atomic_directory
 from ftlaunch.data.store import read_manifest
+from ftlaunch.data.tokenizer import LABEL_START
 from ftlaunch.findings import Refusal, refuse
 
 UNUSED_SECONDS = 30 * 24 * 3600
@@ -34,7 +35,15 @@ def tokenizer_hash(tokenizer: Any) -> str:
         backend.no_truncation()
         backend.no_padding()
     model = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
-    return key_of([model, tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.encode("a b")])
+    return key_of(
+        [
+            model,
+            tokenizer.chat_template,
+            tokenizer.special_tokens_map,
+            tokenizer.encode("a b"),
+            tokenizer.init_kwargs.get(LABEL_START),
+        ]
+    )
 
 
 def code_hash() -> str:

@@ -12,14 +12,14 @@ def prompt_room(prompt: int, answer: int, limit: int) -> int:
     return min(prompt, limit // 2)
 
 
-def cut_middle(ids: list[int], labels: list[int], keep: int) -> tuple[list[int], list[int]]:
+def cut_middle(ids: list[int], labels: list[int], keep: int, learns_all: bool = False) -> tuple[list[int], list[int]]:
     """Keeps both ends: the start has the instructions, and the end the question and the cue to answer."""
     if len(ids) <= keep:
         return ids, labels
     head = keep // 3
     tail = len(ids) - (keep - head)
     # An earlier answer that lost its start is no longer learned.
-    whole = next((at for at in range(tail, len(ids)) if labels[at] == IGNORE_INDEX), len(ids))
+    whole = next((at for at in range(tail, len(ids)) if learns_all or labels[at] == IGNORE_INDEX), len(ids))
     return ids[:head] + ids[tail:], labels[:head] + [IGNORE_INDEX] * (whole - tail) + labels[whole:]
 
 

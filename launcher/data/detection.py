@@ -2,17 +2,18 @@
 
 import re
 import shlex
-from typing import Any
+from dataclasses import replace
 
 from ftlaunch.config.schema import SourceConfig
 from ftlaunch.config.tasks import ExampleKind
+from ftlaunch.data.advice import METADATA, suggestions, text_path
+from ftlaunch.data.columns import CONVERSATIONS, Column
 from ftlaunch.data.fields import Field, listed, names_in
 from ftlaunch.data.layout import Layout
-from ftlaunch.data.rows import as_text, plain_name
-from ftlaunch.findings import Refusal, refuse
+from ftlaunch.data.rows import plain_name
+from ftlaunch.findings import Finding, Refusal, note, refuse, warning
 
 # In each tuple of groups, a name from an earlier group wins, and two names from the same group are ambiguous.
-CONVERSATIONS = (("messages", "conversations", "conversation"), ("chat", "turns", "dialog", "dialogue"))
 PROMPTS = (
     ("prompt", "instruction", "question", "query", "problem"),
     ("input", "inputs", "input_text", "user", "human", "q", "request", "source_text", "src"),
@@ -26,39 +27,66 @@ RESPONSES = (
     ("label_text", "label_name"),
     ("label", "category", "intent", "class", "sentiment"),
 )
-CHOSEN = (("chosen", "chosen_response", "response_chosen", "preferred"),)
-REJECTED = (("rejected", "rejected_response", "response_rejected", "dispreferred"),)
+CHOSEN = (("chosen", "chosen_response", "response_chosen", "preferred", "preferred_output"), ("chosen_messages",))
+REJECTED = (
+    ("rejected", "rejected_response", "response_rejected", "dispreferred", "non_preferred_output"),
+    ("rejected_messages",),
+)
 TEXTS = (("text",), ("content", "document", "body"))
 CONTEXTS = ("input", "context", "passage")
-SYSTEMS = ("system", "system_prompt", "system_message")
+SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
+TOOLS = ("tools", "functions", "toolconfig", "tool_config")
+VERDICTS = ("kto_tag", "label")
+_MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
+_FLAGS = re.compile(r"(^|_)(weights?|loss|mask|train|correct|desirable|accepted)$")
 _KNOWN = {name for groups in (CONVERSATIONS, PROMPTS, RESPONSES, CHOSEN, TEXTS) for group in groups for name in group}
-_METADATA = re.compile(r"(^|_)(id|idx|index|url|timestamp|date|source|meta|metadata|title|author|lang|language|path)$")
 
 Groups = tuple[tuple[str, ...], ...]
 
 
-def is_header(settings: SourceConfig, cells: list[str]) -> bool:
-    """Whether a row of a table has the names that the settings ask for, or ones that detection knows."""
+def header_score(settings: SourceConfig, cells: list[str]) -> int:
+    """How surely a table's row is its header: 3 with the names in the settings, else 2 or 1 with so many known ones."""
     names = {plain_name(cell) for cell in cells if len(cell) < 200}
     wanted = {plain_name(name) for spec in (settings.prompt, settings.response) if spec for name in names_in(spec)}
     if wanted:
-        return wanted <= names
+        return 3 if all(name in names or re.split(r"[.\[]", name)[0] in names for name in wanted) else 0
     known = names & _KNOWN
-    return len(known) > 1 or any(len(name) > 1 for name in known)
+    return 2 if len(known) > 1 else int(any(len(name) > 1 for name in known))
 
 
-def detect_layout(settings: SourceConfig, rows: list[dict[str, Any]], file: str, kind: ExampleKind) -> Layout:
-    """`rows` are the file's first."""
-    return _Detector(settings, rows, file, kind).layout()
+def detect_layout(
+    settings: SourceConfig, columns: dict[str, Column], file: str, kind: ExampleKind
+) -> tuple[Layout, list[Finding]]:
+    """Returns the layout of a file with these columns, and what the user should know about it."""
+    detector = _Detector(settings, columns, file, kind)
+    layout = detector.layout()
+    return layout, detector.findings + ([] if kind == "prompts" else detector.about_unused(layout))
 
 
 class _Detector:
-    def __init__(self, settings: SourceConfig, rows: list[dict[str, Any]], file: str, kind: ExampleKind) -> None:
-        self.settings, self.rows, self.file, self.kind = settings, rows, file, kind
-        self.columns = list(dict.fromkeys(name for row in rows for name in row))
+    def __init__(self, settings: SourceConfig, columns: dict[str, Column], file: str, kind: ExampleKind) -> None:
+        self.settings, self.file, self.kind, self.profiles = settings, file, kind, columns
+        self.findings: list[Finding] = []
+        requests = [name for name, column in columns.items() if column.mostly("request")]
+        inner = [
+            name for name in columns if "." in name and columns.get(name.partition(".")[0], Column("")).kinds["request"]
+        ]
+        self.columns = [name for name in columns if name not in inner]
         self.free: dict[str, str] = {}
         for name in self.columns:
             self.free.setdefault(plain_name(name), name)
+        # A request's keys stand in for it, unless the row has a conversation of its own or the request is an answer.
+        answers = {name for group in (*RESPONSES, *CHOSEN, *REJECTED) for name in group}
+        asked = [plain_name(each) for each in (settings.response, settings.rejected) if each]
+        requests = [name for name in requests if plain_name(name) not in (*answers, *asked)]
+        if settings.prompt:
+            requests = [name for name in requests if plain_name(name) == plain_name(settings.prompt.partition(".")[0])]
+        if requests and (settings.prompt or not self.free.keys() & CONVERSATIONS[0]):
+            self.free.pop(plain_name(requests[0]), None)
+            for name in inner:
+                if name.startswith(f"{requests[0]}."):
+                    self.free.setdefault(plain_name(name.partition(".")[2]), name)
+            self.settings = replace(settings, prompt=None)
 
     def layout(self) -> Layout:
         prompt, response, rejected, system = self._given()
@@ -67,23 +95,23 @@ class _Detector:
             response = self._pick(CHOSEN, "response") if rejected else None
         elif self.kind == "pairs":
             rejected = rejected or self._pick(REJECTED, "rejected")
-        system_column = self._take(SYSTEMS)
-        tools = self._take(("tools", "functions"))
+        system_column, tools = self._take(SYSTEMS), self._take(TOOLS)
         conversation = None if prompt else self._conversation()
-        context = history = verdict = None
+        context = history = None
         if not prompt and not conversation:
             prompt = self._pick(PROMPTS, "prompt")
             if prompt and plain_name(prompt.names[0]) in PROMPTS[0]:
                 context = self._take(CONTEXTS)
-        if conversation or any(name in self.free for name in RESPONSES[0]):
-            verdict = self._verdict()
+        verdict = self._verdict(conversation, response)
         if not response:
             # Beside a conversation, a "label" or "category" describes it and is not its answer.
-            response = self._pick(RESPONSES[:1] if conversation else RESPONSES, "response")
+            response = self._spans() or self._pick(RESPONSES[:1] if conversation else RESPONSES, "response")
         if prompt:
             history = self._take(("history",))
+        if not (prompt or conversation or response or rejected):
+            conversation = self._unnamed_conversation()
 
-        if self.kind == "pairs" and not (response and rejected):
+        if self.kind == "pairs" and not ((response or conversation) and rejected):
             raise refuse(
                 "data_columns",
                 f"DPO needs a better and a worse answer in each row, and {self.file} has {listed(self.columns)}",
@@ -91,8 +119,11 @@ class _Detector:
             )
         if not conversation and not rejected and not (prompt and (response or self.kind == "prompts")):
             return self._raw_text(prompt, response)
-        if rejected and not response:
+        if rejected and not (response or conversation):
             raise self._unclear("the better answer", prompt, None)
+        if rejected and self.kind == "responses":
+            message = f"{self.file} has preference pairs; only the chosen answers are learned"
+            self.findings.append(note("data_pairs", message, "to learn from both answers, use recipe=dpo"))
         return Layout(
             prompt=conversation or prompt,
             is_conversation=conversation is not None,
@@ -106,6 +137,25 @@ class _Detector:
             verdict=verdict,
             unused=tuple(self.free.values()),
         )
+
+    def about_unused(self, layout: Layout) -> list[Finding]:
+        """Names the columns that the model does not see, and warns of those that may change what should be learned."""
+        if not layout.unused:
+            return []
+        fix = "to use a column, name it in data.prompt or data.response"
+        findings = [note("data_unused_columns", f"{self.file}: the model does not see {listed(layout.unused)}", fix)]
+        for key, name in () if layout.is_text else self.free.items():
+            column = self.profiles[name]
+            if key in _MEDIA and column.samples:
+                message = f'{self.file} has "{name}", but only text is trained on'
+                findings.append(warning("data_media", message, "leave out the rows whose answers depend on it"))
+            elif (key in VERDICTS or _FLAGS.search(key)) and column.mostly("bit", "truth") and column.has_false:
+                if layout.rejected or (key == "label" and self._is_class(layout.response)):
+                    continue
+                message = f'{self.file}: rows whose "{name}" is 0 or false are learned like the others'
+                fix = 'if it marks bad answers, name the column "kto_tag", which leaves them out'
+                findings.append(warning("data_verdict", message, fix))
+        return findings
 
     def _given(self) -> list[Field | None]:
         fields: list[Field | None] = []
@@ -132,33 +182,60 @@ class _Detector:
             if self.kind == "prompts" and key == "response" and "answer" in map(plain_name, found):
                 found = [self.free["answer"]]  # Beside a worked "solution", it is what rewards compare with.
             if len(found) > 1:
+                safe = [*suggestions(self.profiles[name] for name in found), "COLUMN"]
                 raise refuse(
                     "data_columns",
                     f"{self.file} has more than one column that could be the {key}: {listed(found)}; "
                     f"its columns are {listed(self.columns)}",
-                    f"choose one, as in data.{key}={shlex.quote(found[0])}, or join them in a template with "
+                    f"choose one, as in data.{key}={shlex.quote(safe[0])}, or join them in a template with "
                     "{column} fields",
                 )
             if found:
                 return Field.column(self.free.pop(plain_name(found[0])))
         return None
 
-    def _values(self, column: str) -> list[Any]:
-        return [row[column] for row in self.rows if row.get(column) not in (None, "")]
-
     def _conversation(self) -> Field | None:
         for name in (name for group in CONVERSATIONS for name in group if name in self.free):
-            values = self._values(self.free[name])
-            if any(as_text(value).lstrip().startswith("[") and "{" in as_text(value)[:20] for value in values):
+            kinds = self.profiles[self.free[name]].kinds
+            # One cell of a column of dialogues may happen to look like a list.
+            if kinds["turns"] + kinds["objects"] > (0 if name in CONVERSATIONS[0] else kinds["text"]):
                 return Field.column(self.free.pop(name))
         return None
 
-    def _verdict(self) -> str | None:
-        """The true-or-false column of unpaired preference data, which says whether the answer is a good one."""
-        values = self._values(self.free["label"]) if "label" in self.free else []
-        if values and all(as_text(value).lower() in ("true", "false") for value in values):
-            return self.free.pop("label")
+    def _unnamed_conversation(self) -> Field | None:
+        """The only column of turns, whatever it is called, unless its name speaks against learning it."""
+        found = [key for key, name in self.free.items() if self.profiles[name].mostly("turns")]
+        if len(found) == 1 and suggestions([self.profiles[self.free[found[0]]]]):
+            return Field.column(self.free.pop(found[0]))
         return None
+
+    def _spans(self) -> Field | None:
+        """The first answer in SQuAD's column of answers and their places."""
+        for key in ("answers", "answer"):
+            if key in self.free and (column := self.profiles[self.free[key]]).mostly("span", "spans"):
+                del self.free[key]
+                path = text_path(column)
+                message = f'{self.file}: of "{column.name}", the first answer\'s text is learned'
+                self.findings.append(note("data_columns", message, f"that is data.response={shlex.quote(path)}"))
+                return Field.column(path)
+        return None
+
+    def _verdict(self, conversation: Field | None, response: Field | None) -> str | None:
+        """The column of unpaired preference data that says whether the answer is a good one."""
+        answers = {plain_name(name) for name in response.names} if response else self.free.keys()
+        for key in filter(self.free.__contains__, VERDICTS):
+            column = self.profiles[self.free[key]]
+            # A label of 0 or 1 is as often a class, except beside "completion", where it is trl's format for KTO.
+            is_sure = key == "kto_tag" or "completion" in answers
+            if (is_sure and column.mostly("truth", "bit")) or (
+                column.mostly("truth") and (conversation or answers & set(RESPONSES[0]))
+            ):
+                return self.free.pop(key)
+        return None
+
+    @staticmethod
+    def _is_class(response: Field | None) -> bool:
+        return bool(response and plain_name(response.names[0]) in (*RESPONSES[-2], *RESPONSES[-1]))
 
     def _raw_text(self, prompt: Field | None, response: Field | None) -> Layout:
         text = None
@@ -170,9 +247,11 @@ class _Detector:
                 text = prompt if named else None if prompt else self._pick(TEXTS, "response")
         if text is None:
             raise self._unclear("the answer" if prompt else "the prompt", prompt, response)
-        others = [name for key, name in self.free.items() if not _METADATA.search(key)]
+        if text.is_column and (column := self.profiles.get(text.names[0])) and column.mostly("turns", "request"):
+            return Layout(prompt=text, is_conversation=True, unused=tuple(self.free.values()))
+        others = [self.profiles[name] for key, name in self.free.items() if not METADATA.search(key)]
         if not self.settings.response and 0 < len(others) < 3:
-            own, other = shlex.quote(text.names[0]), shlex.quote(others[0])
+            own, other = shlex.quote(text.names[0]), shlex.quote([*suggestions(others), "COLUMN"][0])
             raise refuse(
                 "data_columns",
                 f"cannot tell whether {self.file} is raw text or has answers; its columns are {listed(self.columns)}",
@@ -181,14 +260,25 @@ class _Detector:
         return Layout(response=text, is_text=True, unused=tuple(self.free.values()))
 
     def _unclear(self, missing: str, prompt: Field | None, response: Field | None) -> Refusal:
-        spare = list(self.free.values())
-        likely = [name for name in spare if plain_name(name).rstrip("0123456789_") in _KNOWN] or spare
-        guesses = iter([*(name for name in likely if len(name) < 40), "COLUMN", "COLUMN"])
+        safe = suggestions(self.profiles[name] for name in self.free.values())
         keys = [key for key, field in (("prompt", prompt), ("response", response)) if field is None]
-        fix = "name it, as in " + " ".join(f"data.{key}={shlex.quote(next(guesses))}" for key in keys)
+        guesses = {}
+        for key in keys:  # Names that are like the known ones go first, and never to the other side.
+            groups = RESPONSES if key == "response" else PROMPTS
+            guesses[key] = next((name for name in safe if _resembles(name, groups)), "")
+        spare = (name for name in safe if not _resembles(name, (*PROMPTS, *RESPONSES)))
+        named = [f"data.{key}={shlex.quote(guesses[key] or next(spare, 'COLUMN'))}" for key in keys]
+        fix = f"name it, as in {' '.join(named)}"
         if not set(map(plain_name, self.columns)) & _KNOWN:
             fix += "; a table needs a header row with the columns' names"
         message = f"cannot tell which column of {self.file} is {missing}; its columns are {listed(self.columns)}"
         if taken := [name for name in self.columns if name in names_in(self.settings.system or "")]:
             message += f", of which data.system already uses {listed(taken)}"
         return refuse("data_columns", message, fix)
+
+
+def _resembles(name: str, groups: Groups) -> bool:
+    """Whether the last word of a column's name is in these groups, as in "summary2", "answers" or "gold_answer"."""
+    stem = plain_name(re.split(r"[.\[]", name)[0]).rstrip("0123456789_")
+    word = stem.rpartition("_")[2]
+    return any(each in group for group in groups for each in (stem, word, word.removesuffix("s")) if len(each) > 1)

@@ -1,16 +1,20 @@
 """Turns conversations into examples for a task."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from ftlaunch.config.schema import Config
-from ftlaunch.data.chat.messages import Conversation, Message
+from ftlaunch.data.chat.checks import check_shown
+from ftlaunch.data.chat.messages import Conversation, Message, Tools
 from ftlaunch.data.chat.pieces import BREAK, PieceTokenizer
-from ftlaunch.data.chat.template import ChatTemplate, Tools
-from ftlaunch.data.chat.turns import Piece, Turns
+from ftlaunch.data.chat.saving import Sample
+from ftlaunch.data.chat.template import ChatTemplate
+from ftlaunch.data.chat.turns import Piece, Turns, problem_with_shape, shape_of
 from ftlaunch.data.cutting import cut_middle, prompt_room, windows
 from ftlaunch.data.rows import BadRow, as_text
 from ftlaunch.data.store import IGNORE_INDEX, Example
+from ftlaunch.data.tokenizer import LABEL_START
 
 _TEXT_PROMPT_TOKENS = 32
 
@@ -25,6 +29,10 @@ class Draft:
     reference: str | None = None
     is_text: bool = False
     remarks: set[str] = field(default_factory=set)
+    rendered: Sample | None = None
+    """What the chat template made the prompt from."""
+    steps: frozenset[str] = frozenset()
+    """The steps of `adaptations.STEPS` that it needed."""
 
 
 @dataclass(slots=True)
@@ -38,55 +46,116 @@ class Encoded:
 class Encoder:
     def __init__(self, config: Config, tokenizer: Any, end_ids: list[int], limit: int, encoder_decoder: bool) -> None:
         self.kind, self.limit, self.encoder_decoder = config.task_spec.examples, limit, encoder_decoder
-        self.tokens = PieceTokenizer(tokenizer, config.tokenizer.add_tokens)
+        self.train_on = config.data.train_on
         self.template = (
             ChatTemplate(tokenizer, config.tokenizer.template_args, end_ids) if tokenizer.chat_template else None
         )
         self.eos: int = end_ids[0] if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        self.tokens = PieceTokenizer(tokenizer, config.tokenizer.add_tokens, tokenizer.convert_ids_to_tokens(end_ids))
         self.unknown: int | None = None if tokenizer.unk_token_id in end_ids else tokenizer.unk_token_id
+        self._label_start: list[int] = tokenizer.init_kwargs.get(LABEL_START, [])
 
     def draft(self, conversation: Conversation, *, with_prompt: bool = False) -> Draft:
         if conversation.text is not None:
             # Raw text is often formatted already, so its special tokens are meant.
             remarks = {"special_tokens"} if self.tokens.special.search(conversation.text) else set()
+            remarks.update(f"lost_text:{name}" for name in self.tokens.unwritable(conversation.text))
             return Draft([[Piece(conversation.text, True)]], is_text=True, remarks=remarks)
+        remarks, tools = set(conversation.remarks), conversation.tools
         answers = [each for each in (conversation.answer, conversation.rejected) if each and self.kind != "prompts"]
-        original = [conversation.history + answers, conversation.tools]
-        messages, tools = escaped = self.tokens.escape_special_tokens(original)
-        draft = self._chat(messages, tools, len(answers), with_prompt)
-        if escaped != original:
-            draft.remarks.add("special_text")
+        messages = [self._cleaned(each, remarks) for each in (*conversation.history, *answers)]
+        if tools and (tools := self.tokens.escape_special_tokens(tools)) != conversation.tools:
+            remarks.add("special_text")
+        split = len(conversation.history)
+        if self.template and not self.encoder_decoder:
+            draft = self._chat(self.template, messages[:split], messages[split:], tools, with_prompt)
+        else:
+            draft = self._source_and_answers(messages[:split], messages[split:], tools)
+        draft.remarks |= remarks
         if self.kind == "prompts" and conversation.answer:
             draft.reference = _plain(conversation.answer)
         return draft
 
-    def _chat(self, messages: list[Message], tools: Tools, answer_count: int, with_prompt: bool) -> Draft:
+    def _cleaned(self, message: Message, remarks: set[str]) -> Message:
+        """The message with its reasoning apart, no end token of its own, and other special-token text kept as text."""
+        if message["role"] == "assistant":
+            if (content := self.tokens.without_end_token(message["content"])) != message["content"]:
+                remarks.add("end_token")
+                message = message | {"content": content}
+            if lost := self.tokens.unwritable(content):
+                remarks.update(f"lost_text:{name}" for name in lost)
+            if self.template and not self.encoder_decoder:
+                message = self.template.with_reasoning_apart(message)
+        if len(message) == 2 and not self.tokens.special.search(message["content"]):
+            return message
+        if (escaped := self.tokens.escape_special_tokens(message, message["role"] == "assistant")) != message:
+            remarks.add("special_text")
+        return dict(escaped)
+
+    def _source_and_answers(self, history: list[Message], answers: list[Message], tools: Tools) -> Draft:
+        draft = Draft([], reference=_plain(answers[0]).replace(BREAK, "") if answers else None)
         if self.template:
-            messages, tools = self.template.adapt(messages, tools)
-        split = len(messages) - answer_count
-        history, answers = messages[:split], messages[split:]
-        if self.encoder_decoder or not self.template:
-            source = self.template.render(history, tools, prompt=True) if self.template else _transcript(history, tools)
-            sequences = [[Piece(source, False)], *([Piece(_plain(each), True)] for each in answers)]
-            return Draft(sequences, reference=_plain(answers[0]).replace(BREAK, "") if answers else None)
-        turns = Turns(self.template, history, tools)
-        # Only the last answers of a pair differ, so only they are compared.
-        context = turns.context() if self.kind == "responses" and answers else [Piece(turns.prompt, False)]
-        texts = [turns.answer(each) for each in answers]
-        draft = Draft([[*context, Piece(text, True)] for text in texts] or [context])
-        if with_prompt and texts:
-            draft.prompt = turns.prompt if len(context) > 1 else None
-            written = texts[0].removesuffix(self.template.end or "")
-            draft.reference = self.tokens.special.sub("", written).replace(BREAK, "").strip()
+            history = self.template.with_call_ids(history)
+            draft.rendered, draft.steps = (history, tools), self.template.steps_for(history, tools)
+            check_shown(source := self.template.render(history, tools, draft.steps, True), history)
+        else:
+            source = _transcript(history, tools)
+        if self.train_on == "responses" and any(
+            each["role"] == "assistant" and "weight" not in each for each in history
+        ):
+            draft.remarks.add("unlearned_answer:an encoder-decoder learns only the last")
+        draft.sequences = [[Piece(source, False)], *([Piece(_plain(each), True)] for each in answers)]
         return draft
 
+    def _chat(
+        self, template: ChatTemplate, history: list[Message], answers: list[Message], tools: Tools, with_prompt: bool
+    ) -> Draft:
+        steps, remarks = template.steps_for(history + answers, tools), set[str]()
+        shapes = [shape_of([*history, each]) for each in answers]
+        if len(history) > 1 or any(len(each) > 2 for each in answers):
+            answers = [template.with_call_ids([*history, each])[-1] for each in answers]
+            history = template.with_call_ids(history)
+        earlier = self._earlier_answers(history, remarks) if answers and len(history) > 1 else ()
+        turns = Turns(template, history, tools, steps, earlier)
+        context = turns.context()
+        texts = [turns.answer(each) for each in answers]
+        for shape in shapes:
+            if problem := problem_with_shape(template, shape, bool(tools), steps, earlier):
+                raise BadRow(*problem)
+        if self.train_on == "all" and answers:
+            # The pieces alternate between the messages before an earlier answer and that answer.
+            edges = [0, *(edge for index in earlier for edge in (index, index + 1)), len(history)]
+            context = [
+                Piece(piece.text, all("weight" not in each for each in history[start:end]))
+                for piece, (start, end) in zip(context, pairwise(edges), strict=True)
+            ]
+        sequences = [[*context, Piece(text, True)] for text in texts] or [context]
+        draft = Draft(sequences, remarks=remarks | turns.remarks, rendered=(history, tools), steps=steps)
+        if with_prompt and texts:
+            draft.prompt = turns.prompt() if earlier else None
+            draft.reference = self.tokens.special.sub("", texts[0]).replace(BREAK, "").strip()
+        return draft
+
+    def _earlier_answers(self, history: list[Message], remarks: set[str]) -> tuple[int, ...]:
+        """The places of the answers in `history` that need a piece of their own."""
+        # Only the last answers of a pair differ, so only they are compared.
+        if self.kind != "responses" or self.train_on == "last":
+            return ()
+        places = [index for index, each in enumerate(history) if each["role"] == "assistant"]
+        if self.train_on != "all":
+            places = [index for index in places if "weight" not in history[index]]
+        first_question = next((index for index, each in enumerate(history) if each["role"] == "user"), len(history))
+        if places and places[0] < first_question and self.train_on != "all":
+            remarks.add("unlearned_answer:a greeting that nothing prompts")
+        return tuple(index for index in places if index > first_question)
+
     def encode(self, drafts: list[Draft]) -> list[Encoded | BadRow]:
-        """Many drafts at once, which lets the tokenizer use every core."""
-        sequences = [each for draft in drafts for each in (*draft.sequences, [Piece(draft.prompt or "", False)])]
-        encoded = iter(self.tokens.encode(sequences))
+        """Tokenizes many drafts at once, since they share much."""
+        prompts = iter(self.tokens.encode([[Piece(draft.prompt, False)] for draft in drafts if draft.prompt]))
+        encoded = iter(self.tokens.encode([each for draft in drafts for each in draft.sequences]))
         results: list[Encoded | BadRow] = []
         for draft in drafts:
-            pieces, (prompt,) = [next(encoded) for _ in draft.sequences], next(encoded)
+            pieces, prompt = [next(encoded) for _ in draft.sequences], next(prompts)[0] if draft.prompt else []
             try:
                 if draft.is_text:
                     results.append(self._text(draft, pieces[0][0]))
@@ -119,7 +188,7 @@ class Encoder:
         source = self._fit(draft, source, self.limit)
         for target in targets:
             self._check_answer(draft, target)
-            target.append(self.eos)
+            target[:] = [*self._label_start, *target, self.eos]
             if len(target) > self.limit:
                 draft.remarks.add("answer_cut")
                 del target[self.limit :]
@@ -140,8 +209,9 @@ class Encoder:
         room = prompt_room(len(ids), max(map(len, answers)), self.limit)
         if room < len(ids):
             draft.remarks.add("prompt_cut")
-            ids, labels = cut_middle(ids, labels, room)
+            ids, labels = cut_middle(ids, labels, room, learns_all=self.train_on == "all")
             prompt = cut_middle(prompt, [IGNORE_INDEX] * len(prompt), room)[0]
+        labels[0] = IGNORE_INDEX  # Nothing predicts the first token.
         for answer in answers:
             self._check_answer(draft, answer)
             if room + len(answer) > self.limit:

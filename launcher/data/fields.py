@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ftlaunch.data.rows import BadRow, as_text, plain_name
+from ftlaunch.data.rows import BadRow, as_text, plain_name, structured
 from ftlaunch.findings import Refusal, nearest, refuse
 
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}\n]+)\}")
@@ -24,6 +24,7 @@ def cell(columns: dict[str, Any], name: str, default: Any = None) -> Any:
     first, *steps = _STEP.findall(name) or [name]
     value = by_plain_name.get(plain_name(first), default)
     for step in steps:
+        value = structured(value)
         if isinstance(value, dict) and step in value:
             value = value[step]
         elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):

@@ -1,20 +1,17 @@
 """Turns a row into a conversation, given which column holds what."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from ftlaunch.config.tasks import ExampleKind
-from ftlaunch.data.chat.messages import (
-    Conversation,
-    Message,
-    as_turns,
-    read_messages,
-    read_tools,
-    structured,
-    transcript_turns,
-)
+from ftlaunch.data.chat.keys import truth
+from ftlaunch.data.chat.messages import Conversation, Message, as_turns, read_messages, transcript_turns
+from ftlaunch.data.chat.parts import content_of, holds_only_text, holds_parts, read_text, read_tools
 from ftlaunch.data.fields import Field, cell
-from ftlaunch.data.rows import BadRow, as_text
+from ftlaunch.data.rows import BadRow, as_text, structured
+
+_WRITTEN_PARTS = re.compile(r"""\s*\[\s*\{.*["']type["']: ?["']text["']""", re.DOTALL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,51 +46,70 @@ class Layout:
         return ", ".join(f"{role} {field}" for role, field in fields.items() if field)
 
     def is_undesirable(self, row: dict[str, Any]) -> bool:
-        return self.verdict is not None and as_text(cell(row, self.verdict)).lower() == "false"
+        if self.verdict is None or not as_text(value := cell(row, self.verdict)).strip():
+            return False
+        if truth(value) is None:
+            raise BadRow(f'has a "{self.verdict}" that is neither true nor false')
+        return not truth(value)
 
     def conversation(self, row: dict[str, Any], kind: ExampleKind) -> Conversation:
         if self.is_text and self.response:
-            return Conversation(text=_required(self.response, self.response.value(row)))
-        opening = self._opening(row)
-        optional = kind == "prompts"
-        history, answer = _last_answer(self._continued(opening, self.response, row, optional), optional)
+            return Conversation(text=_required(self.response, as_text(self.response.value(row))))
+        remarks: set[str] = set()
+        opening, optional = self._opening(row, remarks), kind == "prompts"
+        history, answer = _last_answer(
+            self._continued(opening, self.response, row, optional, remarks), optional, remarks
+        )
         rejected = None
         if kind == "pairs":
-            other_history, rejected = _last_answer(self._continued(opening, self.rejected, row, False), False)
+            # Without a column of its own, the chosen answer is the conversation's last.
+            other = self._continued(opening if self.response else history, self.rejected, row, False, remarks)
+            other_history, rejected = _last_answer(other, False, remarks)
             if other_history != history:
                 raise BadRow("has chosen and rejected conversations that differ before their last answer")
             if rejected == answer:
                 raise BadRow("has the same chosen and rejected answer")
         if not history:
             raise BadRow("has no prompt before its answer", "name the prompt's column with data.prompt=COLUMN")
-        if history[0]["role"] != "system" and (system := self._system(row)).strip():
+        has_default = self.system or self.system_column
+        if has_default and history[0]["role"] != "system" and (system := self._system(row, remarks)).strip():
             history = [{"role": "system", "content": system}, *history]
-        return Conversation(history, answer, rejected, read_tools(cell(row, self.tools)) if self.tools else None)
+        tools = read_tools(cell(row, self.tools)) if self.tools else None
+        return Conversation(history, answer, rejected, tools, None, remarks)
 
-    def _system(self, row: dict[str, Any]) -> str:
-        own = as_text(cell(row, self.system_column)) if self.system_column else ""
-        return own if own.strip() or not self.system else as_text(self.system.value(row))
+    def _system(self, row: dict[str, Any], remarks: set[str]) -> str:
+        value = cell(row, self.system_column) if self.system_column else ""
+        own = read_text(parsed if holds_parts(content_of(parsed := structured(value))) else value or "", remarks)
+        return own if own.strip() or not self.system else _text(self.system.value(row), remarks)
 
-    def _opening(self, row: dict[str, Any]) -> list[Message]:
+    def _opening(self, row: dict[str, Any], remarks: set[str]) -> list[Message]:
         if self.prompt is None:
             return []
         value = self.prompt.value(row)
-        if self.is_conversation or (self.prompt.is_column and as_turns(value)):
-            return read_messages([value] if isinstance(value, dict) else value)
-        context = as_text(cell(row, self.context)) if self.context else ""
-        if context.strip():
-            value = f"{as_text(value)}\n\n{context}" if as_text(value).strip() else context
-        earlier = _history(cell(row, self.history)) if self.history else []
-        return [*earlier, {"role": "user", "content": _required(self.prompt, value)}]
+        if turns := as_turns(value) if self.prompt.is_column else None:
+            return read_messages(turns, remarks)
+        if self.is_conversation:
+            return read_messages([value] if isinstance(value, dict) else value, remarks)
+        text = _text(value, remarks)
+        if self.context and (context := _text(cell(row, self.context), remarks)).strip():
+            text = f"{text}\n\n{context}" if text.strip() else context
+        earlier = _history(cell(row, self.history), remarks) if self.history else []
+        return [*earlier, {"role": "user", "content": _required(self.prompt, text)}]
 
     def _continued(
-        self, opening: list[Message], field: Field | None, row: dict[str, Any], optional: bool
+        self, opening: list[Message], field: Field | None, row: dict[str, Any], optional: bool, remarks: set[str]
     ) -> list[Message]:
         if field is None:
             return opening
         value = field.value(row)
-        if turns := (as_turns(value) if field.is_column else None) or (None if opening else transcript_turns(value)):
-            messages = read_messages(turns)
+        turns = (as_turns(value) if field.is_column else None) or (None if opening else transcript_turns(value))
+        if not turns and not isinstance(value, str):
+            if holds_parts(value):
+                turns = [{"role": "assistant", "content": value}]
+            elif isinstance(value, list | dict) and not optional:
+                remarks.add("json_answer")
+        if turns:
+            messages = read_messages(turns, remarks)
             # Preference sets often repeat the prompt at the start of each answer's conversation.
             if messages[0]["role"] != "assistant":
                 has_system = opening and opening[0]["role"] == "system" and messages[0]["role"] != "system"
@@ -101,35 +117,47 @@ class Layout:
             return opening + messages
         if opening and opening[-1]["role"] == "assistant" and not self.rejected:
             return opening  # The conversation has its answer, and the column only repeats it.
-        if optional and not as_text(value).strip():
+        text = _text(value, remarks) if isinstance(value, str) else as_text(value)
+        if optional and not text.strip():
             return opening
-        return [*opening, {"role": "assistant", "content": _required(field, value)}]
+        return [*opening, {"role": "assistant", "content": _required(field, text)}]
 
 
-def _required(field: Field, value: Any) -> str:
-    text = as_text(value)
+def _text(value: Any, remarks: set[str]) -> str:
+    """A cell's text, also where it is in parts, which a table can only hold written out."""
+    if isinstance(value, str):
+        if not _WRITTEN_PARTS.match(value) or not holds_only_text(parts := structured(value)):
+            return value
+        value = parts
+    return read_text(value, remarks)
+
+
+def _required(field: Field, text: str) -> str:
     if not text.strip():
         raise BadRow(f"has an empty {field}", "fill them in")
     return text
 
 
-def _last_answer(messages: list[Message], optional: bool) -> tuple[list[Message], Message | None]:
+def _last_answer(messages: list[Message], optional: bool, remarks: set[str]) -> tuple[list[Message], Message | None]:
     if optional and (not messages or messages[-1]["role"] != "assistant"):
         return messages, None
-    for index in reversed(range(len(messages))):
+    for index in range(len(messages) - 1, -1, -1):
         if messages[index]["role"] == "assistant" and messages[index].get("weight") != 0:
             return messages[:index], messages[index]
+        remarks.add("after_answer")
     raise BadRow("has no assistant message to learn", "add the answers")
 
 
-def _history(value: Any) -> list[Message]:
-    """Alpaca's earlier turns: [[question, answer], ...]."""
+def _history(value: Any, remarks: set[str]) -> list[Message]:
+    """Reads Alpaca's earlier turns: [[question, answer], ...]."""
     value = structured(value)
     if not value:
         return []
-    if as_turns(value):
-        return read_messages(value)
+    if turns := as_turns(value):
+        return read_messages(turns, remarks)
     if not isinstance(value, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in value):
         raise BadRow("has a history that is not a list of [question, answer] pairs")
     roles = ("user", "assistant")
-    return read_messages([{"role": role, "content": pair[at]} for pair in value for at, role in enumerate(roles)])
+    return read_messages(
+        [{"role": role, "content": pair[at]} for pair in value for at, role in enumerate(roles)], remarks
+    )

@@ -8,7 +8,10 @@ import numpy as np
 
 from ftlaunch.config.schema import Config, SourceConfig
 from ftlaunch.data import cache
+from ftlaunch.data.ambiguity import check_prompts
 from ftlaunch.data.build import HELD_OUT, write_examples
+from ftlaunch.data.chat.adaptations import WRITTEN_AS_TEXT
+from ftlaunch.data.chat.saving import check_template, standalone_template
 from ftlaunch.data.chat.template import read_template
 from ftlaunch.data.encoder import Encoder
 from ftlaunch.data.lengths import length_limit
@@ -138,13 +141,15 @@ class _Job:
         config, encoder_decoder = self.config, self.shape.encoder_decoder
         limit, longer, findings = length_limit(config, self.shape)
         tally = Tally()
-        scan = Scan(config.task_spec.examples, encoder_decoder, tally)
-        training = [scan.add(source) for source in self.sources]
-        held_out = scan.add(self.eval_source) if self.eval_source else None
-        findings += scan.findings
+        sources = [*self.sources, self.eval_source] if self.eval_source else self.sources
+        scan = Scan(sources, config.task_spec.examples, encoder_decoder, tally)
+        training = [scan.good_rows(source) for source in self.sources]
+        held_out = scan.good_rows(self.eval_source) if self.eval_source else None
+        findings += scan.findings + self._check_train_on()
 
-        def checked() -> list[Finding]:
-            found = findings + tally.findings(skip=config.data.on_bad_rows == "skip", limit=limit, longer=longer)
+        def checked(encoded: int = 0) -> list[Finding]:
+            skip = config.data.on_bad_rows == "skip"
+            found = findings + tally.findings(skip=skip, limit=limit, longer=longer, encoded=encoded)
             if has_errors(found):
                 raise Refusal(*found)
             return found
@@ -152,8 +157,13 @@ class _Job:
         checked()
         uses = self._choose(scan, training, held_out, findings)
         checked()
+        for file in scan.files:
+            if file.source is not self.eval_source:
+                findings += check_prompts(file, scan.prompts[file.span], scan.contents[file.span])
         encoder = Encoder(config, self.tokenizer, self.vocabulary.end_ids, limit, encoder_decoder)
-        writers = write_examples(folder, scan.files, uses, encoder, tally)
+        skipped_before = tally.skipped
+        writers, steps = write_examples(folder, scan.files, uses, encoder, tally)
+        encoded = int(np.count_nonzero(uses)) - (tally.skipped - skipped_before)
         train, held = writers["train"], writers["eval"]
         main = train if self.sources else held
         if not main.count:
@@ -161,10 +171,13 @@ class _Job:
         if (highest := max(train.highest_id, held.highest_id)) >= self.vocabulary.rows:
             message = f"the tokenizer gives token id {highest:,}, and the model has {self.vocabulary.rows:,} rows"
             findings.append(error("index_out_of_range", message, "use the tokenizer that came with the model"))
-        if encoder.template and encoder.template.adaptations:
-            missing = " or ".join(sorted(encoder.template.adaptations))
+        if missing := " or ".join(sorted(steps & WRITTEN_AS_TEXT)):
             message = f"the chat template has no place for {missing}, so they are written into the messages as text"
             findings.append(note("chat_template", message, "see the result with `ftlaunch data`"))
+        if encoder.template:
+            check_template(
+                self.tokenizer, standalone_template(self.tokenizer, config, folder), encoder.template, folder
+            )
 
         summary = {
             "fingerprint": cache.key_of([train.hash.hexdigest(), held.hash.hexdigest()]),
@@ -181,7 +194,7 @@ class _Job:
             ),
         }
         contents = {
-            "findings": [asdict(finding) for finding in checked()],
+            "findings": [asdict(finding) for finding in checked(encoded)],
             "summary": summary,
             "places": [f"{file.reader.name} {file.reader.unit}" for file in scan.files],
             "encoder_decoder": encoder_decoder,
@@ -189,12 +202,23 @@ class _Job:
         }
         write_manifest(folder, contents)
 
+    def _check_train_on(self) -> list[Finding]:
+        if self.config.data.train_on != "all":
+            return []
+        if self.shape.encoder_decoder:
+            reason = "an encoder-decoder model never writes its input"
+        elif self.config.task_spec.examples != "responses":
+            reason = f"task={self.config.task} learns from answers alone"
+        else:
+            return []
+        return [error("config", f"data.train_on=all would learn the prompts, but {reason}", "leave it unset")]
+
     def _choose(
         self, scan: Scan, training: list[RowNumbers], held_out: RowNumbers | None, findings: list[Finding]
     ) -> RowNumbers:
         """For each row, how often it is trained on, or `HELD_OUT`."""
         data, seed = self.config.data, self.config.train.seed
-        prompts, contents = scan.keys
+        prompts, contents = scan.prompts, scan.contents
         uses = np.zeros(len(prompts), dtype=np.int64)
         if not training:
             assert held_out is not None

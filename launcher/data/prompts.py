@@ -7,6 +7,7 @@ from typing import Any
 
 from ftlaunch.config.schema import Config
 from ftlaunch.data.chat.messages import Conversation, Message, read_messages
+from ftlaunch.data.chat.parts import read_tools
 from ftlaunch.data.chat.turns import Piece
 from ftlaunch.data.encoder import Encoder
 from ftlaunch.data.fields import Field
@@ -30,19 +31,26 @@ def prompt_format(layouts: list[Layout], vocabulary: Vocabulary, shape: ModelSha
     }
 
 
-def encode_prompt(tokenizer: Any, data_folder: str | Path, config: Config, prompt: str | list[Message]) -> list[int]:
-    """`prompt` is the user's text, or a chat history. A prompt that leaves the model no room to answer is refused."""
+def encode_prompt(
+    tokenizer: Any, data_folder: str | Path, config: Config, prompt: str | list[Message] | dict[str, Any]
+) -> list[int]:
+    """Tokenizes the user's text, a chat history, or an object of `messages` and `tools`.
+
+    A prompt that leaves the model no room to answer is refused.
+    """
     manifest = read_manifest(data_folder)
     saved = manifest["prompts"]
     encoder = Encoder(config, tokenizer, saved["end_ids"], sys.maxsize, manifest["encoder_decoder"])
     try:
-        messages = read_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-        as_text(messages).encode()
+        tools = read_tools(prompt.get("tools")) if isinstance(prompt, dict) else None
+        turns = prompt.get("messages") if isinstance(prompt, dict) else prompt
+        messages = read_messages([{"role": "user", "content": turns}] if isinstance(turns, str) else turns)
+        as_text([messages, tools]).encode()
         if saved["is_text"]:
             text = "".join(message["content"] for message in messages)
             ids = encoder.started(encoder.tokens.encode([[Piece(text, False)]])[0][0])
         else:
-            (encoded,) = encoder.encode([encoder.draft(Conversation(_as_trained(messages, saved)))])
+            (encoded,) = encoder.encode([encoder.draft(Conversation(_as_trained(messages, saved), tools=tools))])
             if isinstance(encoded, BadRow):
                 raise encoded
             ids = encoded.prompt_ids

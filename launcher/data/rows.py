@@ -1,9 +1,12 @@
 """What every reader yields, and the limits that it enforces."""
 
+import ast
 import json
 import math
-from dataclasses import dataclass
-from typing import Any
+import re
+import warnings
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 MAX_ROW_CHARACTERS = 4_000_000
 MAX_NESTING = 64
@@ -11,6 +14,8 @@ MAX_MESSAGES = 1000
 """Finding each answer renders the conversation up to it, so the time grows with the square of this."""
 TOO_LARGE = f"is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels"
+# numpy leaves the commas out of an array that it prints, and wraps inner ones. Strings are matched to be passed over.
+_NUMPY = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(\}\s+(?=\{))|\barray\(|,\s*dtype=[^()]*\)""")
 
 
 class BadRow(Exception):
@@ -23,8 +28,7 @@ class BadRow(Exception):
         self.detail = detail
 
 
-@dataclass(frozen=True, slots=True)
-class Record:
+class Record(NamedTuple):
     line: int
     columns: dict[str, Any] | BadRow
 
@@ -40,6 +44,7 @@ class Number(float):
         return number
 
 
+@lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
     """A column's name without the differences that people do not mean: case, and spaces for underscores."""
     return "_".join(name.casefold().replace("-", " ").split())
@@ -60,6 +65,27 @@ def as_text(value: Any) -> str:
     if isinstance(value, bool | list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return str(value)
+
+
+def structured(value: Any) -> Any:
+    """A list or object, also where a cell holds it as JSON or as Python or numpy print it. All else is unchanged."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    for parse in (json.loads, _python_value):
+        try:
+            parsed = parse(value.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        if isinstance(parsed, list | dict):
+            if too_deep(parsed):
+                raise BadRow(TOO_DEEP)
+            return parsed
+    return value
+
+
+def _python_value(text: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # About escapes in text that turns out not to be Python.
+        return ast.literal_eval(_NUMPY.sub(lambda match: match[1] or ("}," if match[2] else ""), text))
 
 
 def too_deep(value: Any) -> bool:

@@ -1,28 +1,31 @@
-"""The first pass over the data: detects each file's layout, checks every row, and keeps only hashes."""
+"""Before anything is tokenized: detects each file's layout, checks every row, and keeps only hashes."""
 
 import json
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from ftlaunch.config.tasks import ExampleKind
 from ftlaunch.data.chat.messages import Conversation, Message
-from ftlaunch.data.detection import detect_layout, is_header
-from ftlaunch.data.fields import listed
+from ftlaunch.data.columns import Column, survey
+from ftlaunch.data.detection import detect_layout, header_score
 from ftlaunch.data.layout import Layout
 from ftlaunch.data.readers.reader import Reader
 from ftlaunch.data.readers.sources import Source
 from ftlaunch.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Record
 from ftlaunch.data.selection import Keys, RowNumbers
-from ftlaunch.data.tally import Tally
-from ftlaunch.findings import Finding, Refusal, error, note, warning
+from ftlaunch.data.tally import Event, Tally
+from ftlaunch.data.workers import in_batches
+from ftlaunch.findings import Finding, Refusal, error, warning
 
-_DETECTION_ROWS = 200
+_Row = tuple[int, int, dict[str, Any] | BadRow]
+"""A file's number, a line, and its columns."""
 
 
 @dataclass
@@ -30,97 +33,123 @@ class File:
     number: int
     source: Source
     reader: Reader
-    first_row: int
-    """Rows are numbered through all files, bad ones included."""
+    rows: range = range(0)
+    """The file's rows that `data.split` takes, bad ones included. There are none where the file is refused."""
+    first_row: int = 0
+    """The number of the first of them, where rows are numbered through all files."""
     layout: Layout | None = None
+    columns: dict[str, Column] = field(default_factory=dict)
+
+    @property
+    def span(self) -> slice:
+        return slice(self.first_row, self.first_row + len(self.rows))
+
+    def all_records(self) -> Iterator[Record]:
+        return self.reader.records(partial(header_score, self.source.settings))
 
     def records(self) -> Iterator[Record]:
-        return self.reader.records(partial(is_header, self.source.settings))
+        return islice(self.all_records(), self.rows.start, self.rows.stop)
 
 
 class Scan:
-    def __init__(self, kind: ExampleKind, encoder_decoder: bool, tally: Tally) -> None:
-        self.kind, self.encoder_decoder, self.tally = kind, encoder_decoder, tally
+    def __init__(self, sources: list[Source], kind: ExampleKind, encoder_decoder: bool, tally: Tally) -> None:
+        self.kind, self.encoder_decoder = kind, encoder_decoder
         self.files: list[File] = []
         self.findings: list[Finding] = []
-        self._prompts, self._contents = array("Q"), array("Q")
+        for source in sources:
+            self._add(source)
+        first_row = 0
+        for file in self.files:
+            file.first_row, first_row = first_row, first_row + len(file.rows)
+            tally.add_file(file.reader, len(file.rows))
 
-    @property
-    def keys(self) -> tuple[Keys, Keys]:
-        """For each row, a hash of its prompt and one of all its text."""
-        return np.array(self._prompts, dtype=np.uint64), np.array(self._contents, dtype=np.uint64)
+        keys = array("Q")
+        rows = ((file.number, *record) for file in self.files for record in file.records())
+        for found, events in in_batches(self._check, rows):
+            keys += found
+            tally.add(events)
+        if len(keys) != 2 * first_row:
+            raise Refusal(error("data_format", "the data changed while it was read", "launch again once it is written"))
+        self.prompts: Keys = np.frombuffer(keys, np.uint64)[0::2]
+        """For each row, a hash of its prompt."""
+        self.contents: Keys = np.frombuffer(keys, np.uint64)[1::2]
+        """For each row, a hash of all its text, or 0 for a row that is left out."""
 
-    def add(self, source: Source) -> RowNumbers:
-        """Reads a source, and returns the numbers of its good rows."""
-        good = array("q")
+    def good_rows(self, source: Source) -> RowNumbers:
+        files = [file for file in self.files if file.source is source]
+        return np.concatenate([file.first_row + np.flatnonzero(self.contents[file.span]) for file in files])
+
+    def _add(self, source: Source) -> None:
         self.findings += source.findings
-        for reader in source.readers:
-            file = File(len(self.files), source, reader, len(self._prompts))
-            self.files.append(file)
+        files = [File(number, source, reader) for number, reader in enumerate(source.readers, len(self.files))]
+        self.files += files
+        for file in files:
             try:
-                self._read(file, good)
+                self._detect(file)
             except Refusal as refusal:
                 self.findings += refusal.findings
-            self.tally.totals[file.number] = len(self._prompts) - file.first_row
-            self.findings += reader.findings
-        return np.array(good, dtype=np.int64)
+            self.findings += file.reader.findings
+        if source.slice and (total := sum(len(file.rows) for file in files)):
+            wanted, before = source.slice.of(total), 0
+            if not wanted:
+                message = f"data.split={source.settings.split} takes none of the {total:,} rows"
+                self.findings.append(error("data_split", message, "widen the slice"))
+            for file in files:
+                own = file.rows
+                file.rows, before = own[max(0, wanted.start - before) : max(0, wanted.stop - before)], before + len(own)
 
-    def _read(self, file: File, good: "array[int]") -> None:
-        records = file.records()
-        head = list(islice(records, _DETECTION_ROWS))
-        if not head:
+    def _detect(self, file: File) -> None:
+        name = file.reader.name
+        file.columns, count = survey(file.all_records())
+        if not count:
             report = error if len(file.source.readers) == 1 else warning
-            raise Refusal(report("data_empty", f"{file.reader.name} has no rows", "check that it is the right file"))
-        if rows := [record.columns for record in head if isinstance(record.columns, dict)]:
-            file.layout = detect_layout(file.source.settings, rows, file.reader.name, self.kind)
-            self._report(file.reader.name, file.layout)
-        for record in chain(head, records if file.layout else ()):
-            keys = (0, 0)
-            try:
-                if isinstance(record.columns, BadRow):
-                    raise record.columns
-                assert file.layout is not None
-                if self.kind != "prompts" and file.layout.is_undesirable(record.columns):
-                    self.tally.remark(file.number, file.reader, record.line, {"undesirable"})
-                else:
-                    keys = _keys(file.layout.conversation(record.columns, self.kind))
-                    good.append(len(self._prompts))
-            except BadRow as bad:
-                self.tally.bad(file.number, file.reader, record.line, bad)
-            self._prompts.append(keys[0])
-            self._contents.append(keys[1])
+            raise Refusal(report("data_empty", f"{name} has no rows", "check that it is the right file"))
+        if file.columns:
+            layout, findings = detect_layout(file.source.settings, file.columns, name, self.kind)
+            if layout.is_text and self.encoder_decoder:
+                message = f"{name} is raw text, and an encoder-decoder model needs an input and a target"
+                raise Refusal(error("data_columns", message, "name them with data.prompt=COLUMN data.response=COLUMN"))
+            if all(other.layout != layout for other in self.files):
+                self.findings += findings
+            file.layout = layout
+        file.rows = range(count)
 
-    def _report(self, name: str, layout: Layout) -> None:
-        if layout.is_text and self.encoder_decoder:
-            message = f"{name} is raw text, and an encoder-decoder model needs an input and a target"
-            raise Refusal(error("data_columns", message, "name them with data.prompt=COLUMN data.response=COLUMN"))
-        if any(file.layout == layout for file in self.files[:-1]):
-            return
-        if layout.rejected and self.kind == "responses":
-            message = f"{name} has preference pairs; only the chosen answers are learned"
-            self.findings.append(note("data_pairs", message, "to learn from both answers, use recipe=dpo"))
-        if layout.unused and self.kind != "prompts":
-            message = f"{name}: the model does not see {listed(layout.unused)}"
-            fix = "to use a column, name it in data.prompt or data.response"
-            self.findings.append(note("data_unused_columns", message, fix))
+    def _check(self, rows: list[_Row]) -> tuple["array[int]", list[Event]]:
+        keys = array("Q")
+        events: list[Event] = []
+        for number, line, columns in rows:
+            layout, found = self.files[number].layout, (0, 0)
+            try:
+                if isinstance(columns, BadRow):
+                    raise columns
+                if layout is None:
+                    raise BadRow("has no columns")
+                if self.kind != "prompts" and layout.is_undesirable(columns):
+                    events.append((number, line, {f"undesirable:{layout.verdict}"}))
+                else:
+                    found = _keys(layout.conversation(columns, self.kind))
+            except BadRow as bad:
+                events.append((number, line, bad))
+            keys.extend(found)
+        return keys, events
 
 
 def _keys(conversation: Conversation) -> tuple[int, int]:
-    """Hashes that ignore case and spacing, since rows that differ only in those are duplicates to a model."""
+    """Hashes a row without its case and spacing, since rows that differ only in those are duplicates to a model."""
     if conversation.text is not None:
         prompt, rest = conversation.text, ""
     else:
         prompt = "\0".join(map(_text, conversation.history))
-        rest = "\0".join(_text(each) for each in (conversation.answer, conversation.rejected) if each)
-        rest += json.dumps(conversation.tools, ensure_ascii=False, default=str) if conversation.tools else ""
+        rest = "\0".join([_text(each) for each in (conversation.answer, conversation.rejected) if each])
+        rest += json.dumps(conversation.tools, ensure_ascii=False) if conversation.tools else ""
     if len(prompt) + len(rest) > MAX_ROW_CHARACTERS:
         raise BadRow(TOO_LARGE)
     try:
         key = xxhash.xxh3_64_intdigest(" ".join(prompt.casefold().split()).encode())
-        return key, xxhash.xxh3_64_intdigest(" ".join(rest.casefold().split()).encode(), key)
+        return key, xxhash.xxh3_64_intdigest(" ".join(rest.casefold().split()).encode(), key) or 1
     except UnicodeEncodeError:
         raise BadRow("has bytes that are not valid text", "save the file as UTF-8 or set data.encoding") from None
 
 
 def _text(message: Message) -> str:
-    return str(message["content"]) if len(message) == 2 else json.dumps(message, ensure_ascii=False, default=str)
+    return str(message["content"]) if len(message) == 2 else json.dumps(message, ensure_ascii=False)

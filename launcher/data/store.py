@@ -119,48 +119,61 @@ class Examples:
             return Row(**json.loads(file.readline()))
 
 
-class SplitWriter:
-    """Appends examples to one split, and measures them on the way."""
+class Chunk:
+    """Examples of one split in their stored form, measured on the way. It is made wherever rows are tokenized."""
 
-    def __init__(self, folder: Path, split: Split, encoder_decoder: bool) -> None:
+    def __init__(self, encoder_decoder: bool) -> None:
         self._encoder_decoder = encoder_decoder
-        self._files = [(folder / f"{split}.{kind}").open("wb") for kind in ("tokens", "index", "rows")]
-        self._written = 0
-        self.hash = xxhash.xxh3_128()
-        self.count = self.tokens = self.longest = self.longest_labels = self.highest_id = 0
+        self.tokens, self.index, self.rows, self.hashed = bytearray(), bytearray(), bytearray(), bytearray()
+        self.longest = self.longest_labels = 0
 
     def add(self, examples: list[Example], row: Row | None, file: int, line: int, repeats: int) -> None:
-        tokens, index, rows = self._files
         row_offset = -1
         if row is not None:
-            row_offset = rows.tell()
-            encoded = json.dumps(vars(row), default=str).encode() + b"\n"
-            rows.write(encoded)
-            self.hash.update(encoded)
+            row_offset, encoded = len(self.rows), json.dumps(vars(row), default=str).encode() + b"\n"
+            self.rows += encoded
+            self.hashed += encoded
         for example in examples:
             parts = self._parts(example.input_ids, example.labels)
-            parts += self._parts(example.rejected_ids or [], example.rejected_labels or [])
-            sizes = [len(part) for part in parts]
+            parts += self._parts(example.rejected_ids, example.rejected_labels)
+            sizes = list(map(len, parts))
             stored = array("I", parts[0] + parts[1] + parts[2] + parts[3]).tobytes()
-            tokens.write(stored)
-            index.write(_PACKED.pack(self._written, *sizes, row_offset, file, line) * repeats)
-            self.hash.update(struct.pack("<5i", *sizes, repeats) + stored)
-            self._written += sum(sizes)
-            self.count += repeats
-            self.tokens += sum(sizes) * repeats
+            self.index += _PACKED.pack(len(self.tokens) // 4, *sizes, row_offset, file, line) * repeats
+            self.tokens += stored
+            self.hashed += struct.pack("<5i", *sizes, repeats) + stored
 
-    def _parts(self, ids: list[int], labels: list[int]) -> list[list[int]]:
-        if not ids:
+    def _parts(self, ids: list[int] | None, labels: list[int] | None) -> list[list[int]]:
+        if not ids or labels is None:
             return [[], []]
-        self.highest_id = max(self.highest_id, max(ids), max(labels, default=0))
         self.longest = max(self.longest, len(ids) + (len(labels) if self._encoder_decoder else 0))
         self.longest_labels = max(self.longest_labels, len(labels) - labels.count(IGNORE_INDEX))
         if self._encoder_decoder:
             return [ids, labels]
-        return [
-            [token if label == IGNORE_INDEX else token | _LEARNED for token, label in zip(ids, labels, strict=True)],
-            [],
-        ]
+        return [[token if label < 0 else token | _LEARNED for token, label in zip(ids, labels, strict=True)], []]
+
+
+class SplitWriter:
+    """Appends chunks to one split, and adds up their measures."""
+
+    def __init__(self, folder: Path, split: Split) -> None:
+        self._files = [(folder / f"{split}.{kind}").open("wb") for kind in ("tokens", "index", "rows")]
+        self.hash = xxhash.xxh3_128()
+        self.count = self.tokens = self.longest = self.longest_labels = self.highest_id = 0
+
+    def write(self, chunk: Chunk) -> None:
+        tokens, index, rows = self._files
+        records = np.frombuffer(chunk.index, _RECORD).copy()
+        records["start"] += tokens.tell() // 4
+        records["row"][records["row"] >= 0] += rows.tell()
+        tokens.write(chunk.tokens)
+        index.write(records.tobytes())
+        rows.write(chunk.rows)
+        self.hash.update(chunk.hashed)
+        self.count += len(records)
+        self.tokens += int(records["sizes"].sum())
+        self.longest = max(self.longest, chunk.longest)
+        self.longest_labels = max(self.longest_labels, chunk.longest_labels)
+        self.highest_id = int((np.frombuffer(chunk.tokens, "<u4") & (_LEARNED - 1)).max(initial=self.highest_id))
 
     def close(self) -> None:
         for file in self._files:

@@ -9,6 +9,9 @@ from ftlaunch.findings import Finding, error, note, warning
 _SHOWN_LINES = 5
 _SHOWN_FINDINGS = 20
 _LONGER = "{longer}"
+_SHOWN_NAMES = 8
+Event = tuple[int, int, BadRow | set[str]]
+"""A file's number, a line, and what is wrong with that row or is remarked on it. A remark is `KEY` or `KEY:NAME`."""
 # Key: how to report it, code, what the row does, and the fix.
 REMARKS = {
     "prompt_cut": (warning, "data_cut", "is over {limit:,} tokens, so the middle of the prompt is cut", _LONGER),
@@ -19,7 +22,18 @@ REMARKS = {
         _LONGER,
     ),
     "text_split": (note, "data_text_split", "is over {limit:,} tokens and split into several examples", ""),
-    "special_text": (warning, "data_special_tokens", "has special-token text, which is kept as ordinary text", ""),
+    "special_text": (
+        warning,
+        "data_special_tokens",
+        "has special-token text, which is kept as ordinary text",
+        "unless the model is to spell it out, remove it; or list it in tokenizer.add_tokens to make it the token",
+    ),
+    "end_token": (
+        note,
+        "data_end_token",
+        "has an end token after the answer; it is dropped for the template's own",
+        "",
+    ),
     "special_tokens": (warning, "data_special_tokens", "has special-token text, which is read as those tokens", ""),
     "unknown_token": (
         warning,
@@ -30,8 +44,46 @@ REMARKS = {
     "undesirable": (
         warning,
         "data_undesirable",
-        'is marked as a bad answer ("label" is false) and left out',
-        "to learn them anyway, remove that column",
+        'is marked as a bad answer ("{names}" is false) and left out',
+        "if that column says something else about the rows, rename it",
+    ),
+    "lost_text": (
+        warning,
+        "data_lost_text",
+        "has text in the answer that the tokenizer drops or changes, so the model cannot write it: {names}",
+        "choose a model whose tokenizer keeps it, or write it another way",
+    ),
+    "unknown_key": (
+        warning,
+        "data_unknown_key",
+        "has keys in messages that are not read: {names}",
+        'move what the model should see into "content"; "weight": 0 leaves an answer unlearned',
+    ),
+    "flagged_prompt": (
+        note,
+        "data_flagged_prompt",
+        "has a flag to learn a turn that is not the assistant's; only data.train_on=all learns those",
+        "",
+    ),
+    "json_answer": (
+        note,
+        "data_json_answer",
+        "has a list or an object as the answer, which is learned as JSON",
+        "to learn a part of it, give its path, as in data.response='COLUMN.KEY[0]'",
+    ),
+    "after_answer": (note, "data_after_answer", "has messages after the last learned answer, which are left out", ""),
+    "unlearned_answer": (note, "data_unlearned_answer", "has an answer that is seen but not learned: {names}", ""),
+    "turn_restored": (
+        note,
+        "data_turn_restored",
+        "has an earlier answer whose reasoning, text or stop token the chat template drops; it is learned with them",
+        "",
+    ),
+    "text_beside_call": (
+        note,
+        "data_text_beside_call",
+        "has text beside a tool call, which the chat template drops or moves; it is learned before the call",
+        "",
     ),
 }
 
@@ -42,6 +94,7 @@ class _Group:
     first: BadRow | None
     count: int = 0
     lines: list[int] = field(default_factory=list)
+    names: set[str] = field(default_factory=set)
 
     def sentence(self, total: int, predicate: str) -> str:
         verb, _, rest = predicate.partition(" ")
@@ -56,45 +109,56 @@ class _Group:
 
 class Tally:
     def __init__(self) -> None:
-        self.totals: dict[int, int] = {}
-        """Rows in each file, by the file's number."""
-        self.skipped = self.cut = self._whole_answers = 0
+        self.skipped = self.cut = self._cut_answers = 0
+        self._files: list[tuple[Reader, int]] = []
         self._groups: dict[tuple[int, str], _Group] = {}
 
-    def bad(self, file: int, reader: Reader, line: int, problem: BadRow) -> None:
-        self.skipped += 1
-        self._add(file, reader, line, problem.problem, problem)
+    def add_file(self, reader: Reader, rows: int) -> None:
+        self._files.append((reader, rows))
 
-    def remark(self, file: int, reader: Reader, line: int, remarks: set[str]) -> None:
-        self.skipped += "undesirable" in remarks
-        self.cut += "prompt_cut" in remarks or "answer_cut" in remarks
-        self._whole_answers += "answer_cut" not in remarks
-        for remark in sorted(remarks):
-            self._add(file, reader, line, remark, None)
+    def add(self, events: list[Event]) -> None:
+        for file, line, event in events:
+            if isinstance(event, BadRow):
+                self.skipped += 1
+                self._count(file, line, event.problem, event)
+                continue
+            remarks = [remark.partition(":") for remark in sorted(event)]
+            groups = {key: self._count(file, line, key, None) for key in dict.fromkeys(each[0] for each in remarks)}
+            for key, _, name in remarks:
+                if len(groups[key].names) < _SHOWN_NAMES:
+                    groups[key].names.add(name)
+            self.skipped += "undesirable" in groups
+            self.cut += "prompt_cut" in groups or "answer_cut" in groups
+            self._cut_answers += "answer_cut" in groups
 
-    def _add(self, file: int, reader: Reader, line: int, key: str, problem: BadRow | None) -> None:
-        group = self._groups.get((file, key)) or self._groups.setdefault((file, key), _Group(reader, problem))
+    def _count(self, file: int, line: int, key: str, problem: BadRow | None) -> _Group:
+        group = self._groups.get((file, key)) or self._groups.setdefault(
+            (file, key), _Group(self._files[file][0], problem)
+        )
         group.count += 1
         if len(group.lines) < _SHOWN_LINES:
             group.lines.append(line)
+        return group
 
-    def findings(self, *, skip: bool, limit: int, longer: str) -> list[Finding]:
-        """`longer` is the fix for rows over `limit` tokens."""
+    def findings(self, *, skip: bool, limit: int, longer: str, encoded: int = 0) -> list[Finding]:
+        """Words the counts. `longer` is the fix for rows over `limit` tokens, and `encoded` rows gave examples."""
         findings = []
         for (file, key), group in self._groups.items():
             if group.first is None:
                 report, code, predicate, fix = REMARKS[key]
-                message = group.sentence(self.totals[file], predicate.format(limit=limit))
+                message = group.sentence(
+                    self._files[file][1], predicate.format(limit=limit, names=", ".join(sorted(group.names)))
+                )
                 fix = fix.format(longer=longer)
-                if key == "answer_cut" and group.count > 1 and not self._whole_answers:
+                if key == "answer_cut" and group.count > 1 and self._cut_answers >= encoded:
                     findings.append(error(code, f"no answer is left whole: {message}", fix))
                 else:
                     findings.append(report(code, message, fix))
             elif skip:
-                findings.append(warning("bad_rows", f"skipped: {group.sentence(self.totals[file], key)}"))
+                findings.append(warning("bad_rows", f"skipped: {group.sentence(self._files[file][1], key)}"))
             else:
                 fix = f"{group.first.fix}, or leave them out with data.on_bad_rows=skip"
-                findings.append(error("bad_rows", group.sentence(self.totals[file], key), fix))
+                findings.append(error("bad_rows", group.sentence(self._files[file][1], key), fix))
         if len(findings) > _SHOWN_FINDINGS:
             findings.sort(key=lambda finding: ("error", "warning", "note").index(finding.level))
             more = f"{len(findings) - _SHOWN_FINDINGS:,} more findings about rows are not shown"

@@ -13,6 +13,8 @@ from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.vocabulary import Vocabulary
 
 ROW_MULTIPLE = 64
+LABEL_START = "label_start_ids"
+"""The tokenizer's setting, saved with it, for what an encoder-decoder is forced to write before each answer."""
 NEW_PAD = "<|pad_token|>"
 _FILLER = re.compile(r"<\|filler_\d+\|>")
 _RESERVED = [
@@ -38,6 +40,10 @@ def prepare_tokenizer(config: Config, folder: str, shape: ModelShape) -> tuple[A
     known_rows = min(shape.vocab_size, _size(tokenizer))
     generation = _read_settings(Path(folder) / "config.json") | _read_settings(Path(folder) / "generation_config.json")
     stops = _stop_ids(tokenizer, generation, config.model.name)
+
+    tokenizer.init_kwargs.pop(LABEL_START, None)
+    if shape.encoder_decoder and (forced := generation.get("forced_bos_token_id")) is not None:
+        tokenizer.init_kwargs[LABEL_START] = [forced]
 
     findings += _add_tokens(tokenizer, config.tokenizer.add_tokens)
     learnable = set(tokenizer.convert_tokens_to_ids(list(config.tokenizer.add_tokens)))

@@ -18,6 +18,11 @@ from ftlaunch.model.loading import free_memory
 BATCH = 16
 
 
+def _asked(prompt: Any) -> Any:
+    """A prompt without the tools that it offers."""
+    return prompt["messages"] if isinstance(prompt, dict) else prompt
+
+
 class _Streamer(TextStreamer):  # type: ignore[misc]
     def __init__(self, tokenizer: Any, end_ids: list[int]) -> None:
         super().__init__(tokenizer, skip_prompt=True)
@@ -40,7 +45,7 @@ class Chat:
 
     def print_json(self, prompts: list[Any], many: bool) -> None:
         trained, encoded = self._trained, [self._encode(prompt) for prompt in prompts]
-        results = [{"prompt": prompt} for prompt in prompts]
+        results = [{"prompt": _asked(prompt)} for prompt in prompts]
         for side, model in self._one_at_a_time():
             for start in range(0, len(prompts), BATCH):
                 batch = encoded[start : start + BATCH]
@@ -54,7 +59,7 @@ class Chat:
         for side, model in self._one_at_a_time():
             for prompt in prompts:
                 if len(prompts) > 1:
-                    say(f"\n> {prompt}")
+                    say(f"\n> {_asked(prompt)}")
                 self._reply(side, model, prompt)
             del model
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ftlaunch.common.files import atomic_directory
+from ftlaunch.data.chat.saving import save_chat_template
 from ftlaunch.data.store import Examples
 from ftlaunch.findings import refuse
 from ftlaunch.inference.gguf import write_gguf
@@ -39,6 +40,7 @@ def export(trained: TrainedRun, folder: Path, precision: str, converter: Path | 
         merged.config.use_cache = True
         merged.save_pretrained(staging)
         shutil.copytree(run.tokenizer, staging, dirs_exist_ok=True)
+        save_chat_template(staging, trained.config, run.data)
         (staging / "README.md").write_text(model_card(run, merged=True), encoding="utf-8")
         del model, merged
         free_memory()

@@ -11,6 +11,7 @@ from ftlaunch.common.files import atomic_directory
 from ftlaunch.common.serialization import read_json, write_json
 from ftlaunch.common.system import rename
 from ftlaunch.compute.sampling import Sampling
+from ftlaunch.data.chat.saving import save_chat_template
 from ftlaunch.inference.answers import answer
 from ftlaunch.model import internals, tensors
 from ftlaunch.processes.heartbeat import Phase
@@ -36,6 +37,7 @@ def write_model(context: Context, model: Any) -> None:
             model.config.use_cache = True
             model.save_pretrained(staging, state_dict=weights)
         shutil.copytree(run.tokenizer, staging, dirs_exist_ok=True)
+        save_chat_template(staging, context.config, run.data)
         internals.transformers_model(model).generation_config.save_pretrained(staging)
         (staging / "README.md").write_text(model_card(run, merged=False), encoding="utf-8")
         # A finished run that was made longer keeps its earlier result.

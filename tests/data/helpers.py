@@ -1,6 +1,7 @@
 """Prepares data with a tiny tokenizer, and shows the result as text."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
@@ -9,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from ftlaunch.config.schema import Config, DataConfig, TrainConfig
+from ftlaunch.config.schema import Config, DataConfig, TokenizerConfig, TrainConfig
 from ftlaunch.data.prepare import prepare_data
 from ftlaunch.data.store import IGNORE_INDEX, Example, Examples
 from ftlaunch.data.summary import DataSummary
@@ -37,6 +38,19 @@ def user(content: str) -> dict:
 
 def assistant(content: str, **more: Any) -> dict:
     return {"role": "assistant", "content": content, **more}
+
+
+def system(content: str) -> dict:
+    return {"role": "system", "content": content}
+
+
+def result(content: str, **more: Any) -> dict:
+    return {"role": "tool", "content": content, **more}
+
+
+def calling(*boxes: int, text: str = "", **more: Any) -> dict:
+    calls = [{"type": "function", "function": {"name": "find", "arguments": {"box": box}}, **more} for box in boxes]
+    return assistant(text, tool_calls=calls)
 
 
 def write_jsonl(path: Path, rows: list) -> Path:
@@ -74,13 +88,39 @@ class Prepared:
     def learned(self) -> list[list[str]]:
         return [spans(self.tokenizer, example, True) for example in self.examples()]
 
+    def marked(self) -> list[str]:
+        """Each example with its learned tokens in double brackets."""
+
+        def mark(example: Example) -> Iterator[str]:
+            pairs = zip(example.input_ids, example.labels, strict=True)
+            for is_learned, group in groupby(pairs, lambda pair: pair[1] != IGNORE_INDEX):
+                yield ("[[{}]]" if is_learned else "{}").format(self.tokenizer.decode([token for token, _ in group]))
+
+        return ["".join(mark(example)) for example in self.examples()]
+
+    def codes(self, level: str = "warning") -> list[str]:
+        return [finding.code for finding in self.findings if finding.level == level]
+
     def message(self, code: str) -> str:
         return next(finding.message for finding in self.findings if finding.code == code)
 
 
-def prepare(path: Path | str | None, *, task: str = "sft", seed: int = 0, parts: tuple = (), **data: Any) -> Prepared:
+def prepare(
+    path: Path | str | None,
+    *,
+    task: str = "sft",
+    seed: int = 0,
+    parts: tuple = (),
+    template_args: dict | None = None,
+    **data: Any,
+) -> Prepared:
     data = {"path": path and str(path), "eval_size": None if "eval_path" in data else 0} | data
-    config = Config(task=task, data=DataConfig(**data), train=TrainConfig(seed=seed))
+    config = Config(
+        task=task,
+        data=DataConfig(**data),
+        train=TrainConfig(seed=seed),
+        tokenizer=TokenizerConfig(template_args=template_args or {}),
+    )
     parts = parts or model()
     return Prepared(config, parts[0], *prepare_data(config, *parts))
 

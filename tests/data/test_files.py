@@ -125,6 +125,44 @@ def test_arrow_adds_no_null_arguments_to_tool_calls(tmp_path):
     assert prepare(tmp_path / "a.parquet").learned() == expected
 
 
+@pytest.mark.parametrize(
+    ("value", "style", "shown"),
+    [(0.125, "0%", "13%"), (2.5, "0", "3"), (1.005, "0.00", "1.01"), (-0.125, "0.00", "-0.13"), (-0.001, "0.0", "0.0")],
+)
+def test_a_workbooks_numbers_are_rounded_as_excel_does(tmp_path, value, style, shown):
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["question", "answer"])
+    workbook.active.append(["q", value])
+    workbook.active["B2"].number_format = style
+    workbook.save(tmp_path / "a.xlsx")
+    assert prepare(tmp_path / "a.xlsx").learned() == [[f"{shown}<|im_end|>"]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Ticket,Type\nMy card is late,Problem\nWhere is it?,Question\n",
+        "Ticket,Type\nCard late,Problem\nThanks,Praise\n",
+        "Ticket,Type,Via\nLate,Problem,Chat\nLost,Problem,Mail\n",
+    ],
+)
+def test_a_cell_that_is_a_known_name_does_not_make_its_row_the_header(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    assert 'its columns are "Ticket", "Type"' in refusal(tmp_path / "a.csv")
+
+
+def test_a_quote_does_not_swallow_rows_unnoticed(tmp_path):
+    text = 'text\tlabel\n"Best box ever\tgood\nIt broke\tbad\nThe lid is 12"\tfair\nFine\tfair\n'
+    (tmp_path / "a.tsv").write_text(text)
+    assert prepare(tmp_path / "a.tsv").learned() == [[f"{each}<|im_end|>"] for each in ("good", "bad", "fair", "fair")]
+    (tmp_path / "a.csv").write_text(text.replace("\t", ","))
+    assert "line 2 has a quoted cell that holds what looks like 3 whole rows" in prepare(tmp_path / "a.csv").message(
+        "data_format"
+    )
+    (tmp_path / "a.csv").write_text('text,label\n"Hello, you\nbye",good\n')
+    assert not prepare(tmp_path / "a.csv").findings
+
+
 def test_a_tab_separated_file_without_quoting_keeps_its_quotes(tmp_path):
     (tmp_path / "a.tsv").write_text('prompt\tresponse\n"Well" he said\tyes\n"Open\tno\n')
     assert prepare(tmp_path / "a.tsv").texts() == ['user:"Well" he said|assistant:yes|', 'user:"Open|assistant:no|']

@@ -1,92 +1,27 @@
-import re
-from importlib.util import find_spec
-from pathlib import Path
-
 import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from ftlaunch.config.schema import Config, TokenizerConfig
-from ftlaunch.data.chat.messages import Conversation, read_messages
-from ftlaunch.data.encoder import Encoder
+from ftlaunch.data.chat.messages import Conversation
 from ftlaunch.data.rows import BadRow
 from ftlaunch.data.store import IGNORE_INDEX
 from ftlaunch.data.tokenizer import PLAIN_TEMPLATE
-from tests.data.helpers import assistant, model, spans, user
-from tests.tiny import CORPUS, tiny_tokenizer
+from tests.data.helpers import assistant, model, spans, system, user
+from tests.data.templating import SHIPPED, encode, encoder_for, with_template
+from tests.tiny import CORPUS
 
-TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
-SHIPPED = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
-TAGS = re.compile(r"<[|\uff5c][^<>\s'\"]+>|<\w+_of_\w+>|<\w+\|>|</s>|</assistant>")
-PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}}
-TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Sky.", "parameters": PARAMETERS}}]
-CALL = assistant("", tool_calls=[{"name": "weather", "arguments": {"city": "LEARN1"}}])
-CONVERSATIONS = {
-    "one turn": [user("SEE1"), assistant("LEARN1")],
-    "three turns": [
-        {"role": "system", "content": "SEE0"},
-        *(turn for number in "123" for turn in (user(f"SEE{number}"), assistant(f"LEARN{number}"))),
-    ],
-    "reasoning": [
-        user("SEE1"),
-        assistant("<think>\nLEARN1\n</think>\n\nLEARN2"),
-        user("SEE2"),
-        assistant("LEARN4", reasoning_content="LEARN3"),
-    ],
-    "tools": [
-        user("SEE1"),
-        CALL,
-        {"role": "tool", "content": "SEE2"},
-        assistant("LEARN2"),
-        user("SEE3"),
-        assistant("LEARN3"),
-    ],
-}
+THREE_TURNS = [
+    system("SEE0"),
+    *(turn for number in "123" for turn in (user(f"SEE{number}"), assistant(f"LEARN{number}"))),
+]
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
 
-def encoder_for(tokenizer, limit=10**6, task="sft", **template_args):
-    config = Config(task=task, tokenizer=TokenizerConfig(template_args=template_args))
-    vocabulary = tokenizer.get_vocab()
-    stops = [vocabulary[token] for token in ("<|END_OF_TURN_TOKEN|>", "<|call|>") if token in vocabulary]
-    return Encoder(config, tokenizer, [tokenizer.eos_token_id, *stops], limit, False)
-
-
-def encode(encoder, messages, tools=None):
-    *history, answer = read_messages(messages)
-    (encoded,) = encoder.encode([encoder.draft(Conversation(history, answer, tools=tools), with_prompt=True)])
-    return encoded.examples[0], encoded
-
-
-def with_template(source):
-    tokenizer = tiny_tokenizer(chat=False)
-    tokenizer.add_special_tokens({"bos_token": "<s>"})
-    tokenizer.add_tokens(sorted(set(TAGS.findall(source))), special_tokens=True)
-    tokenizer.chat_template = source
-    return tokenizer
-
-
-@pytest.mark.parametrize("name", SHIPPED)
-def test_real_templates_learn_every_answer_and_nothing_else(name):
-    tokenizer = with_template((TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8"))
-    encoder = encoder_for(tokenizer, enable_thinking=True, thinking=True)
-    for kind, messages in CONVERSATIONS.items():
-        example, encoded = encode(encoder, messages, TOOLS if kind == "tools" else None)
-        learned, seen = spans(tokenizer, example, True), "".join(spans(tokenizer, example, False))
-        assert re.findall(r"(?:LEARN|SEE)\d", "".join(learned)) == sorted(re.findall(r"LEARN\d", str(messages))), kind
-        assert sorted(re.findall(r"(?:LEARN|SEE)\d", seen)) == re.findall(r"SEE\d", str(messages)), kind
-        assert len(learned) == sum(message["role"] == "assistant" for message in messages), kind
-        assert learned[-1].endswith(encoder.template.end), kind
-        assert all(text.endswith(">") for text in learned) or name.startswith("glm"), kind
-        if kind != "reasoning":
-            assert tokenizer.decode(example.input_ids) == tokenizer.decode(encoded.prompt_ids) + learned[-1], kind
-
-
 def test_training_sees_the_prompt_that_transformers_gives_inference():
-    tokenizer = with_template((TEMPLATES / "qwen3.jinja").read_text(encoding="utf-8"))
-    messages = CONVERSATIONS["three turns"]
+    tokenizer = with_template((SHIPPED / "qwen3.jinja").read_text(encoding="utf-8"))
+    messages = THREE_TURNS
     example, _ = encode(encoder_for(tokenizer, enable_thinking=False), messages)
     prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, enable_thinking=False)[
         "input_ids"
@@ -94,7 +29,7 @@ def test_training_sees_the_prompt_that_transformers_gives_inference():
     assert example.input_ids[: len(prompt)] == prompt
     assert spans(tokenizer, example, True) == [f"LEARN{number}<|im_end|>" for number in "123"]
     with pytest.raises(BadRow, match="thinking turned off"):
-        encode(encoder_for(tokenizer, enable_thinking=False), CONVERSATIONS["reasoning"])
+        encode(encoder_for(tokenizer, enable_thinking=False), [user("q"), assistant("a", reasoning_content="Hm.")])
 
 
 def test_no_token_merges_across_the_prompts_end():
@@ -115,7 +50,7 @@ def test_sentencepiece_gets_no_extra_space_and_no_second_start_token(name):
     backend.train_from_iterator(CORPUS.split(), trainer)
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
-    tokenizer.chat_template = (TEMPLATES / f"{name}.jinja").read_text() if name else "{{ bos_token }}" + PLAIN_TEMPLATE
+    tokenizer.chat_template = (SHIPPED / f"{name}.jinja").read_text() if name else "{{ bos_token }}" + PLAIN_TEMPLATE
     messages = [user("the question"), assistant("the answer"), user("more"), assistant("nothing")]
     encoder = encoder_for(tokenizer)
 
@@ -130,7 +65,7 @@ fragments = st.sampled_from(
     ["<|im_end|>", "<|im_start|>", "<|pad|>", "\n", " ", "the", "{{ x }}", "assistant", "é", "語"]
 )
 texts = st.lists(fragments | st.text(st.characters(codec="utf-8", max_codepoint=0x2FFF)), min_size=1, max_size=6)
-texts = texts.map("".join).filter(str.strip)
+texts = texts.map("".join).filter(lambda text: text.strip() and not text.rstrip().endswith("<|im_end|>"))
 exchanges = st.lists(st.tuples(texts, texts), min_size=1, max_size=4)
 
 

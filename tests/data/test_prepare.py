@@ -9,12 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from datasets import ReadInstruction
 from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ftlaunch.config.compose import load_config
 from ftlaunch.config.schema import WeightedSource
-from ftlaunch.data import cache
+from ftlaunch.data import cache, workers
 from ftlaunch.data import prepare as preparation
 from ftlaunch.data.prepare import prepare_eval_file
 from ftlaunch.data.prompts import encode_prompt
@@ -56,6 +58,51 @@ def test_limit_and_split_draw_from_the_whole_file_by_seed(path):
     assert min(train) < 50 and max(train) > 150 and min(held) < 100 < max(held)
     assert other.texts() != first.texts()
     assert "leaves none to train on" in refusal(path, eval_size=200)
+
+
+@pytest.mark.parametrize("edges", [":20%", "25%:75%", "-10%:", ":-3", "5:12", "9:", ":33%"])
+def test_a_slice_takes_the_rows_that_datasets_takes(tmp_path, edges):
+    rows = numbered(25)
+    for name, part in (("train-1", rows[:8]), ("train-2", rows[8:]), ("test", numbered(3, "other"))):
+        write_jsonl(tmp_path / f"{name}.jsonl", part)
+    (wanted,) = ReadInstruction.from_spec(f"train[{edges}]").to_absolute({"train": 25})
+    expected = [f"user:q{number}|assistant:a{number}|" for number in range(25)[wanted.from_ : wanted.to]]
+    assert prepare(tmp_path, split=f"train[{edges}]").texts() == expected
+
+
+def test_a_slice_leaves_bad_rows_outside_it_alone_and_is_checked_itself(path):
+    write_jsonl(path, [*numbered(4), {"prompt": "q", "completion": ""}])
+    assert prepare(path, split=load_config(["data.split=train[:80%]"]).data.split).summary.train == 4
+    assert "takes none of the 5 rows" in refusal(path, split="train[7:]")
+    assert all("is not a split or a slice" in refusal(path, split=each) for each in ("a[20%]", "a[:120%]", "a+b"))
+
+
+@pytest.fixture
+def forks(monkeypatch):
+    monkeypatch.setattr(workers, "ALONE_SECONDS", 0)
+    monkeypatch.setattr(workers, "BATCH_BYTES", 500)
+    monkeypatch.setattr(workers, "worker_count", lambda: 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_several_processes_give_what_one_gives(path, request, monkeypatch, tmp_path):
+    rows = [{"prompt": "x " * (n % 40) + str(n), "completion": "a" * (n % 9)} for n in range(200)]
+    settings = {"on_bad_rows": "skip", "eval_size": 30, "max_length": 64}
+    alone = prepare(write_jsonl(path, rows), **settings)
+    request.getfixturevalue("forks")
+    monkeypatch.setenv("FTLAUNCH_CACHE", str(tmp_path / "cache"))
+    together = prepare(path, **settings)
+    assert together.findings == alone.findings and len(alone.findings) == 2
+    for file in Path(alone.summary.folder).iterdir():
+        assert (Path(together.summary.folder) / file.name).read_bytes() == file.read_bytes()
+    assert len(set(workers.in_batches(lambda _: os.getpid(), range(2000)))) > 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_a_process_that_dies_is_reported(forks):
+    parent = os.getpid()
+    with pytest.raises(Refusal, match="was killed"):
+        list(workers.in_batches(lambda _: os.getpid() == parent or os._exit(9), range(2000)))
 
 
 def test_duplicates_in_any_case_stay_on_one_side(path):

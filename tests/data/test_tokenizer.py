@@ -8,6 +8,7 @@ from ftlaunch.config.schema import Config, TokenizerConfig
 from ftlaunch.data.tokenizer import prepare_tokenizer
 from ftlaunch.findings import Refusal
 from ftlaunch.model.shape import ModelShape
+from tests.data import helpers
 from tests.tiny import CHATML, tiny_tokenizer
 
 CHAT = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
@@ -99,6 +100,20 @@ def test_template_tags_that_are_not_tokens_and_unused_arguments_are_reported(tmp
 def test_bad_settings_are_refused(tmp_path, settings, said):
     with pytest.raises(Refusal, match=said):
         prepare(saved(tmp_path), 515, **settings)
+
+
+@pytest.mark.parametrize("forced", [None, 7])
+def test_an_encoder_decoders_labels_start_with_the_token_that_generation_forces(tmp_path, forced):
+    (saved(tmp_path, encoder_decoder=True) / "generation_config.json").write_text(
+        json.dumps({"forced_bos_token_id": forced})
+    )
+    shape = ModelShape(model_type="tiny", vocab_size=513, max_positions=None, encoder_decoder=True)
+    tokenizer, vocabulary, _ = prepare_tokenizer(Config(), str(tmp_path), shape)
+    tokenizer.save_pretrained(tmp_path / "run")  # `ftlaunch eval` encodes other files with this one.
+    path = helpers.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "q", "completion": "yes"}])
+    for each in (tokenizer, AutoTokenizer.from_pretrained(tmp_path / "run")):
+        (example,) = helpers.prepare(path, parts=(each, vocabulary, shape)).examples()
+        assert example.labels == ([forced] if forced else []) + tokenizer.encode("yes")
 
 
 def test_a_folder_without_a_tokenizer_is_refused(tmp_path):

@@ -1,27 +1,38 @@
 """Turns pieces of text into tokens, without letting a token span two pieces."""
 
 import re
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from ftlaunch.data.chat.template import any_of
+from ftlaunch.data.chat.template import any_of, shared_length
 from ftlaunch.data.chat.turns import Piece
 
 BREAK = "\ufdd0"
 """A noncharacter put inside special-token text. Text is split there, so that the special token cannot form."""
 _MEANT_AS_TOKENS = re.compile(r"</?(think|tool_call|tool_response)>|<extra_id_\d+>")
+_THOUGHT_NAME = re.compile("think|thought", re.IGNORECASE)
+_END_NAME = re.compile(r"</s>|\W*(eos|eot(_id)?|(im_)?end(.?of.?(text|turn|sentence))?)\W*", re.IGNORECASE)
+_LAYOUT = {"\n": "line breaks", "\t": "tabs"}
 
 
 class PieceTokenizer:
-    def __init__(self, tokenizer: Any, own_tokens: Iterable[str]) -> None:
+    def __init__(self, tokenizer: Any, own_tokens: Iterable[str], stops: Collection[str]) -> None:
         self.tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.values()
         special = {token.content for token in added if token.special} - set(own_tokens)
-        self.special = any_of(
-            token for token in special if len(token.strip()) > 1 and not _MEANT_AS_TOKENS.match(token)
+        special = {token for token in special if not _MEANT_AS_TOKENS.match(token)} | set(stops)
+        self.special = any_of(token for token in special if len(token.strip()) > 1)
+        self.special_in_answers = any_of(
+            each for each in special if len(each.strip()) > 1 and not _THOUGHT_NAME.search(each)
         )
+        """The same without the marks for reasoning, which an answer means as tokens."""
+        self._ends = tuple({*stops, *(each for each in special if _END_NAME.fullmatch(each))} - {""})
+        self._writable: set[str] = {" ", BREAK}
+        self._unwritable: set[str] = set()
         self._added = {token.content for token in added}
         self._added_lengths = sorted({len(token) for token in self._added}, reverse=True)
+        self._last_characters = {token[-1:] for token in self._added}
         self._contexts: dict[str, list[int]] = {}
         # What the tokenizer puts around any text: a start token, or T5's end token.
         bare, wrapped = self._batch(["a"])[0], list(tokenizer.encode("a"))
@@ -29,15 +40,40 @@ class PieceTokenizer:
         self.before: list[int] = wrapped[:at]
         self.after: list[int] = wrapped[at + len(bare) :]
 
-    def escape_special_tokens(self, value: Any) -> Any:
+    def escape_special_tokens(self, value: Any, in_answer: bool = False) -> Any:
         """`value` with the special-token text in its strings marked to stay text."""
         if isinstance(value, str):
-            return self.special.sub(lambda match: match[0][0] + BREAK + match[0][1:], value)
+            special = self.special_in_answers if in_answer else self.special
+            return special.sub(lambda match: match[0][0] + BREAK + match[0][1:], value)
         if isinstance(value, dict):
-            return {key: self.escape_special_tokens(item) for key, item in value.items()}
+            return {key: self.escape_special_tokens(item, in_answer) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.escape_special_tokens(item) for item in value]
+            return [self.escape_special_tokens(item, in_answer) for item in value]
         return value
+
+    def without_end_token(self, answer: str) -> str:
+        """An answer without the end tokens that were appended to it. One that stands as a word is its text."""
+        text = answer.rstrip()
+        while token := next(filter(text.endswith, self._ends), None) if text.endswith(self._ends) else None:
+            text = text.removesuffix(token)
+            if not text.strip() or (text[-1] == " " and text.rstrip()[-1] not in ".!?"):
+                break
+            answer = text = text.rstrip()
+        return answer
+
+    def unwritable(self, text: str) -> list[str]:
+        """Names what the tokenizer drops from `text` or changes in it, except by its unknown token."""
+        if self._writable.issuperset(text) and "\n  " not in text:
+            return []
+        wanted = {*text, *(["\n  "] if "\n  " in text else [])} - self._writable
+        for each in wanted - self._unwritable:
+            ids = self._batch([f"a{each}b"])[0]
+            written = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+            is_kept = each in written or unicodedata.normalize("NFC", f"a{each}b") in written
+            is_other_space = len(each) == 1 and each.isspace() and each not in _LAYOUT
+            is_unknown = not each.isspace() and self.tokenizer.unk_token_id in ids
+            (self._writable if is_kept or is_other_space or is_unknown else self._unwritable).add(each)
+        return [_LAYOUT.get(each, repr(each) if len(each) == 1 else "indentation") for each in wanted - self._writable]
 
     def encode(self, sequences: list[list[Piece]]) -> list[list[list[int]]]:
         """The tokens of each piece of each sequence.
@@ -45,22 +81,49 @@ class PieceTokenizer:
         A prompt's tokens are then the ones that inference sends, whatever the answer starts with. Each later piece
         is encoded behind the end of the one before, or SentencePiece would start it with a space.
         """
-        results: list[list[list[int]]] = [[[] for _ in pieces] for pieces in sequences]
+        head, head_ids = self._shared_head([pieces[0].text for pieces in sequences])
+        head_ending = self._ending(head)
+        results: list[list[list[int]]] = []
         jobs: list[tuple[list[int], str, str]] = []
-        for pieces, result in zip(sequences, results, strict=True):
+        for pieces in sequences:
+            result: list[list[int]] = []
+            results.append(result)
             previous = ""
-            for piece, ids in zip(pieces, result, strict=True):
-                for text in filter(None, piece.text.split(BREAK)):
-                    jobs.append((ids, self._ending(previous), text))
-                    previous = text
-        encoded = self._batch([context + text for _, context, text in jobs])
-        for (ids, context, text), found in zip(jobs, encoded, strict=True):
-            rest = self._behind(context, found)
+            for whole, _ in pieces:
+                if not result:
+                    whole, previous = whole[len(head) :], head_ending
+                ids = [] if result else head_ids.copy()
+                result.append(ids)
+                for text in whole.split(BREAK):
+                    if text:
+                        jobs.append((ids, self._ending(previous), text))
+                        previous = text
+        distinct = list({context + text: None for _, context, text in jobs})
+        encoded = dict(zip(distinct, self._batch(distinct), strict=True))
+        for ids, context, text in jobs:
+            rest = self._behind(context, encoded[context + text])
             ids += rest if rest is not None else self._apart(text)
         return results
 
+    def _shared_head(self, texts: list[str]) -> tuple[str, list[int]]:
+        """How all texts start, through a special token, and its tokens: in short rows that is half of the work."""
+        shared = texts[0][: shared_length(*texts)].partition(BREAK)[0] if len(texts) > 1 else ""
+        if not (tokens := list(self.special.finditer(shared))):
+            return "", []
+        # No token reaches across a special one, which the first text has to confirm.
+        first, token = texts[0].partition(BREAK)[0], tokens[-1]
+        head, rest, whole = self._batch([shared[: token.end()], first[token.start() :], first])
+        behind = self._behind(token[0], rest)
+        is_prefix = any(other != token[0] and other.startswith(token[0]) for other in self._added)
+        return ("", []) if is_prefix or behind is None or head + behind != whole else (shared[: token.end()], head)
+
     def _ending(self, text: str) -> str:
-        return next((text[-size:] for size in self._added_lengths if text[-size:] in self._added), text[-1:])
+        """The added token that `text` ends with, or else its last character."""
+        if text[-1:] in self._last_characters:
+            for size in self._added_lengths:
+                if text[-size:] in self._added:
+                    return text[-size:]
+        return text[-1:]
 
     def _behind(self, context: str, ids: list[int]) -> list[int] | None:
         """`ids` without their context's; None where a token spans both."""

@@ -1,31 +1,38 @@
 """Renders a chat template, and finds out by trial what it can express and how it ends an answer."""
 
-import json
 import re
 from collections.abc import Iterable
+from functools import cache, lru_cache, partial
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
-from ftlaunch.data.chat.messages import Message
+from ftlaunch.data.chat.adaptations import adapted
+from ftlaunch.data.chat.messages import Message, Tools
 from ftlaunch.data.rows import BadRow
 from ftlaunch.findings import refuse
 
-Tools = list[dict[str, Any]] | None
-THINKING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,30}\]")
+THINK_MARKS = ("<think>\n", "\n</think>\n\n")
+_SYSTEM: Message = {"role": "system", "content": "SYSTEMMARK"}
 _USER: Message = {"role": "user", "content": "QUESTIONMARK"}
 _ANSWER: Message = {"role": "assistant", "content": "ANSWERMARK"}
 _FOLLOW_UP: Message = {"role": "user", "content": "FOLLOWUPMARK"}
-_CALL = {"type": "function", "function": {"name": "CALLMARK", "arguments": {"key": "ARGUMENTMARK"}}}
+_THOUGHT = {"reasoning_content": "THOUGHTMARK"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-_TOOL = {"type": "function", "function": {"name": "TOOLMARK", "description": "A tool.", "parameters": _PARAMETERS}}
+TOOL = {"type": "function", "function": {"name": "TOOLMARK", "description": "A tool.", "parameters": _PARAMETERS}}
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
+def shared_length(*texts: str) -> int:
+    return len(commonprefix(texts))  # noqa: RUF071 - characters are what is wanted
+
+
 def read_template(setting: str) -> str:
-    """`tokenizer.chat_template` is Jinja, or names a file of it."""
+    """Reads `tokenizer.chat_template`, which is Jinja or names a file of it."""
     if not setting or "{{" in setting or "{%" in setting:
         return setting
     try:
@@ -35,156 +42,193 @@ def read_template(setting: str) -> str:
         raise refuse("chat_template", message, "give the path of a UTF-8 .jinja file") from None
 
 
+@lru_cache(maxsize=64)
+def _compiled(source: str) -> Any:
+    """Compiles Jinja in transformers' sandbox, with its filters."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    template = _compile_jinja_template(source)
+    decide, verdicts = template.environment.is_safe_attribute, {}
+
+    def is_safe_attribute(owner: Any, name: str, value: Any) -> bool:
+        # The sandbox decides by the type and the name alone, and deciding is half the time of rendering.
+        if (key := (type(owner), name)) not in verdicts:
+            verdicts[key] = decide(owner, name, value)
+        return bool(verdicts[key])
+
+    template.environment.is_safe_attribute = is_safe_attribute
+    return template
+
+
+@cache
+def _compiled_steps(steps: frozenset[str]) -> Any:
+    return _compiled(adapted("", steps))
+
+
+def _exchange(call_id: str = "c00000000", text: str = "") -> list[Message]:
+    call = {"id": call_id, "type": "function", "function": {"name": "CALLMARK", "arguments": {"key": "ARGUMENTMARK"}}}
+    result = {"role": "tool", "content": "RESULTMARK", "name": "CALLMARK", "tool_call_id": call_id}
+    return [_USER, {"role": "assistant", "content": text, "tool_calls": [call]}, result]
+
+
 class ChatTemplate:
     """Raises `BadRow` where the template fails. `stop_ids` are the tokens at which the model is known to stop."""
 
     def __init__(self, tokenizer: Any, arguments: dict[str, Any], stop_ids: Iterable[int]) -> None:
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        # apply_chat_template calls this too, after work per call that costs more than a short row's rendering.
-        self._render = render_jinja_template
-        self._sources = {
-            tools: tokenizer.get_chat_template(tools=[_TOOL] if tools else None) for tools in (False, True)
-        }
+        self._sources = {tools: tokenizer.get_chat_template(tools=[TOOL] if tools else None) for tools in (False, True)}
         self._arguments = {**tokenizer.special_tokens_map, **arguments}
+        self._globals: dict[str, Any] = {}
         added = [token.content for token in tokenizer.added_tokens_decoder.values()]
         self.control = any_of(token for token in added if token.strip())
         self.stops: list[str] = tokenizer.convert_ids_to_tokens(list(stop_ids))
-        self.adaptations: set[str] = set()
-        """What rows needed that the template lacks, and that was therefore written out as text."""
 
-        self._wants_parts = self._wants_json_arguments = False
-        self._wants_parts = not self._shows([_USER, _ANSWER], "QUESTIONMARK", "ANSWERMARK")
+        self._always: frozenset[str] = frozenset()
         if not self._shows([_USER, _ANSWER], "QUESTIONMARK", "ANSWERMARK"):
-            self._wants_parts = False
-            self.render([_USER, _ANSWER])
-            raise BadRow("is left out by the chat template", detail="it does not show the messages' content")
-        self._has_system = self._shows([{"role": "system", "content": "SYSTEMMARK"}, _USER], "SYSTEMMARK")
-        self._has_reasoning = self._shows([_USER, {**_ANSWER, "reasoning_content": "THOUGHTMARK"}], "THOUGHTMARK")
-        self._has_tools = self._shows([_USER], "TOOLMARK", tools=[_TOOL])
-        call = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-        exchange = _with_call_ids([_USER, call, {"role": "tool", "content": "RESULTMARK"}])
-        marks = ("CALLMARK", "ARGUMENTMARK", "RESULTMARK")
-        self._wants_json_arguments = not self._shows(exchange, *marks, tools=[_TOOL])
-        self._has_calls = self._shows(exchange, *marks, tools=[_TOOL])
+            if not self._shows([_USER, _ANSWER], "QUESTIONMARK", "ANSWERMARK", steps=["parts"]):
+                self.render([_USER, _ANSWER])
+                raise BadRow("is left out by the chat template", detail="it does not show the messages' content")
+            self._always = frozenset(["parts"])
+        self._has_system = self._shows([_SYSTEM, _USER], "SYSTEMMARK")
+        later = [_USER, _ANSWER, _SYSTEM | {"content": "LATERMARK"}, _FOLLOW_UP]
+        in_place = re.compile("ANSWERMARK.*LATERMARK.*FOLLOWUPMARK", re.DOTALL)
+        self._has_later_system = all(in_place.search(self._trial(each)) for each in (later, [_SYSTEM, *later]))
+        self._has_tools = self._shows([_USER], "TOOLMARK", tools=[TOOL])
         self.end, self.closing = self._find_end(tokenizer.eos_token)
+        self.stop = any_of({self.end, *self.stops} - {""})
+        """Matches any token that ends generation."""
+        self._try_calls()
+        self._try_reasoning()
 
-    def render(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
-        if self._wants_parts:
-            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
-        if self._wants_json_arguments:
-            messages = [_with_json_arguments(each) for each in messages]
+    def render(
+        self, messages: list[Message], tools: Tools = None, steps: frozenset[str] = frozenset(), prompt: bool = False
+    ) -> str:
+        """Renders behind these steps of `adaptations.STEPS`, as `apply_chat_template` does in three times as long."""
+        # transformers gives reasoning both of its names.
+        messages = [
+            {"thinking": each["reasoning_content"]} | each if "reasoning_content" in each else each for each in messages
+        ]
+        given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": prompt}
         try:
-            source = self._sources[bool(tools)]
-            texts, _ = self._render(
-                [messages], tools, chat_template=source, add_generation_prompt=prompt, **self._arguments
-            )
+            template = _compiled(self._sources[bool(tools)])
+            self._globals = self._globals or {**template.globals, **self._arguments}
+            if steps or self._always:
+                rewritten = vars(_compiled_steps(steps | self._always).make_module(given))
+                given |= {name: rewritten[name] for name in ("messages", "tools") if name in rewritten}
+            return "".join(template.root_render_func(template.new_context(self._globals | given, shared=True)))
         except Exception as failure:  # A template is a program, and can raise anything.
             fix = "correct them, or give another template with tokenizer.chat_template"
             raise BadRow("is refused by the chat template", fix, str(failure)[:200]) from None
-        return str(texts[0])
 
     def sample(self) -> str:
         return self.render([_USER, _ANSWER]) + self.render([_USER], prompt=True)
 
-    def _shows(self, messages: list[Message], *marks: str, tools: Tools = None) -> bool:
+    def _trial(self, messages: list[Message], tools: Tools = None, steps: Iterable[str] = ()) -> str:
         try:
-            text = self.render(messages, tools, prompt=messages[-1]["role"] != "assistant")
+            return self.render(messages, tools, frozenset(steps), prompt=messages[-1]["role"] != "assistant")
         except BadRow:
-            return False
+            return ""
+
+    def _shows(self, messages: list[Message], *marks: str, tools: Tools = None, steps: Iterable[str] = ()) -> bool:
+        text = self._trial(messages, tools, steps)
         return all(mark in text for mark in marks) and "'type': 'text'" not in text
 
-    def _find_end(self, eos: str | None) -> tuple[str | None, str]:
+    def _find_end(self, eos: str | None) -> tuple[str, str]:
         """The token that ends the last answer, and the text that ends an earlier one."""
         after = self.render([_USER, _ANSWER]).rpartition("ANSWERMARK")[2]
-        try:
-            between = self.render([_USER, _ANSWER, _FOLLOW_UP], prompt=True).rpartition("ANSWERMARK")[2]
-            between = between.partition("FOLLOWUPMARK")[0]
-        except BadRow:
-            between = after
+        between = self._trial([_USER, _ANSWER, _FOLLOW_UP]).rpartition("ANSWERMARK")[2].partition("FOLLOWUPMARK")[0]
+        between = between or after
         last, earlier = self.control.findall(after), self.control.findall(between)
         candidates = [token for token in last if token in earlier] or last
         if not candidates:  # Some models end their turn by opening the user's.
             candidates = [token for token in earlier[:1] if token in self.stops]
-        end = next((token for token in candidates if token in self.stops), candidates[0] if candidates else eos)
+        # A token that also closes the reasoning would stop the model before its answer.
+        inside = self._trial([_USER, _ANSWER | _THOUGHT]).partition("THOUGHTMARK")[2].partition("ANSWERMARK")[0]
+        ends = [token for token in candidates if token in self.stops] + [
+            each for each in candidates if each not in inside
+        ]
+        end = ends[0] if ends else eos
         closer = end if end in earlier else earlier[0] if earlier and last else None
-        return end, between[: between.index(closer) + len(closer)] if closer else after.rstrip()
+        return end or "", between[: between.index(closer) + len(closer)] if closer else after.rstrip()
 
-    def adapt(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
-        """Rewrites what the template would drop or refuse into messages that it shows."""
-        messages = [self._with_reasoning(each) if each["role"] == "assistant" else each for each in messages]
-        if any("tool_calls" in each or each["role"] == "tool" for each in messages):
-            if self._has_calls:
-                messages = _with_call_ids(messages)
-            else:
-                self.adaptations.add("tool calls")
-                messages = _calls_as_text(messages)
+    def _try_calls(self) -> None:
+        marks = ("CALLMARK", "ARGUMENTMARK", "RESULTMARK")
+        ways = (
+            steps for steps in ([], ["JSON arguments"]) if self._shows(_exchange(), *marks, tools=[TOOL], steps=steps)
+        )
+        self._call_steps = next(ways, ["tool calls"])
+        trial = partial(self._trial, tools=[TOOL], steps=self._call_steps)
+        self._takes_any_id = bool(trial(_exchange("call_0000000000000001")) and trial(_exchange("c1")))
+        between = trial(_exchange()).rpartition("ARGUMENTMARK")[2].partition("RESULTMARK")[0]
+        self.call_end = found[0] if (found := self.stop.search(between)) else self.end
+        """The token that ends a turn of tool calls."""
+        earlier = trial([*_exchange(text="TEXTMARK"), _ANSWER, _FOLLOW_UP])
+        self.keeps_text_beside_calls = "TEXTMARK" in earlier.partition("RESULTMARK")[0]
+
+    def _try_reasoning(self) -> None:
+        """Finds whether reasoning has a field of its own, and the marks that the template writes around it."""
+        self.thought_marks, self._has_reasoning = THINK_MARKS, False
+        for answer in (_ANSWER, _exchange()[1]):
+            before, found, after = self._trial([_USER, answer | _THOUGHT]).partition("THOUGHTMARK")
+            if not found:
+                continue
+            # Where only calls have reasoning, it is written in <think> tags unless the template has marks of its own.
+            self._has_reasoning = answer is _ANSWER
+            tags = [tag.start() for tag in TAG.finditer(before, before.find("QUESTIONMARK"))]
+            differs = shared_length(before, self._trial([_USER, answer]))
+            opening = before[max((at for at in tags if at <= differs), default=differs) :]
+            closer = TAG.search(after)
+            closing = after.partition("ANSWERMARK")[0] if answer is _ANSWER else after[: closer.end() if closer else 0]
+            if "</think>" not in after and TAG.match(opening) and TAG.search(closing):
+                self.thought_marks, self._has_reasoning = (opening, closing), True
+            break
+        marks = [THINK_MARKS, self.thought_marks]
+        loose = [[r"\s*".join(map(re.escape, mark.split())) for mark in pair] for pair in marks]
+        self.thought = re.compile("|".join(rf"\s*{opening}(.*?){closing}\s*" for opening, closing in loose), re.DOTALL)
+        """Matches reasoning that is written out, in <think> tags or the template's own marks."""
+
+    def steps_for(self, messages: list[Message], tools: Tools) -> frozenset[str]:
+        """The steps of `adaptations.STEPS` that this conversation needs."""
+        steps = set(self._always)
+        for index, message in enumerate(messages):
+            role = message["role"]
+            if role == "system":
+                if not self._has_system:
+                    steps.add("system messages")
+                elif index and not self._has_later_system:
+                    steps.add("later system messages")
+            elif role == "tool" or "tool_calls" in message:
+                steps.update(self._call_steps)
+            if "reasoning_content" in message and not self._has_reasoning:
+                steps.add("reasoning")
         if tools and not self._has_tools:
-            self.adaptations.add("tools")
-            text = "\n".join(["You can call these tools:", *(json.dumps(each, ensure_ascii=False) for each in tools)])
-            own = [each["content"] for each in messages[:1] if each["role"] == "system"]
-            messages, tools = [{"role": "system", "content": "\n\n".join([*own, text])}, *messages[len(own) :]], None
-        if messages[0]["role"] == "system" and not self._has_system:
-            self.adaptations.add("system messages")
-            messages = _joined([messages[0] | {"role": "user"}, *messages[1:]])
-        return messages, tools
+            steps.update(["tools"] if self._has_system else ["tools", "system messages"])
+        return frozenset(steps)
 
-    def _with_reasoning(self, message: Message) -> Message:
-        """Reasoning goes in its own field if the template reads that, and otherwise in <think> tags."""
-        if self._has_reasoning:
-            if "reasoning_content" not in message and (inline := THINKING.match(message["content"])):
-                return message | {"reasoning_content": inline[1].strip(), "content": message["content"][inline.end() :]}
-        elif "reasoning_content" in message:
-            message = dict(message)
-            message["content"] = f"<think>\n{message.pop('reasoning_content')}\n</think>\n\n{message['content']}"
-        return message
+    def with_reasoning_apart(self, message: Message) -> Message:
+        """Moves reasoning that is written out at the start of an answer to its field, if the template reads that."""
+        if not self._has_reasoning or "reasoning_content" in message:
+            return message
+        if not (inline := self.thought.match(message["content"])):
+            return message
+        thought = (inline[1] or inline[2] or "").strip()
+        return message | {"reasoning_content": thought, "content": message["content"][inline.end() :]}
 
-
-def _with_call_ids(messages: list[Message]) -> list[Message]:
-    """Some templates need each call to have an id of nine characters, and each result to name its call."""
-    result: list[Message] = []
-    waiting: list[dict[str, Any]] = []
-    for number, message in enumerate(messages):
-        if "tool_calls" in message:
-            waiting = [{"id": f"c{number:05}{at:03}"} | call for at, call in enumerate(message["tool_calls"])]
-            message = message | {"tool_calls": list(waiting)}
-        elif message["role"] == "tool" and waiting:
-            call = next((call for call in waiting if call["id"] == message.get("tool_call_id")), waiting[0])
-            waiting.remove(call)
-            message = {"tool_call_id": call["id"], "name": call["function"]["name"]} | message
-        result.append(message)
-    return result
-
-
-def _with_json_arguments(message: Message) -> Message:
-    calls = [
-        call
-        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}}
-        for call in message.get("tool_calls", [])
-    ]
-    return message | {"tool_calls": calls} if calls else message
-
-
-def _calls_as_text(messages: list[Message]) -> list[Message]:
-    result: list[Message] = []
-    for message in messages:
-        if message["role"] == "tool":
-            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-        elif "tool_calls" in message:
-            message = dict(message)
-            calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.pop("tool_calls")]
-            parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-            message["content"] = "\n".join(filter(None, parts))
-        result.append(message)
-    return _joined(result)
-
-
-def _joined(messages: list[Message]) -> list[Message]:
-    """Joins user messages in a row, since templates without a role for them also demand that roles alternate."""
-    result: list[Message] = []
-    for message in messages:
-        if result and message["role"] == result[-1]["role"] == "user":
-            result[-1] = result[-1] | {"content": f"{result[-1]['content']}\n\n{message['content']}"}
-        else:
+    def with_call_ids(self, messages: list[Message]) -> list[Message]:
+        """Gives each call an id that the template takes, and each result its call's id and name."""
+        result: list[Message] = []
+        waiting: list[tuple[str | None, dict[str, Any]]] = []
+        for number, message in enumerate(messages):
+            if "tool_calls" in message:
+                waiting = []
+                for at, call in enumerate(message["tool_calls"]):
+                    keeps = "id" in call and (self._takes_any_id or re.fullmatch("[A-Za-z0-9]{9}", call["id"]))
+                    own = call["id"] if keeps else f"c{number:05}{at:03}"  # Some demand nine characters.
+                    waiting.append((call.get("id"), {"id": own} | call | {"id": own}))
+                message = message | {"tool_calls": [call for _, call in waiting]}
+            elif message["role"] == "tool" and waiting:
+                named = [each for each in waiting if each[0] and each[0] == message.get("tool_call_id")]
+                named += [each for each in waiting if each[1]["function"]["name"] == message.get("name")]
+                waiting.remove(found := (named or waiting)[0])
+                message = {"name": found[1]["function"]["name"]} | message | {"tool_call_id": found[1]["id"]}
             result.append(message)
-    return result
+        return result

@@ -14,6 +14,7 @@ from ftlaunch.findings import Refusal, refuse
 MAX_WRAPPER_CHARACTERS = 64_000_000
 _DECODER = json.JSONDecoder(parse_float=Number, strict=False)
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
+_PROMPT_KEYS = ("prompt", "question")  # An object with one is a row, whatever lists it has.
 _PADDING = " \t\n\ufeff\x1a"
 
 
@@ -48,10 +49,23 @@ def _read_lines(file: IO[str]) -> Iterator[Record]:
     for number, line in enumerate(bounded_lines(file), 1):
         if line is None:
             yield Record(number, BadRow(TOO_LARGE))
+        elif row := _plain_row(line):
+            yield Record(number, row)
         elif line.strip(_PADDING):
             value = _parse(line)
             deep = isinstance(value, dict | list) and _may_be_deep(line) and too_deep(value)
             yield _record(number, BadRow(TOO_DEEP) if deep else value)
+
+
+def _plain_row(line: str) -> dict[str, Any] | None:
+    """The row on a line that holds a shallow object and nothing else, as nearly all do, in half the time."""
+    if line[0] != "{" or _may_be_deep(line):
+        return None
+    try:
+        row, end = _DECODER.raw_decode(line)
+    except ValueError:
+        return None
+    return row if line[end:] in ("\n", "") else None
 
 
 def _may_be_deep(text: str) -> bool:
@@ -60,7 +74,7 @@ def _may_be_deep(text: str) -> bool:
 
 def _is_turns(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and ("role" in first or "from" in first)
+    return isinstance(first, dict) and ("role" in first or "from" in first or first.get("type") in ("human", "system"))
 
 
 def _record(line: int, value: Any) -> Record:
@@ -73,14 +87,24 @@ def _record(line: int, value: Any) -> Record:
     return Record(line, BadRow("is not a JSON object", 'write each row as {"column": "value", ...}'))
 
 
+def _squad_rows(item: Any) -> list[Any]:
+    """A row for each question in an article of SQuAD's own file. Anything else is one row as it is."""
+    try:
+        return [
+            {"context": each["context"], **question} for each in item["paragraphs"] for question in each["qas"]
+        ] or [item]
+    except (KeyError, TypeError):
+        return [item]
+
+
 def _unwrapped(value: Any) -> list[Any]:
     """The rows of a file whose only value is `value`."""
-    if not isinstance(value, dict) or not value:
+    if not isinstance(value, dict) or not value or any(isinstance(value.get(key), str) for key in _PROMPT_KEYS):
         return [value]
     lists = [item for item in value.values() if isinstance(item, list) and item]
     tables = [item for item in lists if isinstance(item[0], dict)]
     if len(tables) == 1 and not _is_turns(tables[0]):
-        return tables[0]
+        return [row for item in tables[0] for row in _squad_rows(item)]
     if not tables and len(lists) == len(value) and len({len(item) for item in lists}) == 1:
         return [dict(zip(value, cells, strict=True)) for cells in zip(*lists, strict=True)]
     if all(isinstance(column, dict) and column and all(map(str.isdigit, column)) for column in value.values()):

@@ -15,7 +15,7 @@ import xxhash
 
 from ftlaunch.common.files import checksum
 from ftlaunch.data.readers.json_files import json_records
-from ftlaunch.data.readers.tables import IsHeader, read_delimited, read_workbook
+from ftlaunch.data.readers.tables import HeaderScore, read_delimited, read_workbook
 from ftlaunch.data.readers.text_files import COMPRESSED_SUFFIXES, bounded_lines, file_encoding, open_bytes, open_text
 from ftlaunch.data.rows import TOO_LARGE, BadRow, Record
 from ftlaunch.findings import Finding, note, refuse
@@ -62,15 +62,15 @@ class Reader:
         except OSError as failure:
             raise refuse("access", f"{self.name} cannot be read: {failure.strerror}", "check its permissions") from None
 
-    def records(self, is_header: IsHeader) -> Iterator[Record]:
+    def records(self, header_score: HeaderScore) -> Iterator[Record]:
         try:
-            yield from self._records(is_header)
+            yield from self._records(header_score)
         except _READ_ERRORS as failure:
             message = f"{self.name} cannot be read: {getattr(failure, 'strerror', None) or failure}"
             fix = "check that the file is whole and readable, or save it again as JSONL, CSV, Parquet or xlsx"
             raise refuse("data_format", message, fix) from None
 
-    def _records(self, is_header: IsHeader) -> Iterator[Record]:
+    def _records(self, header_score: HeaderScore) -> Iterator[Record]:
         if self.path is None:
             self.unit = "row"
             yield from _typed_records(self.dataset, self.dataset.features.to_dict())
@@ -79,7 +79,7 @@ class Reader:
         if kind in ("parquet", "arrow", "workbook"):
             self.unit = "row"
             if kind == "workbook":
-                yield from read_workbook(self.path, self.name, self.sheet, is_header, self.findings)
+                yield from read_workbook(self.path, self.name, self.sheet, header_score, self.findings)
             else:
                 yield from _read_arrow(self.path, kind)
             return
@@ -94,10 +94,10 @@ class Reader:
                 raise refuse("data_format", message, "remove the ``` lines at its start and end")
             if kind == "json" or start.startswith(('{"', '[{"')) or (kind is None and start.startswith(("{", "["))):
                 yield from json_records(file, self.name)
-            elif kind == "text" and not _starts_a_table(start, is_header):
+            elif kind == "text" and not _starts_a_table(start, header_score):
                 yield from _read_text(file)
             else:
-                yield from read_delimited(file, self.name, is_header, self.findings)
+                yield from read_delimited(file, self.name, header_score, self.findings)
 
     def _format(self, path: Path) -> str | None:
         with open_bytes(path) as file:
@@ -118,11 +118,13 @@ class Reader:
         return self.encoding
 
 
-def _starts_a_table(start: str, is_header: IsHeader) -> bool:
+def _starts_a_table(start: str, header_score: HeaderScore) -> bool:
     """Whether the first line is a header, as in the .txt files of Excel's "Unicode text"."""
     first = start.partition("\n")[0]
     splits = (first.split(delimiter) for delimiter in "\t,;")
-    return any(len(cells) > 1 and all(len(cell.split()) < 3 for cell in cells) and is_header(cells) for cells in splits)
+    return any(
+        len(cells) > 1 and all(len(cell.split()) < 3 for cell in cells) and header_score(cells) for cells in splits
+    )
 
 
 def _read_text(file: IO[str]) -> Iterator[Record]:

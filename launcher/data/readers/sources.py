@@ -11,6 +11,7 @@ from typing import Any
 
 from ftlaunch.config.schema import Config, SourceConfig
 from ftlaunch.data.readers.reader import Reader, format_by_name
+from ftlaunch.data.readers.slices import Slice, parse_split
 from ftlaunch.findings import Finding, Refusal, nearest, note, refuse
 from ftlaunch.model.hub_retries import is_unreachable
 
@@ -27,6 +28,9 @@ class Source:
     findings: list[Finding] = field(default_factory=list)
     commit: str | None = None
     """Of a hub data set."""
+    split: str | None = None
+    """`data.split` without its slice."""
+    slice: Slice | None = None
 
 
 def training_settings(config: Config) -> list[SourceConfig]:
@@ -44,12 +48,13 @@ def training_settings(config: Config) -> list[SourceConfig]:
 
 def find_source(settings: SourceConfig, config: Config, *, held_out: bool = False) -> Source:
     source = Source(settings, [], getattr(settings, "weight", None))
+    source.split, source.slice = parse_split(settings.split)
     if settings.path is None:
         example = Path(str(files("ftlaunch.configs") / "example" / config.task_spec.example_file))
         source.readers.append(Reader(f"{example.name} (the packaged, model-made example)", example))
         return source
     _check_encoding(settings.encoding)
-    splits = (settings.split,) if settings.split else _HELD_OUT if held_out else ("train",)
+    splits = (source.split,) if source.split else _HELD_OUT if held_out else ("train",)
     path = Path(settings.path).expanduser()
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
         return _saved_source(source, splits, path)
@@ -64,7 +69,7 @@ def find_source(settings: SourceConfig, config: Config, *, held_out: bool = Fals
         matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 - Path.glob takes no absolute pattern
         paths = sorted(match for match in matches if match.is_file())
     elif _HUB_ID.fullmatch(settings.path) and not format_by_name(path) and not _in_local_folder(path):
-        return _hub_source(source, splits, None if held_out else config.data.limit, config.train.seed)
+        return _hub_source(source, splits, None if held_out or source.slice else config.data.limit, config.train.seed)
     else:
         raise _missing(path)
     if not paths:
@@ -109,7 +114,7 @@ def _folder_files(source: Source, folder: Path, splits: tuple[str, ...]) -> list
     paths = sorted(filter(is_data, folder.rglob("*")))
     if any(format_by_name(path) != "text" for path in paths):
         named = next((found for split in splits if (found := [path for path in paths if split in words(path)])), [])
-        if not named and source.settings.split:
+        if not named and source.split:
             raise refuse("data_missing", f'no file in {folder} is named for "{splits[0]}"', "name the file itself")
         unsplit = [path for path in paths if not set(words(path)) & {"train", *_HELD_OUT}]
         chosen = named or unsplit or paths
@@ -166,7 +171,7 @@ def _one_line(failure: Exception) -> str:
 
 def _choose_split(source: Source, present: list[str], splits: tuple[str, ...]) -> str:
     split = next((split for split in splits if split in present), None)
-    if split is None and (source.settings.split or len(present) > 1):
+    if split is None and (source.split or len(present) > 1):
         message = f'{source.settings.path} has no split "{splits[0]}"'
         raise refuse("data_missing", message, f"set data.split to one of {present}")
     return split or present[0]

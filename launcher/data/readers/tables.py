@@ -6,37 +6,41 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from decimal import ROUND_HALF_UP, Context, Decimal
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
 from ftlaunch.data.readers.text_files import bounded_lines
 from ftlaunch.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Record, plain_name
-from ftlaunch.findings import Finding, note, refuse
+from ftlaunch.findings import Finding, note, refuse, warning
 
-IsHeader = Callable[[list[str]], bool]
+HeaderScore = Callable[[list[str]], int]
+"""How surely a row is the header, from 0 to 3."""
 Cells = tuple[int, list[str] | BadRow]
 DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 50
+_NAME = re.compile(r"[^\W\d][\w./-]*( [\w./()#-]+){0,2}(?<!\.)|#|Unnamed: \d+")
 _QUOTE_FIX = 'put such cells in quotes, and double the quotes inside them ("")'
 
 
-def read_delimited(file: IO[str], name: str, is_header: IsHeader, findings: list[Finding]) -> Iterator[Record]:
+def read_delimited(file: IO[str], name: str, header_score: HeaderScore, findings: list[Finding]) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     sample = [line or "\n" for line in islice(bounded_lines(file), 4 * _SAMPLE_ROWS)]
     file.seek(0)
     if declared := re.fullmatch(r'"?sep=(.)"?\n', sample[0] if sample else ""):
         delimiter = declared[1]
     else:
-        delimiter = max(DELIMITERS, key=lambda candidate: _score(sample, candidate, is_header))
+        delimiter = max(DELIMITERS, key=lambda candidate: _score(sample, candidate, header_score))
     head = _filled(_split(sample, delimiter))
-    header = head[_header_index(head, is_header)] if head else []
+    header = head[_header_index(head, header_score)] if head else []
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:] if cell)
     # Tab-separated files are often written with no quoting at all, and then a cell may begin with a quote.
     quoted = delimiter != "\t" or not _is_unquoted(file, len(header))
     file.seek(0)
     rows = _split(bounded_lines(file), delimiter, spaced=spaced, quoted=quoted)
-    return _records(islice(rows, 1 if declared else 0, None), name, is_header, findings)
+    rows = _watched(rows, delimiter, name, findings)
+    return _records(islice(rows, 1 if declared else 0, None), name, header_score, findings)
 
 
 def _split(
@@ -68,11 +72,27 @@ def _split(
 
 
 def _is_unquoted(file: IO[str], width: int) -> bool:
-    """Whether quoting rules fail on a tab-separated file in which every line is a whole row."""
-    if all(isinstance(cells, list) for _, cells in _split(bounded_lines(file), "\t")):
+    """Whether quoting rules fail on, or join, the lines of a tab-separated file in which every line is a whole row."""
+    rows = (cells for _, cells in _split(bounded_lines(file), "\t"))
+    if all(isinstance(cells, list) and not any("\n" in cell for cell in cells) for cells in rows):
         return False
     file.seek(0)
     return all(line.count("\t") == width - 1 for line in bounded_lines(file) if line and line.strip())
+
+
+def _watched(rows: Iterable[Cells], delimiter: str, name: str, findings: list[Finding]) -> Iterator[Cells]:
+    """Passes rows on, and warns of the first in which a stray quote seems to have swallowed the lines after it."""
+    rows = iter(rows)
+    for line, cells in rows:
+        yield line, cells
+        if isinstance(cells, list) and len(cells) > 1 and "\n" in (text := delimiter.join(cells)):
+            # In prose, a space follows each comma.
+            parts = [re.split(rf"{re.escape(delimiter)}(?! )", each) for each in text.split("\n")]
+            if all(len(each) == len(cells) and each[-1] for each in parts):
+                message = f"{name} line {line} has a quoted cell that holds what looks like {len(parts)} whole rows"
+                findings.append(warning("data_format", message, f"if a quote there is text, {_QUOTE_FIX}"))
+                break
+    yield from rows
 
 
 def _filled(rows: Iterable[Cells]) -> list[list[str]]:
@@ -83,31 +103,47 @@ def _width(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _score(sample: list[str], delimiter: str, is_header: IsHeader) -> tuple[bool, int]:
+def _score(sample: list[str], delimiter: str, header_score: HeaderScore) -> tuple[bool, int]:
     rows = _filled(_split(sample, delimiter))[:_SAMPLE_ROWS]
     if not rows:
         return False, 0
-    header = rows[_header_index(rows, is_header)]
+    header = rows[_header_index(rows, header_score)]
     agreeing = sum(len(cells) == len(header) for cells in rows) if len(header) > 1 else 0
-    return is_header(header), agreeing
+    return header_score(header) > 0, agreeing
 
 
-def _header_index(rows: list[list[str]], is_header: IsHeader) -> int:
+def _header_index(rows: list[list[str]], header_score: HeaderScore) -> int:
     """The first row with known names in it, or else the first as wide as most rows: titles above it are narrower."""
     usual = Counter(map(_width, rows)).most_common(1)[0][0]
     wide = next(index for index, cells in enumerate(rows) if _width(cells) >= usual)
-    known = [index for index, cells in enumerate(rows[: wide + 10]) if is_header(cells)]
+
+    def is_header(index: int) -> bool:
+        cells = rows[index]
+        if (score := header_score(cells)) in (0, 3) or index <= wide:
+            return score > 0
+        # Below a row as wide as the table, "Problem" or "Question" may just be a cell.
+        later = (other for other in rows[index + 1 :] if other != cells)
+        recurs = any(
+            own == cell and header_score([own]) for other in later for own, cell in zip(cells, other, strict=False)
+        )
+        return _are_names(cells) and not recurs and (score > 1 or not _are_names(rows[wide]))
+
+    known = list(filter(is_header, range(min(len(rows), wide + 10))))
     return next((index for index in known if _width(rows[index]) > 1), known[0] if known else wide)
 
 
-def _records(rows: Iterable[Cells], name: str, is_header: IsHeader, findings: list[Finding]) -> Iterator[Record]:
+def _are_names(cells: list[str]) -> bool:
+    return all(_NAME.fullmatch(cell.strip()) for cell in cells if cell.strip())
+
+
+def _records(rows: Iterable[Cells], name: str, header_score: HeaderScore, findings: list[Finding]) -> Iterator[Record]:
     rows = ((line, cells) for line, cells in rows if isinstance(cells, BadRow) or _width(cells))
     head = list(islice(rows, _SAMPLE_ROWS))
     readable = [(line, cells) for line, cells in head if isinstance(cells, list)]
     if not readable:
         yield from (Record(line, cells) for line, cells in head if isinstance(cells, BadRow))
         return
-    header_line, header = readable[_header_index([cells for _, cells in readable], is_header)]
+    header_line, header = readable[_header_index([cells for _, cells in readable], header_score)]
     if header_line != head[0][0]:
         findings.append(note("data_header", f"{name}: the header is on line {header_line}; what is above is left out"))
     names = [cell.strip().lstrip("\ufeff") for cell in header]
@@ -131,7 +167,7 @@ def _records(rows: Iterable[Cells], name: str, is_header: IsHeader, findings: li
 
 
 def read_workbook(
-    path: Path, name: str, sheet: str | None, is_header: IsHeader, findings: list[Finding]
+    path: Path, name: str, sheet: str | None, header_score: HeaderScore, findings: list[Finding]
 ) -> Iterator[Record]:
     import openpyxl
 
@@ -141,13 +177,13 @@ def read_workbook(
         sheets = {each.title: each for each in workbook.worksheets}
         if sheet is None:
             heads = {title: _filled(islice(_sheet_rows(each), _SAMPLE_ROWS)) for title, each in sheets.items()}
-            sheet = max(heads, key=lambda title: (any(map(is_header, heads[title])), bool(heads[title])))
+            sheet = max(heads, key=lambda title: (any(map(header_score, heads[title])), bool(heads[title])))
             if sum(map(bool, heads.values())) > 1:
                 message = f'{name} has the sheets {", ".join(sheets)}; only "{sheet}" is read'
                 findings.append(note("data_sheet", message, "choose another with data.subset=NAME"))
         if sheet not in sheets:
             raise refuse("data_missing", f'{name} has no sheet "{sheet}"', f"set data.subset to one of {list(sheets)}")
-        yield from _records(_sheet_rows(sheets[sheet]), name, is_header, findings)
+        yield from _records(_sheet_rows(sheets[sheet]), name, header_score, findings)
 
 
 def _sheet_rows(sheet: Any) -> Iterator[Cells]:
@@ -172,5 +208,8 @@ def _shown(cell: Any) -> str:
     if fixed := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format or ""):
         decimals = len(fixed[2] or "")
         width = len(fixed[1]) + (decimals + 1 if decimals else 0)
-        return f"{value * (100 if fixed[3] else 1):0{width}.{decimals}f}{fixed[3]}"
+        # Spreadsheets keep 15 digits, and round halves away from zero.
+        exact = Decimal(f"{value:.15g}").scaleb(2 if fixed[3] else 0)
+        rounded = exact.quantize(Decimal(1).scaleb(-decimals), ROUND_HALF_UP, Context(prec=400))
+        return f"{'-' if rounded < 0 else ''}{rounded.copy_abs():0{width}f}{fixed[3]}"
     return str(value) if isinstance(value, int) else f"{value:.15g}"
