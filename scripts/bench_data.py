@@ -11,8 +11,13 @@ import resource
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from ftlaunch.config.schema import Config, DataConfig, ModelConfig
 
@@ -39,11 +44,27 @@ def measure(path: str, model: str) -> None:
     files = locate_model(config.model)
     shape = describe_model(config, files.folder)
     tokenizer, vocabulary, _ = prepare_tokenizer(config, files.tokenizer_folder, shape)
-    start = time.perf_counter()
-    summary, _ = prepare_data(config, tokenizer, vocabulary, shape)
-    seconds = time.perf_counter() - start
+    start, before = time.perf_counter(), sum(os.times()[:4])
+    with ThreadPoolExecutor(1) as watcher:
+        done = threading.Event()
+        in_workers = watcher.submit(workers_peak, done)
+        try:
+            summary, _ = prepare_data(config, tokenizer, vocabulary, shape)
+        finally:
+            done.set()
+    seconds, cpu = time.perf_counter() - start, sum(os.times()[:4]) - before
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(json.dumps({"seconds": seconds, "gib": peak / 2**30, "tokens": summary.mean_length}))
+    gib = (peak + in_workers.result()) / 2**30
+    print(json.dumps({"seconds": seconds, "cpu": cpu, "gib": gib, "tokens": summary.mean_length}))
+
+
+def workers_peak(done: threading.Event) -> int:
+    """The most memory that the forks hold and share with no one."""
+    peak = 0
+    while not done.wait(1):
+        with suppress(psutil.NoSuchProcess):
+            peak = max(peak, sum(each.memory_full_info().uss for each in psutil.Process().children()))
+    return peak
 
 
 def main() -> None:
@@ -56,7 +77,8 @@ def main() -> None:
         measure(arguments.measure, arguments.model)
         return
 
-    print("| Rows | Tokens per row | First launch | Peak memory | Second launch |\n|---|---|---|---|---|")
+    print("| Rows | Tokens per row | First launch | Rows a second | CPU time | Peak memory | Second launch |")
+    print("|---" * 7 + "|")
     for count in arguments.rows:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "rows.jsonl"
@@ -64,7 +86,13 @@ def main() -> None:
             command = [sys.executable, __file__, "--measure", str(path), "--model", arguments.model]
             environment = os.environ | {"FTLAUNCH_CACHE": folder}
             first, second = (json.loads(subprocess.check_output(command, env=environment)) for _ in range(2))
-        cells = [f"{count:,}", f"{first['tokens']:.0f}", f"{first['seconds']:.0f} s", f"{first['gib']:.2f} GiB"]
+        cells = [
+            f"{count:,}",
+            f"{first['tokens']:.0f}",
+            f"{first['seconds']:.1f} s",
+            f"{count / first['seconds']:,.0f}",
+        ]
+        cells += [f"{first['cpu']:.1f} s", f"{first['gib']:.2f} GiB"]
         print(f"| {' | '.join(cells)} | {second['seconds']:.2f} s |", flush=True)
 
 
