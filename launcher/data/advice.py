@@ -9,10 +9,8 @@ from typing import Any
 from ftlaunch.data.columns import Column
 from ftlaunch.data.rows import as_text, plain_name, structured
 
-METADATA = re.compile(
-    r"(^|_)(ids?|idx|index|uu?id|guid|key|hash|url|timestamp|date|time|source|meta|metadata|title|author|lang|language"
-    r"|path|split|model|version|at)$|^unnamed|^__"
-)
+METADATA = re.compile(r"(^|_)(id|idx|index|url|timestamp|date|source|meta|metadata|title|author|lang|language|path)$")
+_BOOKKEEPING = re.compile(r"(^|_)(ids|uu?id|guid|key|hash|time|at|split|model|version|f(ile)?_?name)$|^unnamed|^__")
 _WORSE = re.compile(
     r"reject|(dis|non_?|un|not_|less_)prefer|(^|_)(worse|worst|bad|wrong|incorrect|neg|negative|los(er|ing)|distractor)"
 )
@@ -38,7 +36,11 @@ def _is_id(column: Column) -> bool:
 def is_content(column: Column) -> bool:
     """Whether a column may hold something for a model to read or write."""
     name = _words(column.name)
-    return bool(column.samples) and not (METADATA.search(name) or _WORSE.search(name) or _is_id(column))
+    return (
+        bool(column.samples)
+        and not any(each.search(name) for each in (METADATA, _BOOKKEEPING, _WORSE))
+        and not _is_id(column)
+    )
 
 
 def is_judgement(column: Column) -> bool:
@@ -61,9 +63,8 @@ def suggestions(columns: Iterable[Column]) -> list[str]:
 
 def text_path(column: Column) -> str:
     """The column's name, followed by the way to its text where its cells only wrap some."""
-    if column.mostly("turns") or not column.samples:
-        return column.name
-    return column.name + (_path(structured(column.samples[0])) or "")
+    paths = (_path(structured(value)) for value in ([] if column.mostly("turns") else column.samples))
+    return column.name + (next((path for path in paths if path is not None), None) or "")
 
 
 def _path(value: Any) -> str | None:
@@ -71,7 +72,7 @@ def _path(value: Any) -> str | None:
         return ""
     steps: list[tuple[str, Any]] = []
     if isinstance(value, list):
-        steps = [("[0]", item) for item in value[:1]]
+        steps = [("[0]", value[0] if value else "")]
     elif isinstance(value, dict):
         steps = [(f".{key}", value[key]) for key in _WRAPPING_KEYS if key in value]
     return next((step + rest for step, item in steps if (rest := _path(item)) is not None), None)

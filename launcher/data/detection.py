@@ -67,26 +67,28 @@ class _Detector:
     def __init__(self, settings: SourceConfig, columns: dict[str, Column], file: str, kind: ExampleKind) -> None:
         self.settings, self.file, self.kind, self.profiles = settings, file, kind, columns
         self.findings: list[Finding] = []
-        requests = [name for name, column in columns.items() if column.mostly("request")]
-        inner = [
-            name for name in columns if "." in name and columns.get(name.partition(".")[0], Column("")).kinds["request"]
-        ]
-        self.columns = [name for name in columns if name not in inner]
+        requests = tuple(f"{name}." for name, column in columns.items() if column.kinds["request"])
+        self.columns = [name for name in columns if not name.startswith(requests)]
         self.free: dict[str, str] = {}
         for name in self.columns:
             self.free.setdefault(plain_name(name), name)
-        # A request's keys stand in for it, unless the row has a conversation of its own or the request is an answer.
-        answers = {name for group in (*RESPONSES, *CHOSEN, *REJECTED) for name in group}
-        asked = [plain_name(each) for each in (settings.response, settings.rejected) if each]
-        requests = [name for name in requests if plain_name(name) not in (*answers, *asked)]
-        if settings.prompt:
-            requests = [name for name in requests if plain_name(name) == plain_name(settings.prompt.partition(".")[0])]
-        if requests and (settings.prompt or not self.free.keys() & CONVERSATIONS[0]):
-            self.free.pop(plain_name(requests[0]), None)
-            for name in inner:
-                if name.startswith(f"{requests[0]}."):
-                    self.free.setdefault(plain_name(name.partition(".")[2]), name)
+        if request := self._request():
+            del self.free[plain_name(request)]
+            for name in columns:
+                if name.startswith(f"{request}."):
+                    self.free.setdefault(plain_name(name.removeprefix(f"{request}.")), name)
             self.settings = replace(settings, prompt=None)
+
+    def _request(self) -> str | None:
+        """The column whose own keys hold the prompt, as OpenAI's `input` has `messages` and `tools`."""
+        requests = [key for key, name in self.free.items() if self.profiles[name].mostly("request")]
+        if spec := self.settings.prompt:
+            key, _, inner = plain_name(spec).partition(".")
+            return self.free[key] if key in requests and inner in ("", *CONVERSATIONS[0], "contents") else None
+        answers = {plain_name(each) for each in (self.settings.response, self.settings.rejected) if each}
+        answers |= {name for group in (*RESPONSES, *CHOSEN, *REJECTED) for name in group}
+        prompts = self.free.keys() & {*CONVERSATIONS[0], *PROMPTS[0], *PROMPTS[1], *PROMPTS[2]}
+        return next((self.free[key] for key in requests if key not in answers and prompts <= {key}), None)
 
     def layout(self) -> Layout:
         prompt, response, rejected, system = self._given()
@@ -197,8 +199,9 @@ class _Detector:
     def _conversation(self) -> Field | None:
         for name in (name for group in CONVERSATIONS for name in group if name in self.free):
             kinds = self.profiles[self.free[name]].kinds
-            # One cell of a column of dialogues may happen to look like a list.
-            if kinds["turns"] + kinds["objects"] > (0 if name in CONVERSATIONS[0] else kinds["text"]):
+            found = kinds["turns"] + (0 if name == "contents" else kinds["objects"])
+            # One cell in a column of written dialogues may happen to look like a list.
+            if found > (0 if name in CONVERSATIONS[0] else kinds["text"]):
                 return Field.column(self.free.pop(name))
         return None
 

@@ -55,7 +55,8 @@ class Encoder:
         self.unknown: int | None = None if tokenizer.unk_token_id in end_ids else tokenizer.unk_token_id
         self._label_start: list[int] = tokenizer.init_kwargs.get(LABEL_START, [])
 
-    def draft(self, conversation: Conversation, *, with_prompt: bool = False) -> Draft:
+    def draft(self, conversation: Conversation, *, with_prompt: bool = False, checked: bool = True) -> Draft:
+        """Renders a conversation. A prompt that is only to be answered need not be `checked` for lost messages."""
         if conversation.text is not None:
             # Raw text is often formatted already, so its special tokens are meant.
             remarks = {"special_tokens"} if self.tokens.special.search(conversation.text) else set()
@@ -68,9 +69,9 @@ class Encoder:
             remarks.add("special_text")
         split = len(conversation.history)
         if self.template and not self.encoder_decoder:
-            draft = self._chat(self.template, messages[:split], messages[split:], tools, with_prompt)
+            draft = self._chat(self.template, messages[:split], messages[split:], tools, with_prompt, checked)
         else:
-            draft = self._source_and_answers(messages[:split], messages[split:], tools)
+            draft = self._source_and_answers(messages[:split], messages[split:], tools, checked)
         draft.remarks |= remarks
         if self.kind == "prompts" and conversation.answer:
             draft.reference = _plain(conversation.answer)
@@ -92,12 +93,13 @@ class Encoder:
             remarks.add("special_text")
         return dict(escaped)
 
-    def _source_and_answers(self, history: list[Message], answers: list[Message], tools: Tools) -> Draft:
+    def _source_and_answers(self, history: list[Message], answers: list[Message], tools: Tools, checked: bool) -> Draft:
         draft = Draft([], reference=_plain(answers[0]).replace(BREAK, "") if answers else None)
         if self.template:
             history = self.template.with_call_ids(history)
             draft.rendered, draft.steps = (history, tools), self.template.steps_for(history, tools)
-            check_shown(source := self.template.render(history, tools, draft.steps, True), history)
+            source = self.template.render(history, tools, draft.steps, True)
+            check_shown(source, history if checked else [])
         else:
             source = _transcript(history, tools)
         if self.train_on == "responses" and any(
@@ -108,7 +110,13 @@ class Encoder:
         return draft
 
     def _chat(
-        self, template: ChatTemplate, history: list[Message], answers: list[Message], tools: Tools, with_prompt: bool
+        self,
+        template: ChatTemplate,
+        history: list[Message],
+        answers: list[Message],
+        tools: Tools,
+        with_prompt: bool,
+        checked: bool,
     ) -> Draft:
         steps, remarks = template.steps_for(history + answers, tools), set[str]()
         shapes = [shape_of([*history, each]) for each in answers]
@@ -117,7 +125,7 @@ class Encoder:
             history = template.with_call_ids(history)
         earlier = self._earlier_answers(history, remarks) if answers and len(history) > 1 else ()
         turns = Turns(template, history, tools, steps, earlier)
-        context = turns.context()
+        context = turns.context() if checked else [Piece(turns.prompt(), False)]
         texts = [turns.answer(each) for each in answers]
         for shape in shapes:
             if problem := problem_with_shape(template, shape, bool(tools), steps, earlier):

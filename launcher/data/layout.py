@@ -115,9 +115,11 @@ class Layout:
                 has_system = opening and opening[0]["role"] == "system" and messages[0]["role"] != "system"
                 return opening[:1] + messages if has_system else messages
             return opening + messages
-        if opening and opening[-1]["role"] == "assistant" and not self.rejected:
-            return opening  # The conversation has its answer, and the column only repeats it.
         text = _text(value, remarks) if isinstance(value, str) else as_text(value)
+        if opening and opening[-1]["role"] == "assistant" and not self.rejected:
+            if text.strip() not in opening[-1]["content"]:  # Usually the column only repeats that answer.
+                remarks.add(f"two_answers:{field}")
+            return opening
         if optional and not text.strip():
             return opening
         return [*opening, {"role": "assistant", "content": _required(field, text)}]

@@ -50,7 +50,9 @@ def encode_prompt(
             text = "".join(message["content"] for message in messages)
             ids = encoder.started(encoder.tokens.encode([[Piece(text, False)]])[0][0])
         else:
-            (encoded,) = encoder.encode([encoder.draft(Conversation(_as_trained(messages, saved), tools=tools))])
+            (encoded,) = encoder.encode(
+                [encoder.draft(Conversation(_as_trained(messages, saved), tools=tools), checked=False)]
+            )
             if isinstance(encoded, BadRow):
                 raise encoded
             ids = encoded.prompt_ids

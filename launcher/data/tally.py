@@ -71,6 +71,12 @@ REMARKS = {
         "has a list or an object as the answer, which is learned as JSON",
         "to learn a part of it, give its path, as in data.response='COLUMN.KEY[0]'",
     ),
+    "two_answers": (
+        warning,
+        "data_two_answers",
+        "has a conversation that ends with its own answer, which is learned in place of {names}",
+        "to learn that column, end the conversation with the user's turn",
+    ),
     "after_answer": (note, "data_after_answer", "has messages after the last learned answer, which are left out", ""),
     "unlearned_answer": (note, "data_unlearned_answer", "has an answer that is seen but not learned: {names}", ""),
     "turn_restored": (

@@ -19,12 +19,12 @@ from ftlaunch.findings import refuse
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-ALONE_SECONDS = 0.2
+ALONE_SECONDS = 0.1
 """Work that is done by then does not repay starting processes."""
 MOST_WORKERS = 16
 """One process reads the rows, and cannot feed more."""
 # The tokenizer needs about a hundred bytes for each character that it holds.
-BATCH_BYTES = 100_000
+BATCH_BYTES = 60_000
 _work: Callable[[list[Any]], Any]
 
 

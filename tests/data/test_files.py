@@ -42,6 +42,8 @@ FILES = {
     "excel_unicode.txt": table("\t").encode("utf-16"),
     "header_case.csv": table(header=(" Question ", "ANSWER")).encode(),
     "titled.csv": ("Support tickets, 2024\nExported by Ana,\n\n" + table()).encode(),
+    "wide_title.csv": ("Exported by:,Ana\n" + table()).encode(),
+    "named_title.csv": ("Author,Ana\n" + table()).encode(),
     "empty_rows.csv": table(rows=[CELLS[0], ["", ""], [], *CELLS[1:], [" ", ""]]).encode(),
     "index_column.csv": table(header=("", "question", "answer"), rows=[[7, *row] for row in CELLS]).encode(),
     "joined.csv": (table(rows=CELLS[:2]) + table(rows=CELLS[2:])).encode(),
@@ -143,7 +145,9 @@ def test_a_workbooks_numbers_are_rounded_as_excel_does(tmp_path, value, style, s
     [
         "Ticket,Type\nMy card is late,Problem\nWhere is it?,Question\n",
         "Ticket,Type\nCard late,Problem\nThanks,Praise\n",
-        "Ticket,Type,Via\nLate,Problem,Chat\nLost,Problem,Mail\n",
+        "Ticket,Type,Via\nLate,Problem,Chat\nLost,Praise,Mail\n",
+        "Ticket,Type,How can we help you today?\nLate,Problem,Refund\nLost,Praise,None\n",
+        "Ticket,Type,Q1\nLate,Problem,Yes\nLost,Problem,No\n",
     ],
 )
 def test_a_cell_that_is_a_known_name_does_not_make_its_row_the_header(tmp_path, text):

@@ -229,6 +229,26 @@ def test_wrappers_are_not_learned(one, row):
     assert prepare(one(row)).texts() == ["user:q|assistant:a|"]
 
 
+@pytest.mark.parametrize("extra", [{"meta": {"messages": [user("x"), assistant("y")]}}, {"contents": [{"title": "t"}]}])
+def test_a_column_that_only_looks_like_a_conversation_does_not_replace_the_prompt(one, extra):
+    assert prepare(one({"prompt": "q", "completion": "a", **extra})).texts() == ["user:q|assistant:a|"]
+
+
+def test_an_answer_column_that_the_conversation_overrules_is_named(one):
+    rows = [{"messages": [user(each), assistant("a")], "response": each} for each in "ab"]
+    assert 'in place of "response" (line 2)' in prepare(one(*rows)).message("data_two_answers")
+
+
+def test_a_question_without_an_answer_is_a_bad_row_wherever_it_stands(one):
+    rows = [{"question": "q", "answers": {"text": each, "answer_start": []}} for each in [[]] * 60 + [["a"]]]
+    assert prepare(one(*rows), on_bad_rows="skip").texts() == ["user:q|assistant:a|"]
+
+
+def test_a_list_whose_types_are_data_is_learned_as_json(one):
+    answer = [{"name": "bio", "type": "text"}, {"name": "photo", "type": "image"}]
+    assert prepare(one({"prompt": "q", "completion": answer})).learned() == [[f"{json.dumps(answer)}<|im_end|>"]]
+
+
 def test_squads_own_file_gives_a_row_for_each_question(tmp_path):
     questions = [{"id": each, "question": each, "answers": [{"text": "a", "answer_start": 0}]} for each in "qr"]
     articles = [{"title": "t", "paragraphs": [{"context": "c", "qas": questions}]}]

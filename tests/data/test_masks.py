@@ -1,10 +1,14 @@
+from functools import cache
+
 import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from ftlaunch.data.chat.messages import Conversation
+from ftlaunch.data.chat.pieces import BREAK, PieceTokenizer
+from ftlaunch.data.chat.turns import Piece
 from ftlaunch.data.rows import BadRow
 from ftlaunch.data.store import IGNORE_INDEX
 from ftlaunch.data.tokenizer import PLAIN_TEMPLATE
@@ -59,6 +63,27 @@ def test_sentencepiece_gets_no_extra_space_and_no_second_start_token(name):
     for text in ("the answer", "<s>the answer</s>"):
         (ids,) = (each.examples[0].input_ids for each in encoder.encode([encoder.draft(Conversation(text=text))]))
         assert (ids[0], ids.count(0), ids[-1], ids.count(1)) == (0, 1, 1, 1)
+
+
+@pytest.mark.parametrize("scheme", ["first", "always", "stripping"])
+@settings(derandomize=True, database=None, deadline=None, max_examples=40)
+@given(st.data())
+def test_texts_get_the_same_tokens_together_as_alone(scheme, data):
+    text = st.lists(st.sampled_from(["<a>", "<b>", "<b>>", " ", "\n", "the", ">", BREAK]), max_size=4).map("".join)
+    head, tail, middles = data.draw(st.tuples(text, text, st.lists(text, min_size=2, max_size=3)))
+    sequences = [[Piece(head + middle + tail, False), Piece("the answer", True)] for middle in middles]
+    tokens = piece_tokenizer(scheme)
+    assert tokens.encode(sequences) == [tokens.encode([each])[0] for each in sequences]
+
+
+@cache
+def piece_tokenizer(scheme):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme.replace("stripping", "first"), split=False)
+    backend.train_from_iterator(CORPUS.split(), trainers.BpeTrainer(initial_alphabet=list("\n<>"), show_progress=False))
+    strips = scheme == "stripping"
+    backend.add_special_tokens([AddedToken(each, lstrip=strips, rstrip=strips) for each in ("<a>", "<b>", "<b>>")])
+    return PieceTokenizer(transformers.PreTrainedTokenizerFast(tokenizer_object=backend), [], [])
 
 
 fragments = st.sampled_from(

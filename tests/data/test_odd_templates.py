@@ -112,6 +112,14 @@ def test_a_template_that_loses_or_mixes_text_makes_a_bad_row(chats, old, new, sa
     assert said in refusal(chats(messages), parts=imitated(source=CHATML.replace(old, new)))
 
 
+def test_a_chat_goes_on_where_the_template_hides_what_the_model_said(chats):
+    source = CHATML.replace("message['content']", "message['content'].split('#')[0]")
+    prepared = prepare(chats([user("q"), assistant("a")]), parts=imitated(source=source))
+    history = [user("q"), assistant("# all of this"), user("r")]
+    ids = encode_prompt(prepared.tokenizer, prepared.summary.folder, prepared.config, history)
+    assert ids == prepared.tokenizer.apply_chat_template(history, add_generation_prompt=True)["input_ids"]
+
+
 def test_the_sandbox_still_holds_after_it_has_allowed_something(chats):
     source = CHATML + "{{ messages[0].get('role') if false }}{{ messages.pop() if messages[0].content == 'q' }}"
     assert "unsafe" in refusal(chats([user("q"), assistant("a")]), parts=imitated(source=source))

@@ -10,6 +10,7 @@ from ftlaunch.data.rows import BadRow
 
 TEMPLATE_FIX = "give another template with tokenizer.chat_template"
 _WORD = re.compile(r"\w+")
+_COMPARED = 2000  # Each word that is missing costs a search of the whole text.
 _THINK = re.compile("</?think>")
 
 
@@ -75,7 +76,7 @@ def check_shown(text: str, messages: list[Message]) -> None:
             # Templates drop the reasoning of earlier turns on purpose, and some count text beside a call as that.
             is_shown = _holds_calls(text, message)
         else:
-            is_shown = content in text or holds(text, content.rpartition("</think>")[2], share=0.5)
+            is_shown = content in text or holds(text, content.rpartition("</think>")[2][:_COMPARED], share=0.5)
         if not is_shown:
             what = "tool call" if "tool_calls" in message else f"{message['role']} message"
             raise BadRow(f"has a{'n' * (what[0] == 'a')} {what} that the chat template leaves out", TEMPLATE_FIX)

@@ -73,13 +73,19 @@ def _kind(part: Any) -> str | None:
 def holds_parts(value: Any) -> bool:
     """Whether a value is content in parts, as opposed to text or to data that is meant as JSON."""
     if isinstance(value, dict):
-        return "type" in value and _kind(value) == "text"
-    return isinstance(value, list) and any(map(_kind, value))
+        return "type" in value and _has_text(value)
+    if not isinstance(value, list) or not value:
+        return False
+    return any(map(_has_text, value)) or all(_kind(each) not in (None, "text") for each in value)
+
+
+def _has_text(part: Any) -> bool:
+    return _kind(part) == "text" and first_of(snake_keys(part), _TEXT_KEYS) is not None
 
 
 def holds_only_text(value: Any) -> bool:
     """Whether a value is a list of text parts with no other keys, which no one would mean as JSON."""
-    return isinstance(value, list) and all(_kind(each) == "text" and len(each) <= 2 for each in value)
+    return isinstance(value, list) and all(_has_text(each) and len(each) <= 2 for each in value)
 
 
 def read_parts(content: Any, remarks: set[str], *, only_parts: bool = False) -> list[Part]:

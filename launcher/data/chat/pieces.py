@@ -3,7 +3,8 @@
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from ftlaunch.data.chat.template import any_of, shared_length
 from ftlaunch.data.chat.turns import Piece
@@ -14,6 +15,13 @@ _MEANT_AS_TOKENS = re.compile(r"</?(think|tool_call|tool_response)>|<extra_id_\d
 _THOUGHT_NAME = re.compile("think|thought", re.IGNORECASE)
 _END_NAME = re.compile(r"</s>|\W*(eos|eot(_id)?|(im_)?end(.?of.?(text|turn|sentence))?)\W*", re.IGNORECASE)
 _LAYOUT = {"\n": "line breaks", "\t": "tabs"}
+
+
+class _Frame(NamedTuple):
+    head: str
+    head_ids: list[int]
+    tail: str
+    tail_ids: list[int]
 
 
 class PieceTokenizer:
@@ -32,6 +40,7 @@ class PieceTokenizer:
         self._unwritable: set[str] = set()
         self._added = {token.content for token in added}
         self._added_lengths = sorted({len(token) for token in self._added}, reverse=True)
+        self._prefixes = {token for token, following in pairwise(sorted(self._added)) if following.startswith(token)}
         self._last_characters = {token[-1:] for token in self._added}
         self._contexts: dict[str, list[int]] = {}
         # What the tokenizer puts around any text: a start token, or T5's end token.
@@ -81,41 +90,55 @@ class PieceTokenizer:
         A prompt's tokens are then the ones that inference sends, whatever the answer starts with. Each later piece
         is encoded behind the end of the one before, or SentencePiece would start it with a space.
         """
-        head, head_ids = self._shared_head([pieces[0].text for pieces in sequences])
-        head_ending = self._ending(head)
+        frame = self._frame([pieces[0].text for pieces in sequences])
         results: list[list[list[int]]] = []
         jobs: list[tuple[list[int], str, str]] = []
-        for pieces in sequences:
-            result: list[list[int]] = []
-            results.append(result)
-            previous = ""
-            for whole, _ in pieces:
-                if not result:
-                    whole, previous = whole[len(head) :], head_ending
-                ids = [] if result else head_ids.copy()
-                result.append(ids)
-                for text in whole.split(BREAK):
-                    if text:
-                        jobs.append((ids, self._ending(previous), text))
-                        previous = text
+
+        def add(whole: str, ids: list[int], context: str) -> str:
+            for text in whole.split(BREAK):
+                if text:
+                    jobs.append((ids, context, text))
+                    context = self._ending(text)
+            return context
+
+        head_ending, tail_ending = self._ending(frame.head), self._ending(frame.tail)
+        for (first, _), *others in sequences:
+            results.append(result := [frame.head_ids.copy()])
+            context = add(first[len(frame.head) : len(first) - len(frame.tail)], result[0], head_ending)
+            context = tail_ending or context
+            for text, _ in others:
+                result.append([])
+                context = add(text, result[-1], context)
         distinct = list({context + text: None for _, context, text in jobs})
         encoded = dict(zip(distinct, self._batch(distinct), strict=True))
         for ids, context, text in jobs:
             rest = self._behind(context, encoded[context + text])
             ids += rest if rest is not None else self._apart(text)
+        for result in results:
+            result[0] += frame.tail_ids
         return results
 
-    def _shared_head(self, texts: list[str]) -> tuple[str, list[int]]:
-        """How all texts start, through a special token, and its tokens: in short rows that is half of the work."""
-        shared = texts[0][: shared_length(*texts)].partition(BREAK)[0] if len(texts) > 1 else ""
-        if not (tokens := list(self.special.finditer(shared))):
-            return "", []
-        # No token reaches across a special one, which the first text has to confirm.
-        first, token = texts[0].partition(BREAK)[0], tokens[-1]
-        head, rest, whole = self._batch([shared[: token.end()], first[token.start() :], first])
-        behind = self._behind(token[0], rest)
-        is_prefix = any(other != token[0] and other.startswith(token[0]) for other in self._added)
-        return ("", []) if is_prefix or behind is None or head + behind != whole else (shared[: token.end()], head)
+    def _frame(self, texts: list[str]) -> _Frame:
+        """What all texts have before one special token and after another. In short rows that is most of the tokens."""
+        nothing = _Frame("", [], "", [])
+        if len(texts) < 2 or not (plain := next((text for text in texts if BREAK not in text), "")):
+            return nothing
+        tokens = [each for each in self.special.finditer(plain) if each[0] not in self._prefixes]
+        same_until, same_from = shared_length(*texts), len(plain) - shared_length(*(text[::-1] for text in texts))
+        first = next((each for each in reversed(tokens) if each.end() <= same_until), None)
+        start, context = (first.end(), first[0]) if first else (0, "")
+        # The two must not overlap in the shortest text.
+        same_from = max(same_from, len(plain) - min(map(len, texts)) + start)
+        last = next((each for each in tokens if each.start() >= same_from), None)
+        end, closing = (last.end(), last[0]) if last else (len(plain), "")
+        head, middle, tail, whole = self._batch(
+            [plain[:start], context + plain[start:end], closing + plain[end:], plain]
+        )
+        between, behind = self._behind(context, middle), self._behind(closing, tail)
+        # No token should reach across a special one, which one text has to confirm.
+        if between is None or behind is None or head + between + behind != whole:
+            return nothing
+        return _Frame(plain[:start], head, plain[end:], behind)
 
     def _ending(self, text: str) -> str:
         """The added token that `text` ends with, or else its last character."""

@@ -122,11 +122,13 @@ def _header_index(rows: list[list[str]], header_score: HeaderScore) -> int:
         if (score := header_score(cells)) in (0, 3) or index <= wide:
             return score > 0
         # Below a row as wide as the table, "Problem" or "Question" may just be a cell.
-        later = (other for other in rows[index + 1 :] if other != cells)
+        others = (other for other in rows[wide + 1 :] if other != cells)
         recurs = any(
-            own == cell and header_score([own]) for other in later for own, cell in zip(cells, other, strict=False)
+            own == cell and header_score([own]) for other in others for own, cell in zip(cells, other, strict=False)
         )
-        return _are_names(cells) and not recurs and (score > 1 or not _are_names(rows[wide]))
+        is_titled = _width(rows[wide]) < _width(cells) or any(re.search(r"\b\d|:\s*$", cell) for cell in rows[wide])
+        is_all_known = score > 1 and all(header_score([cell]) for cell in cells if cell.strip())
+        return _are_names(cells) and not recurs and (is_titled or is_all_known)
 
     known = list(filter(is_header, range(min(len(rows), wide + 10))))
     return next((index for index in known if _width(rows[index]) > 1), known[0] if known else wide)
