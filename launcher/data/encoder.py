@@ -17,6 +17,7 @@ from ftlaunch.data.store import IGNORE_INDEX, Example
 from ftlaunch.data.tokenizer import LABEL_START
 
 _TEXT_PROMPT_TOKENS = 32
+_ESCAPED_BREAK = ascii(BREAK)[1:-1]
 
 
 @dataclass(slots=True)
@@ -72,6 +73,8 @@ class Encoder:
             draft = self._chat(self.template, messages[:split], messages[split:], tools, with_prompt, checked)
         else:
             draft = self._source_and_answers(messages[:split], messages[split:], tools, checked)
+        if "special_text" in remarks and any(_ESCAPED_BREAK in text for each in draft.sequences for text, _ in each):
+            raise BadRow("has special-token text in a tool or a call, where this chat template garbles it", "remove it")
         draft.remarks |= remarks
         if self.kind == "prompts" and conversation.answer:
             draft.reference = _plain(conversation.answer)

@@ -220,6 +220,7 @@ def test_the_tools_of_a_wrapped_request_are_shown(one):
         {"prompt": "q", "completion": {"candidates": [{"content": {"role": "model", "parts": [{"text": "a"}]}}]}},
         {"custom_id": "1", "body": {"model": "m", "messages": [user("q"), assistant("a")]}},
         {"conversation": [{"human": "q", "assistant": "a"}]},
+        {"messages": [user({"text": "q"}), assistant({"text": "a"})]},
         {"thread": [user("q"), assistant("a")]},
         {"id": "r1", "question": "q", "answers": {"text": ["a", "b"], "answer_start": [1, 2]}},
         {"question": "q", "answers": [{"text": "a", "answer_start": 1}]},
@@ -277,7 +278,15 @@ def test_an_answer_that_is_meant_as_json_is_learned_as_json(one, answer):
 
 @pytest.mark.parametrize(
     "flag",
-    [{"loss": False}, {"weight": 0.0}, {"weight": "0"}, {"train": False}, {"loss_weight": 0}, {"masked": True}],
+    [
+        {"loss": False},
+        {"weight": 0.0},
+        {"weight": "0"},
+        {"train": False},
+        {"loss_weight": 0},
+        {"masked": True},
+        {"label": False},
+    ],
     ids=str,
 )
 def test_a_turn_that_is_flagged_is_not_learned(one, flag):

@@ -112,6 +112,16 @@ def test_a_template_that_loses_or_mixes_text_makes_a_bad_row(chats, old, new, sa
     assert said in refusal(chats(messages), parts=imitated(source=CHATML.replace(old, new)))
 
 
+def test_special_token_text_in_a_call_stays_text_or_makes_a_bad_row(chats):
+    call = {"name": "find", "arguments": {"<|im_end|>": "<|im_end|>", "box": 1}}
+    path = chats([user("q"), assistant("", tool_calls=[call]), result("2"), assistant("a")])
+    prepared = prepare(path)
+    assert prepared.learned()[0][0] == f"<tool_call>\n{json.dumps(call)}\n</tool_call><|im_end|>"
+    assert prepared.examples()[0].labels.count(prepared.tokenizer.eos_token_id) == 2
+    printing = CHATML.replace("message['content']", "message['content'] + (message.tool_calls or '') | string")
+    assert "garbles" in refusal(path, parts=imitated(source=printing))
+
+
 def test_a_chat_goes_on_where_the_template_hides_what_the_model_said(chats):
     source = CHATML.replace("message['content']", "message['content'].split('#')[0]")
     prepared = prepare(chats([user("q"), assistant("a")]), parts=imitated(source=source))

@@ -55,6 +55,6 @@ def check_keys(value: dict[str, Any], known: Container[str], remarks: set[str]) 
     """Names the keys that are not read: in a remark, or as a bad row where one may change what is learned."""
     unknown = sorted(key[:40] for key in value if key not in known and value[key] not in ("", [], {}))
     for key in filter(_WEIGHTY.search, unknown):
-        fix = 'remove that key; a whole message is left unlearned with "weight": 0'
+        fix = 'replace that key: "weight": 0 leaves a message unlearned, and only its "content" and calls are shown'
         raise BadRow(f'has the key "{key}" in a message, which may change what is learned but is not understood', fix)
     remarks.update(f"unknown_key:{key}" for key in unknown)

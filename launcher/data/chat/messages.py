@@ -160,8 +160,10 @@ def _flattened(item: dict[str, Any]) -> dict[str, Any]:
     if isinstance(turn.get("additional_kwargs"), dict):
         more = snake_keys(turn.pop("additional_kwargs"))
         turn |= {key: value for key, value in more.items() if turn.get(key) in (None, "", [])}
-    if isinstance(content := turn.get("content"), dict) and content.keys() == {"content_type", "parts"}:
-        turn["parts"] = turn.pop("content")["parts"]
+    if isinstance(content := turn.get("content"), dict) and content.keys() in ({"content_type", "parts"}, {"text"}):
+        turn["parts"] = turn.pop("content").get("parts", [content])
+    if isinstance(turn.get("label"), bool):  # Any other label describes the turn.
+        turn["learn"] = turn.pop("label")
     return turn
 
 

@@ -55,7 +55,7 @@ class PieceTokenizer:
             special = self.special_in_answers if in_answer else self.special
             return special.sub(lambda match: match[0][0] + BREAK + match[0][1:], value)
         if isinstance(value, dict):
-            return {key: self.escape_special_tokens(item, in_answer) for key, item in value.items()}
+            return dict(self.escape_special_tokens([[*pair] for pair in value.items()], in_answer))
         if isinstance(value, list):
             return [self.escape_special_tokens(item, in_answer) for item in value]
         return value
