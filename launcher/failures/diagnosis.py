@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ftlaunch.failures.causes import CAUSES
-from ftlaunch.failures.log_lines import Line, parse_line, shortened
+from ftlaunch.failures.log_lines import Line, Wrapped, parse_line, shortened
 from ftlaunch.failures.signatures import WINDOWS_STATUSES, Signature, Weight
 from ftlaunch.findings import Refusal, refuse
 
@@ -19,6 +19,7 @@ LOSS = re.compile(r"(?<![\w/])(?<!eval )(?<!best )(?<!val )(?:train(?:ing)?[_/])
 GRADIENT_NORM = re.compile(r"grad[_ ]norm" + NUMBER, re.IGNORECASE)
 FINISHED = re.compile(r"""['"]train_runtime['"]:|\bTraining (completed?|finished)\b|^finished  +\d""")
 CHAINED = re.compile(r"During handling of the above|The above exception was the direct cause|Original Traceback")
+TROUBLE = re.compile(r"rror|ERROR|[Ff]ailed|terminat|Abort|fault\b|Killed|^(\w+\.){2,}\w+$")
 IGNORED = re.compile(r"Exception ignored (in|on|while)|--- Logging error ---")
 
 
@@ -83,8 +84,11 @@ class _Reader:
         self._chained: set[str] = set()
         self._ignoring: set[str] = set()
         self._skipped_steps = 0
+        self._wrapped: dict[str, Wrapped] = {}
+        self._writer = ""
 
     def read(self, line: Line) -> None:
+        self._continue_wrapped(line)
         if CHAINED.match(line.text):
             self._chained.add(line.writer)
         elif IGNORED.match(line.text):
@@ -95,6 +99,21 @@ class _Reader:
             pass
         elif (signature := line.signature()) or (line.is_exception and line.indent < 4):
             self._consider(_suspect(line, signature))
+            self._wrapped[self._writer] = Wrapped(line, (line.text,))
+        elif line.indent < 4 and TROUBLE.search(line.text):
+            self._wrapped.setdefault(self._writer, Wrapped(line, (line.text,)))
+
+    def _continue_wrapped(self, line: Line) -> None:
+        self._writer = line.writer or self._writer  # A terminal repeats no prefix on the lines that it breaks.
+        if not (wrapped := self._wrapped.pop(self._writer, None)):
+            return
+        longer, whole = wrapped.joined(line)
+        if longer:
+            self._wrapped[self._writer] = longer
+        if whole and (signature := whole.signature()):
+            if self.best and self.best.line is wrapped.first:
+                self.best = None
+            self._consider(_suspect(whole, signature))
 
     def _consider(self, new: _Suspect) -> None:
         is_chained = new.line.is_exception and new.line.writer in self._chained
@@ -104,11 +123,11 @@ class _Reader:
             self.best = new
 
     def _read_progress(self, line: Line) -> bool:
-        """Whether the line is only a report of progress."""
+        """Notes a logged loss or the end of training. Returns whether the line is only such a report."""
         loss, best = LOSS.search(line.text), self.best
         if FINISHED.search(line.text) and not (best and best.is_metric):
             self.best = best = None
-        if not loss or ("rror" in line.text and line.signature()):
+        if not loss or (TROUBLE.search(line.text) and line.signature()):
             return False
         norm = GRADIENT_NORM.search(line.text)
         is_skipped = bool(norm and not math.isfinite(float(norm[1])))
@@ -132,7 +151,7 @@ class _Reader:
 
 
 def diagnose_lines(lines: Iterable[str]) -> Diagnosis | None:
-    """The first real error, not the time-outs and tracebacks that follow it. None for a healthy log."""
+    """Finds the first real error, not the time-outs and tracebacks that follow it. A healthy log gives None."""
     reader = _Reader()
     for raw in lines:
         for part in raw.splitlines():
@@ -146,7 +165,7 @@ def diagnose_exception(problem: BaseException) -> Diagnosis:
 
 
 def diagnose_exit(status: int) -> Diagnosis:
-    """For a process that left no message: a negative status is a POSIX signal, a large one a Windows status code."""
+    """Names a death that left no message: a negative status is a POSIX signal, a large one a Windows status."""
     if (code := status % 2**32) >> 28 == 0xC:
         cause, meaning = WINDOWS_STATUSES.get(code, ("crash", ""))
         evidence = f"Windows status 0x{code:08X}" + (f" ({meaning})" if meaning else "")
@@ -158,7 +177,7 @@ def diagnose_exit(status: int) -> Diagnosis:
 
 
 def refusal_from(problem: Exception) -> Refusal:
-    """Any error before training, as findings."""
+    """Turns any error before training into findings."""
     if isinstance(problem, Refusal):
         return problem
     diagnosis = diagnose_exception(problem)

@@ -29,7 +29,7 @@ def read_log(stream: IO[bytes]) -> Iterator[str]:
 
 
 def _unpacked(stream: IO[bytes]) -> Iterator[bytes]:
-    """The log's blocks. A killed job leaves its archive cut short, and what comes before the cut still counts."""
+    """Yields the log's blocks. A killed job leaves its archive cut short; what comes before the cut still counts."""
     block = stream.read(BLOCK_BYTES)
     if not block.startswith(b"\x1f\x8b"):
         yield from chain([block], iter(lambda: stream.read(BLOCK_BYTES), b""))

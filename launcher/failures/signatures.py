@@ -50,12 +50,25 @@ WINDOWS_STATUSES = {
 
 
 def _windows(cause: str) -> str:
-    """Each status in hex, unsigned as Python shows it, and signed as cmd.exe does."""
+    """Matches the cause's statuses in hex, unsigned as Python shows them, and signed as cmd.exe does."""
     codes = [code for code, (its_cause, _) in WINDOWS_STATUSES.items() if its_cause == cause]
     spellings = "|".join(f"0x{code:x}|{code}|{code - 2**32}" for code in codes)
     return rf"(?i:(exit|code|status|exception|errorlevel).{{0,40}}?(?<![\w.])({spellings})\b)"
 
 
+def _numbered(windows: str, posix: str = "") -> str:
+    """Matches these system errors by their numbers: the words after them are in the user's language."""
+    return rf"\[WinError ({windows})\]" + (rf"|\[Errno ({posix})\]|\(os error ({posix})\)" if posix else "")
+
+
+# "DLL load failed" gives Windows' words for error 1455 without its number.
+PAGING_FILE = (
+    "The paging file is too small|页面文件太小|分頁檔太小|ページング ファイルが小さすぎる|페이징 파일이 너무 작|"
+    "Auslagerungsdatei ist zu klein|fichier de pagination est insuffisant|archivo de paginación es demasiado|"
+    "arquivo de paginação é muito pequeno|Файл подкачки слишком мал"
+)
+TORCH_SYMBOL = r"undefined symbol: (_ZN?K?\d(c10|at|torch)|_*(nccl|cuda|cublas|nvJitLink))"
+UNCAUGHT = r"libc\+\+abi(\.dylib)?: terminat|terminate called (after throwing|without an active|recursively)"
 EXIT = r"(?i:exit ?code|exit status|return ?code|exited with( code| status)?)\s*[:=]?\s*"
 BEHIND_CUDA = ("index_out_of_range", "out_of_memory", "gpu_lost", "kernel_mismatch", "driver_mismatch", "nonfinite")
 
@@ -71,11 +84,12 @@ SIGNATURES = [
     ], fix="enlarge /dev/shm (docker's --shm-size=8g or --ipc=host), or use fewer data loader workers"),
     Signature("host_out_of_memory", ROOT, [
         r"DefaultCPUAllocator: (can't allocate|not enough) memory", r"(?<![A-Za-z])(Array|Arrow)?MemoryError(:|$)",
-        r"Cannot allocate memory", r"std::bad_alloc", r"The paging file is too small", r"\bOOMKilled\b(?!\W+false)",
+        r"Cannot allocate memory", r"std::bad_alloc", PAGING_FILE, r"\bOOMKilled\b(?!\W+false)",
         r"Detected [1-9]\d* oom[-_]kill event", r"invoked oom-killer", r"oom-kill:constraint", r"by the OOM killer",
         r"[Oo]ut of memory: Kill(ed)? process", r"task \d+: Out Of Memory", r"(?<!\w)OUT_OF_ME(MORY\b|\+)",
         r"Exceeded (job|step) memory limit", r"memory allocation of \d+ bytes failed",
         r"killed due to the node running low on memory", _windows("host_out_of_memory"),
+        _numbered("8|14|1450|1455", "12"), r"(os error |error code: <)(1450|1455)\b",
     ]),
     Signature("out_of_memory", ROOT, [
         r"(CUDA|HIP|XPU|MPS backend|(CUDA|HIP)( driver| runtime)? error:) out of memory", r"OutOfMemoryError",
@@ -85,7 +99,14 @@ SIGNATURES = [
         r"Error 2: out of memory", r"Some modules are dispatched on the CPU or the disk",
         r"No executable batch size found", r"cuda runtime error \(2\)", r"Triton Error \[CUDA\]: out of memory",
         r"NVML_SUCCESS == r INTERNAL ASSERT FAILED",  # On MIG and Jetson, describing the failed allocation fails too.
+        r"Command buffer execution failed: Insufficient Memory", r"CommandBufferCallbackErrorOutOfMemory",
     ]),
+    Signature("out_of_memory", ROOT, [
+        r"No available memory for the cache blocks", r"larger than the available KV cache memory",
+        r"larger than the maximum number of tokens that can be stored in KV cache",
+    ], fix="vLLM has too little memory for its cache: raise its gpu_memory_utilization, or lower its max_model_len"),
+    Signature("out_of_memory", ROOT, [r"is less than desired GPU memory utilization"],
+        fix="vLLM asks for more memory than is free: lower its gpu_memory_utilization, or give it a GPU of its own"),
     Signature("nonfinite", ROOT, [
         r"NonFiniteError", r"probability tensor contains either", r"returned nan values in its \d+th output",
         r"for gradients from .{0,20} is non-finite", r"loss scale already at minimum", r"Minimum loss scale reached",
@@ -112,7 +133,7 @@ SIGNATURES = [
         r"CUDA_ERROR_(NO_BINARY_FOR_GPU|INVALID_IMAGE|INVALID_PTX|UNSUPPORTED_PTX_VERSION)", r"hipErrorNoBinaryForGpu",
         r"CU(BLAS|DNN)_STATUS_ARCH_MISMATCH", r"Torch not compiled with CUDA enabled", r"CUDA Setup failed despite GPU",
         r"FlashAttention only supports Ampere", r"Error named symbol not found", r"error: named symbol not found",
-        r"Error: .*undefined symbol: (_ZN?K?\d(c10|at|torch)|_*(nccl|cuda|cublas|nvJitLink))",
+        r"(Error: .*|symbol lookup error: .*|^\S+\.so[.\d]*: )" + TORCH_SYMBOL,
         r"Error: lib(cudart|cublas|cudnn|cusparse|nccl|nvrtc)[\w.]*: cannot open shared object",
         r"detected CUDA version .{0,20} mismatches", r"were compiled with different CUDA (major )?versions",
         r"Error: .{0,40}CUDA binary (not )?found", r"CUDA VERSION MISMATCH", r"cuDNN version incompatibility",
@@ -150,7 +171,7 @@ SIGNATURES = [
     ]),
     Signature("disk_full", ROOT, [
         r"No space left on device", r"(?i:disk quota exceeded)", r"File too large", r"not enough space on the disk",
-        r"Not enough (free )?disk space", r"\(os error (27|28|122)\)",
+        r"Not enough (free )?disk space", _numbered("39|112|1295", "27|28|122"), r"(?<!Host is down )\(os error 112\)",
         r"kind: (StorageFull|(Filesystem)?QuotaExceeded)",
     ]),
     # All that torch.save says about a full disk.
@@ -163,6 +184,7 @@ SIGNATURES = [
         r"Invalid (user token|credentials)", r"is not a local folder and is not a valid model identifier",
         r"Read-only file system", r"Access is denied", r"Access to model \S+ is restricted",
         r"does not appear to have a file named", r"Error: .{0,20}(?i:api.key not)", r"HFValidationError: Repo id must",
+        _numbered("5|19|1314", "13|30"),
     ]),
     Signature("cuda_fault", VAGUE, [r"is/are busy or unavailable", r"devices are busy or unavailable"], BEHIND_CUDA,
         "see `nvidia-smi` for who holds the GPU, and choose a free one with CUDA_VISIBLE_DEVICES"),
@@ -183,7 +205,7 @@ SIGNATURES = [
         r"watchdog got stuck", r"Rendezvous(Timeout|Connection|Closed|State)Error", r"DistStoreError",
         r"Socket Timeout", r"client socket has (timed out|failed to connect)", r"server socket has failed to listen",
         r"EADDRINUSE", r"Timed out initializing process group", r"failed to pass monitoredBarrier",
-        r"wait timeout after \d+ms",
+        r"wait timeout after \d+ms", _numbered("10048"),
     ]),
     Signature("network", VAGUE, [
         r"Max retries exceeded", r"HTTPS?ConnectionPool\(", r"Temporary failure in name resolution",
@@ -191,7 +213,7 @@ SIGNATURES = [
         r"\b(429|5\d\d) (Client|Server) Error", r"(Server|Client) error '(429|5\d\d) ",
         r"[Cc]ouldn't (connect to|reach) '", r"LocalEntryNotFoundError", r"OfflineModeIsEnabled", r"\bCommError\b",
         r"CERTIFICATE_VERIFY_FAILED", r"gaierror: ", r"URLError: ", r"IncompleteRead\(", r"CAS service error",
-        r"RemoteDisconnected", r"\bConnectionError: ",
+        r"RemoteDisconnected", r"\bConnectionError: ", _numbered("1005[134]|1006[015]", "1100[1-4]"),
     ], hides=("access", "disk_full")),
     # A peer that vanished may have been killed, which only its launcher reports.
     Signature("communication", FOLLOWS, [
@@ -203,7 +225,7 @@ SIGNATURES = [
     Signature("crash", VAGUE, [r"CANCELLED AT \S+ DUE TO (TIME LIMIT|PREEMPTION|NODE FAILURE)"],
         fix="SLURM ended the job: continue from a checkpoint; `ftlaunch submit` saves and requeues by itself"),
     Signature("crash", VAGUE, [
-        r"^Killed$", r"\d+ Killed\b", r"(task \d+|signal): Killed", r"zsh: killed", r"(by|with|signal) SIGKILL\b",
+        r"^Killed(: 9)?$", r"\d+ Killed\b", r"(task \d+|signal): Killed", r"zsh: killed", r"(by|with|signal) SIGKILL\b",
         r"Signal 9 \(SIGKILL\)", r"<Signals\.SIGKILL", EXIT + r"(-9|137)\b", r"exited on signal 9\b",
     ], hides=("host_out_of_memory",),
         fix="something sent SIGKILL: look for the OOM killer in `dmesg` or `sacct`, and for the scheduler's limits"),
@@ -211,10 +233,22 @@ SIGNATURES = [
         r"Segmentation fault", r"Bus error", r"Illegal instruction", r"Floating point exception", _windows("crash"),
         r"(by|with|signal) SIG(SEGV|BUS|ILL|FPE)\b", r"Signal(s\.| \d+ \()SIG(SEGV|BUS|ILL|FPE)",
         r"Windows fatal exception", EXIT + r"(-(4|7|8|11)|13[2569])\b", r"double free or corruption",
-        r"free\(\): invalid",
+        r"zsh: (segmentation fault|bus error|illegal hardware instruction|floating point exception|trace trap)",
+        # What native code says just before it aborts.
+        r"\b(free|malloc|realloc|munmap_chunk|malloc_consolidate)\(\): (invalid|corrupted|unaligned|double free)",
+        r"corrupted (size vs\. prev_size|double-linked list)", r"malloc: \*\*\* error for object", r"LLVM ERROR: ",
+        r"\*\*\* (stack smashing|buffer overflow) detected", r"OMP: Error #\d+", r"fatal runtime error: ",
+        r"Assertion `.{1,300}' failed", r"Assertion failed: .{1,300}, (function|file) ", r": failed assertion [`']",
+        r"^F(\d{4})? .{0,200}\] Check failed: ", r"GGML_ASSERT[:(]",
     ], hides=("host_out_of_memory", "gpu_lost")),
+    # An uncaught C++ exception with words that no signature above knows. They say more than the abort around them.
+    Signature("crash", FOLLOWS, [r"^what\(\): ", r"uncaught exception of type \S+: "]),
     Signature("crash", ECHO, [
-        r"Fatal Python error", r"Aborted\s+\(core dumped\)", r"^(Aborted|Terminated)$",
+        UNCAUGHT, r"Fatal Python error", r"\(core dumped\)", r"^(Aborted|Terminated)(: \d+)?$", r"Abort trap: 6",
+        r"line \d+: +\d+ (Aborted|Terminated)", r"zsh: (abort|IOT instruction)", r"Signal: Aborted",
+        r"exited on signal \d", r"SIGABRT received", r"Signals\.SIGABRT",
+        r"MPI_ABORT was invoked", r"program aborting due to",
+        r"requested the Runtime to terminate it", r"abort\(\) has been called",
         r"task \d+: (Aborted|Terminated)", r"Signal \d+ \(SIG\w+\) received", r"SignalException",
         r"(killed by|with signal) SIG\w+", r"\*\*\* .* CANCELLED AT", EXIT + r"(-\d+|134|143)\b",
         r"DataLoader worker .{0,40}exited unexpectedly",
@@ -228,6 +262,6 @@ SIGNATURES = [
 # fmt: on
 
 
-def find_signature(text: str) -> tuple[Signature, int] | None:
-    """The signature of a line, and where it matched."""
-    return next(((each, match.start()) for each in SIGNATURES if (match := each.pattern.search(text))), None)
+def find_signature(text: str) -> tuple[Signature, re.Match[str]] | None:
+    """Returns the first signature that matches a line, with its match."""
+    return next(((each, match) for each in SIGNATURES if (match := each.pattern.search(text))), None)

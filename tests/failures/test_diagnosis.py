@@ -5,6 +5,7 @@ import random
 import re
 import subprocess
 import sys
+import textwrap
 import tracemalloc
 
 import pytest
@@ -15,6 +16,7 @@ from ftlaunch.failures import log_files
 from ftlaunch.failures.causes import CAUSES
 from ftlaunch.failures.diagnosis import diagnose_exception, diagnose_exit, diagnose_lines
 from ftlaunch.failures.log_files import read_log
+from ftlaunch.failures.log_lines import parse_line
 from ftlaunch.failures.signatures import SIGNATURES, Weight, find_signature
 
 STEP = "{'loss': 1.25, 'grad_norm': 0.8, 'learning_rate': 0.0002, 'epoch': 0.1}\n"
@@ -34,6 +36,11 @@ LINES = {
         "RewardError: the reward r.py:f raised RuntimeError: put_ does not have a deterministic implementation, but",
     ],
     "out_of_memory": [
+        "libc++abi: terminating due to uncaught exception of type std::runtime_error: [METAL] Command buffer execution "
+        "failed: Insufficient Memory",
+        "ValueError: No available memory for the cache blocks.",
+        "(EngineCore pid=9) ERROR 10-25 13:08:43 [core.py:708] ValueError: No available memory for the cache blocks.",
+        "ValueError: Free memory on device (3.2/16 GiB) on startup is less than desired GPU memory utilization (0.9",
         'RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":830',
         "RuntimeError: Triton Error [CUDA]: out of memory",
         "RuntimeError: CUDA driver error: out of memory",
@@ -53,6 +60,10 @@ LINES = {
         "RuntimeError: DataLoader worker (pid 9) is killed by signal: Bus error. It is possible that workers are out",
         "RuntimeError: unable to write to file </torch_1_2_0>: No space left on device (28)",
         "OSError: [WinError 1455] The paging file is too small for this operation to complete.",
+        "OSError: [WinError 1455] Il file di paging è troppo piccolo per essere completato.",
+        "OSError: Växlingsfilen är för liten. (os error 1455)",
+        "ImportError: DLL load failed while importing _flapack: 页面文件太小",
+        "OSError: [Errno 12] Ne peut allouer de la mémoire",
         "MemoryError",
     ],
     "cuda_fault": [
@@ -77,6 +88,20 @@ LINES = {
     "hang": ["Timeout (0:10:00)!", "RuntimeError: DataLoader timed out after 60 seconds"],
     "crash": [
         "Killed",
+        "terminate called without an active exception",
+        "terminate called after throwing an instance of 'std::system_error'",
+        "libc++abi: terminating due to uncaught exception of type c10::Error: if this happens, report it",
+        "run.sh: line 4:  4242 Abort trap: 6           python train.py",
+        "zsh: abort      python train.py",
+        "zsh: segmentation fault  python train.py",
+        "[node1:03123] Signal: Aborted (6)",
+        "*** SIGABRT received at time=1700000000 on cpu 3 ***",
+        "LLVM ERROR: pthread_join failed: Invalid argument",
+        "OMP: Error #15: Initializing libomp.dylib, but found libomp.dylib already initialized.",
+        "python: Layout.cpp:84: void convert(): Assertion `isMma(layout)' failed.",
+        "MPSNDArray.mm:788: failed assertion `[MPSNDArray initWithDevice:descriptor:] Error: too large'",
+        "malloc(): corrupted top size",
+        "step 3 loss 1.9terminate called without an active exception",
         "run.sh: line 4:  4242 Killed                  python train.py",
         "Segmentation fault (core dumped)",
         "Process finished with exit code -1073741819 (0xC0000005)",
@@ -86,6 +111,7 @@ LINES = {
     ],
     "network": [
         OFFLINE,
+        "TimeoutError: [WinError 10060] Ein Verbindungsversuch ist fehlgeschlagen",
         "httpx.ReadTimeout: The read operation timed out",
         "huggingface_hub.errors.HfHubHTTPError: 503 Server Error: Service Unavailable for url",
         "wandb.errors.errors.CommError: Run initialization has timed out",
@@ -109,6 +135,7 @@ LINES = {
         "RuntimeError: CUDA error: device kernel image is invalid",
         "RuntimeError: CUDA error: the provided PTX was compiled with an unsupported toolchain.",
         "ImportError: /lib/flash_attn_2_cuda.so: undefined symbol: _ZN3c104cuda9SetDeviceEi",
+        "/env/fast_kernels.so: undefined symbol: _ZN3c104cuda9SetDeviceEi",
     ],
     "driver_mismatch": [
         "RuntimeError: The NVIDIA driver on your system is too old (found version 11040).",
@@ -137,8 +164,12 @@ LINES = {
         "RuntimeError: Input type (torch.cuda.FloatTensor) and weight type (torch.cuda.HalfTensor) should be the same",
     ],
     "disk_full": [
-        "safetensors._safetensors_rust.SafetensorError: Error while serializing: I/O error: " + reason
-        for reason in ("No space left on device (os error 28)", "Quota exceeded (os error 122)", "File too large")
+        *(
+            "safetensors._safetensors_rust.SafetensorError: Error while serializing: I/O error: " + reason
+            for reason in ("No space left on device (os error 28)", "Quota exceeded (os error 122)", "File too large")
+        ),
+        "OSError: [WinError 112] Espacio en disco insuficiente",
+        "SafetensorError: Error while serializing: I/O error: 磁盘空间不足。 (os error 112)",
     ],
     "access": [
         "OSError: You are trying to access a gated repo.",
@@ -223,6 +254,25 @@ STORIES = {
     "network recovered": ("crash", traceback(OFFLINE) + STEP + "Killed\n"),
     "skipping for ever": ("nonfinite", STEP.replace("0.8", "nan") * 40),
     "nan to the end": ("nonfinite", STEP + "{'loss': nan}\n" * 5 + "{'train_runtime': 9, 'train_loss': 0.4}\n"),
+    "an abort after the end": ("crash", "{'train_runtime': 9}\nterminate called without an active exception\n"),
+    "an abort that says why": (
+        "out_of_memory",
+        "terminate called after throwing an instance of 'c10::Error'\n  what():  CUDA error: out of memory\nAborted\n",
+    ),
+    "a time-out aborts": ("communication", f"{TIMEOUT}\nterminate called recursively\n  what():  stopped\n"),
+    "paging, then denied": (
+        "host_out_of_memory",
+        traceback("OSError: [WinError 1455] 页面文件太小") + traceback("PermissionError: [WinError 5] 拒绝访问。"),
+    ),
+    "wrapped by rich": (
+        "kernel_mismatch",
+        "ImportError: /env/fast_kernels.so: undefined \nsymbol: _ZN3c104cuda9SetDeviceEi\n" + SUMMARY.format(1),
+    ),
+    "wrapped between ranks": (
+        "out_of_memory",
+        f"[rank1]: RuntimeError: CUDA error: out of\n[rank0]: saving\n[rank1]: memory\n[rank0]: {PEER}\n",
+    ),
+    "advice is no continuation": ("unknown", traceback("KeyError: 'x'") + "If you see CUDA out of memory, retry.\n"),
     "after a bar": ("out_of_memory", f" 5%|#  | 5/100 [00:10<01:20,  1.1it/s, loss=2.1]{OOM}"),
 }
 
@@ -231,6 +281,21 @@ STORIES = {
 def test_the_root_cause_is_found(story):
     cause, log = STORIES[story]
     assert diagnose(log).cause == cause
+
+
+@pytest.mark.parametrize("width", [60, 67, 80])
+@pytest.mark.parametrize("at_spaces", [True, False])
+def test_an_exception_is_understood_wherever_it_is_wrapped(width, at_spaces):
+    for cause, lines in LINES.items():
+        for line in (line for line in lines if parse_line(line).is_exception):
+            pieces = textwrap.wrap(line, width) if at_spaces else re.findall(f".{{1,{width}}}", line)
+            found = diagnose(traceback("\n".join(pieces)))
+            assert found and found.cause == cause, pieces
+
+
+def test_an_abort_is_shown_by_its_own_words():
+    log = "terminate called after throwing an instance of 'std::system_error'\n  what():  Broken pipe\nAborted\n"
+    assert diagnose(log).evidence == "what():  Broken pipe"
 
 
 def test_an_unknown_error_is_shown_by_its_final_line():
@@ -254,6 +319,8 @@ def test_peer_errors_weigh_less_than_real_ones(line):
         "If you see CUDA out of memory, lower the batch size.",
         "    except torch.OutOfMemoryError:",
         '  "retry_on": "CUDA out of memory",\nTORCH_NCCL_ASYNC_ERROR_HANDLING=1\nlogging_nan_inf_filter=True,',
+        "WARNING: Failed to load an extension: /env/image.so: undefined symbol: _ZN3c104cuda9SetDeviceEi",
+        "[INFO] handlers are installed for SIGTERM and SIGABRT",
         "prompt: what does Segmentation fault mean?",
         "[INFO] [loss_scaler.py:190] [deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: 65536",
         STEP.replace("0.8", "nan") * 4 + STEP.replace("0.8", "inf"),
