@@ -1,5 +1,6 @@
 """LoRA layers, and the gated feed-forward blocks around them, in fewer passes and less memory. Plain torch."""
 
+import functools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> tuple[Tensor, ...]:
-    """The output, then what `_backward` needs besides `x`."""
+    """Returns the output, then what `_backward` needs besides `x`."""
     inputs, a, b = x.flatten(0, -2), a.to(weight.dtype), b.to(weight.dtype)
     low_rank = inputs.mm(a.T).mul_(scale)
     output = torch.empty((*x.shape[:-1], len(weight)), dtype=weight.dtype, device=x.device)
@@ -20,7 +21,7 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tenso
 
 
 def _backward(upstream: Tensor, x: Tensor, kept: list[Tensor], scale: float, to_input: bool) -> tuple[Any, ...]:
-    """The gradients of `_forward`'s arguments."""
+    """Returns the gradients of `_forward`'s arguments."""
     (low_rank, weight, a, b), gradient = kept, upstream.flatten(0, -2)
     through_b = gradient.mm(b).mul_(scale)
     to_x = through_b.mm(a).addmm_(gradient, weight).view(x.shape) if to_input else None
@@ -62,8 +63,11 @@ class _GatedLoraLinear(torch.autograd.Function):
 
 
 def fuse_lora(model: torch.nn.Module) -> int:
-    """Fuses the plain LoRA layers, and says how many. Dropout, DoRA and quantized layers stay with peft."""
-    layers = [layer for layer in model.modules() if _is_plain_lora(layer)]
+    """Fuses the LoRA layers that give peft's result on a sample, and says how many.
+
+    Dropout, DoRA and quantized layers stay with peft.
+    """
+    layers = [layer for layer in model.modules() if _is_plain_lora(layer) and _equals_peft(layer)]
     for layer in layers:
         layer.forward = types.MethodType(_fused_layer, layer)
     return len(layers)
@@ -76,7 +80,8 @@ def fuse_feed_forward(model: torch.nn.Module) -> int:
     for block in model.modules():
         has_parts = {name for name, _ in block.named_children()} == {"gate_proj", "up_proj", "down_proj", "act_fn"}
         down: Any = has_parts and block.down_proj
-        if not _is_plain_lora(down) or any(block.get_submodule("act_fn").parameters()):
+        is_fused = has_parts and getattr(down.forward, "__func__", None) is _fused_layer
+        if not is_fused or any(block.get_submodule("act_fn").parameters()):
             continue
         # Large enough to reach the limits at which some models clamp.
         sample = torch.outer(torch.tensor([1, 30]), torch.linspace(-1, 3, down.out_features))[None].to(down.weight)
@@ -94,8 +99,30 @@ def _is_plain_lora(layer: Any) -> bool:
     )
 
 
+@torch.enable_grad()
+def _equals_peft(layer: Any) -> bool:
+    """Compares the output and all three gradients. A new adapter's B is zero, so a random one stands in for it."""
+    weight, a, b = layer.base_layer.weight, layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    generator = torch.Generator().manual_seed(0)  # The run's own random state is left alone.
+    x, upstream = (torch.randn(2, size, generator=generator).to(weight) for size in reversed(weight.shape))
+    stand_in = (0.1 * torch.randn(b.shape, generator=generator)).to(b)
+
+    def results(forward: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
+        output = forward(x.requires_grad_())
+        return output.detach(), *torch.autograd.grad(output, (x, a, b), upstream.to(output))
+
+    own, b.data = b.data, stand_in
+    try:
+        with torch.autocast(weight.device.type, enabled=False):  # It would cache its cast of the stand-in.
+            pairs = zip(results(functools.partial(_fused_layer, layer)), results(layer), strict=True)
+    finally:
+        b.data = own
+    rounding = max(1e-4, 4 * torch.finfo(weight.dtype).eps)
+    return all(torch.dist(found.float(), wanted.float()) <= rounding * wanted.float().norm() for found, wanted in pairs)
+
+
 def _parts(layer: Any, x: Tensor) -> tuple[Any, ...] | None:
-    """None while the adapter is not in use."""
+    """Returns `_forward`'s arguments after `x`, or None while the adapter is not in use."""
     if layer.disable_adapters or layer.merged or x.ndim < 2:
         return None
     base, a, b = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]

@@ -32,9 +32,12 @@ def fuse_norms(model: torch.nn.Module) -> int:
     """Fuses the frozen RMS norms that give the fused result on a sample, and says how many."""
     fused = 0
     for norm in model.modules():
-        weight, epsilon = getattr(norm, "weight", None), getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
+        weight: Any = getattr(norm, "weight", None)
+        epsilon = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
         is_candidate = type(norm).__name__.endswith("RMSNorm") and len(inspect.signature(norm.forward).parameters) == 1
-        if not is_candidate or epsilon is None or weight is None or weight.ndim != 1 or weight.requires_grad:
+        # A weight that is only a buffer may be a placeholder, of any size.
+        is_frozen_gain = isinstance(weight, torch.nn.Parameter) and weight.ndim == 1 and not weight.requires_grad
+        if not (is_candidate and is_frozen_gain) or epsilon is None:
             continue
         # The second row is small enough for epsilon to count.
         sample = torch.outer(torch.tensor([1, epsilon**0.5]), torch.linspace(-1, 3, len(weight))).to(weight)

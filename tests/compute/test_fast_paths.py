@@ -1,5 +1,7 @@
 """Each speed-up against the model's own plain forward pass, one example at a time."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -59,7 +61,7 @@ def plain_loss(model):
 
 def speed_up(model, shape):
     scorer = Scorer(model.get_base_model())
-    fuse_lora(model)
+    assert fuse_lora(model) or shape.model_type == "gpt2"
     assert bool(fuse_feed_forward(model)) == shape.model_type.startswith(("llama", "qwen", "mistral", "gemma"))
     assert bool(fuse_norms(model)) == (shape.model_type not in ("gpt2", "t5"))
     scorer.try_fused_head(CPU)
@@ -168,6 +170,16 @@ def test_a_norm_that_computes_something_else_is_left_alone():
     assert fuse_norms(CentredRMSNorm(8, 1e-6).requires_grad_(False)) == 0
     assert fuse_norms(torch.nn.RMSNorm(8, 1e-6)) == 0  # Its weight needs a gradient.
     assert fuse_norms(torch.nn.RMSNorm(8, 1e-6).requires_grad_(False)) == 1
+
+
+def test_a_lora_layer_that_computes_something_else_is_left_alone(tiny):
+    model = add_adapter(load_weights(str(tiny()), Config(), torch.float32), Config(), [])
+    first, second = (layer.mlp for layer in model.get_base_model().model.layers)
+    first.down_proj.lora_B["default"].register_forward_hook(lambda _, __, output: 2 * output)  # while B is still zero
+    second.up_proj.base_layer.register_full_backward_hook(lambda _, to_input, __: (2 * to_input[0],))
+    before, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    assert (fuse_lora(model), fuse_feed_forward(model)) == (14 - 2, 1)
+    torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), (before, random_state), rtol=0, atol=0)
 
 
 def test_a_feed_forward_block_that_computes_something_else_is_left_alone(tiny):
