@@ -23,7 +23,7 @@ class Block:
 
 
 def block_attention(query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], scale: float) -> Tensor:
-    """Takes (heads, tokens, width), with fewer heads for grouped keys. Returns (tokens, heads, width)."""
+    """Attends in blocks: from (heads, tokens, width), with fewer heads for grouped keys, to (tokens, heads, width)."""
     grouped = torch.unflatten(query, 0, (len(key), -1)).transpose(1, 2)
     states = grouped.to(value.dtype), key.to(value.dtype).contiguous(), value.contiguous()
     with torch.autocast("cpu", enabled=False):
@@ -32,7 +32,7 @@ def block_attention(query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[
 
 
 def one_token_attention(query: Tensor, key: Tensor, value: Tensor, sees: Tensor | None, scale: float) -> Tensor:
-    """For sampling. Takes (sequences, heads, tokens, width), with one query. Returns (sequences, 1, heads, width)."""
+    """Attends with one query, for sampling: from (sequences, heads, tokens, width) to (sequences, 1, heads, width)."""
     with torch.autocast("cpu", enabled=False):
         grouped = torch.unflatten(query[:, :, 0], 1, (key.shape[1], -1))
         scores = grouped.float().mul(scale) @ key.float().mT

@@ -10,7 +10,7 @@ from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_f
 
 
 def use_lean_attention() -> None:
-    """For every model in this process."""
+    """Makes every model in this process attend with `lean_sdpa`."""
     # From the H100 on, torch prefers cuDNN, which builds a plan for each new shape. Nearly every pass has one.
     cuda.enable_cudnn_sdp(False)
     AttentionInterface.register("sdpa", lean_sdpa)
@@ -19,7 +19,7 @@ def use_lean_attention() -> None:
 def lean_sdpa(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *others: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    """Repeats grouped keys where no lean kernel takes them, and torch would hold all attention scores."""
+    """Calls SDPA, repeating grouped keys where no lean kernel takes them and torch would hold all attention scores."""
     groups = query.shape[1] // key.shape[1]
     is_grouped = query.is_cuda and groups > 1 and use_gqa_in_sdpa(attention_mask, key, value)
     if is_grouped and not _takes_grouped_keys(query, key, value, options.get("dropout", 0.0)):
@@ -29,7 +29,7 @@ def lean_sdpa(
 
 
 def _takes_grouped_keys(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
-    """That depends on the GPU, the precision, torch's version and how it was built, so torch is asked."""
+    """Asks torch whether a lean kernel takes these keys: that depends on the GPU, the precision and torch's build."""
     if torch.is_autocast_enabled("cuda"):
         query, key, value = (states.to(torch.get_autocast_dtype("cuda")) for states in (query, key, value))
     call = cuda.SDPAParams(query, key, value, None, dropout, query.shape[2] == key.shape[2], True)

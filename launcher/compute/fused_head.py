@@ -44,7 +44,7 @@ class _HeadLogProbs(torch.autograd.Function):
 
 
 def head_log_probs(hidden: Tensor, head: torch.nn.Linear, targets: Tensor, temperature: float) -> Tensor:
-    """The log-probability of each target under a frozen head, holding one chunk of logits at a time."""
+    """Returns each target's log-probability under a frozen head, holding one chunk of logits at a time."""
     inputs = hidden if torch.is_grad_enabled() else hidden.detach()
     log_probs: Tensor = _HeadLogProbs.apply(inputs, head.weight, head.bias, targets, temperature)  # type: ignore[no-untyped-call]
     return log_probs

@@ -11,7 +11,7 @@ TOKEN_WISE = ("self_attn.q_proj", "self_attn.o_proj", "mlp")
 
 @contextmanager
 def only_at(model: Any, places: Tensor, tokens: int) -> Iterator[None]:
-    """The rest of the last layer runs on these places of a packed row, and gives zeros elsewhere."""
+    """Runs the token-wise parts of the last layer on these places of a packed row, with zeros elsewhere."""
     layers = getattr(model.get_decoder(), "layers", None)
     parts = dict(layers[-1].named_modules()) if layers else {}
     rows = places.unique()

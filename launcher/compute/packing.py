@@ -48,7 +48,7 @@ class Packing:
         return self._blocks[window]
 
     def _block_edges(self) -> list[int]:
-        """A long example is cut evenly, and short ones share a block."""
+        """Returns where the blocks begin and end. A long example is cut evenly, and short ones share a block."""
         cuts = []
         for start, stop in pairwise([0, *np.unique(self.ends).tolist()]):
             pieces = math.ceil((stop - start) / BLOCK_QUERIES)
@@ -129,7 +129,7 @@ def _attend(
 
 @contextmanager
 def without_masks() -> Iterator[None]:
-    """Around a packed pass. For a sliding window, transformers would build a mask over the whole row, squared."""
+    """Keeps transformers from building a mask in a packed pass. A sliding window's would be the whole row, squared."""
     token = _is_packed.set(True)
     try:
         yield

@@ -57,7 +57,10 @@ def sample(
     device: torch.device,
     others_busy: Callable[[bool], bool] | None = None,
 ) -> list[list[int]]:
-    """`others_busy` is for sharded weights, where every rank must make the same number of forward passes."""
+    """Returns a completion for each prompt.
+
+    `others_busy` is for sharded weights, where every rank must make the same number of forward passes.
+    """
     distinct = {prompt: place for place, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
     rows = [torch.tensor(prompt) for prompt in distinct]
     tokens = pad_sequence(rows, True, vocabulary.pad_id, "left").to(device)

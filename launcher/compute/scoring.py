@@ -20,6 +20,7 @@ from ftlaunch.compute.fused_head import head_log_probs
 from ftlaunch.compute.last_layer import only_at
 from ftlaunch.compute.packing import ATTENTION, Tokens, pack, without_masks
 from ftlaunch.data.store import IGNORE_INDEX
+from ftlaunch.model.generation import decoder_inputs
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Scores(ModelOutput):  # type: ignore[misc]
 
 
 def padded_batch(sequences: Sequence[Sequence[int]], labels: Sequence[Sequence[int]], device: Any) -> dict[str, Tensor]:
-    """Padding is masked by position, so its token does not matter, even where it is the end token."""
+    """Pads examples on the right. The mask goes by position, so the padding's token does not matter."""
 
     def padded(rows: Sequence[Sequence[int]], filler: int) -> Tensor:
         return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=filler).to(device)
@@ -59,7 +60,7 @@ class Scorer:
         self.install()
 
     def install(self) -> None:
-        """Also takes the place of the head that trl's trainers install."""
+        """Puts `score` behind the model's `forward`, also in place of the head that trl's trainers install."""
 
         @functools.wraps(self._forward)
         def forward(*arguments: Any, fused_lm_head: bool = False, **inputs: Any) -> Any:
@@ -71,7 +72,7 @@ class Scorer:
 
     def score(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor) -> Scores:
         if self.model.config.is_encoder_decoder:
-            decoder_ids = self.model.prepare_decoder_input_ids_from_labels(labels=labels)
+            decoder_ids = decoder_inputs(self.model, labels)
             inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "decoder_input_ids": decoder_ids}
             wanted = labels != IGNORE_INDEX
             places = wanted.flatten().nonzero().squeeze(1)
@@ -102,16 +103,18 @@ class Scorer:
             ones = torch.ones_like(packing.tokens)
             inputs = {"input_ids": packing.tokens, "position_ids": packing.positions, "attention_mask": ones}
             return inputs | {"packing": packing}, torch.from_numpy(places).to(device)
-        batch = padded_batch([each.tolist() for each in sequences], [[0]] * len(sequences), device)
-        width = batch["input_ids"].shape[1]
-        places = np.concatenate([row * width + own for row, own in enumerate(columns)])
-        return {name: batch[name] for name in ("input_ids", "attention_mask")}, torch.from_numpy(places).to(device)
+        rows = pad_sequence([torch.from_numpy(each) for each in sequences], batch_first=True).to(device)
+        places = np.concatenate([row * rows.shape[1] + own for row, own in enumerate(columns)])
+        # No token of a causal model sees the padding after it. Some models misread a mask that ends in zeros.
+        return {"input_ids": rows, "attention_mask": torch.ones_like(rows)}, torch.from_numpy(places).to(device)
 
     def _at_places(self, inputs: dict[str, Any], places: Tensor, targets: Tensor) -> dict[str, Tensor]:
         head, selected = self.model.get_output_embeddings(), []
         fused = self.fused_head and not self.extras
 
         def select(_head: Any, arguments: tuple[Tensor, ...]) -> Tensor:
+            if arguments[0].shape[:-1] != inputs.get("decoder_input_ids", inputs["input_ids"]).shape:
+                return arguments[0]  # The head gets more than one state for each token.
             selected.append(arguments[0].flatten(0, 1).index_select(0, places.to(arguments[0].device)))
             return selected[0][None, :0].detach() if fused else selected[0][None]
 
@@ -120,7 +123,7 @@ class Scorer:
             logits = self._forward(**inputs, use_cache=False).logits
         if fused:
             return {"log_probs": head_log_probs(selected[0], head, targets, self.temperature)}
-        # A model that applies its head's weight itself never runs the hook.
+        # A model that applies its head's weight itself never runs the hook, and gives all logits.
         logits = logits[0] if selected else logits.flatten(0, 1)[places.to(logits.device)]
         everything = (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1, torch.float32)
         values = {"log_probs": everything.gather(1, targets.to(logits.device)[:, None]).squeeze(1)}

@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 
 from ftlaunch.compute.sampling import Sampling
 from ftlaunch.findings import refuse
+from ftlaunch.model.generation import can_cache, decoder_prompt
 from ftlaunch.run.folder import RunRecord
 
 
@@ -48,12 +49,14 @@ def _generate(
         eos_token_id=vocabulary.end_ids,
         pad_token_id=vocabulary.pad_id,
         suppress_tokens=vocabulary.suppressed_ids or None,
-        use_cache=True,
+        use_cache=can_cache(model),
         **(shaping if sampling.temperature > 0 else {}),
     )
     model.eval()
-    output = model.generate(input_ids=tokens, attention_mask=mask, generation_config=settings, streamer=streamer)
-    answers = output[:, 1 if shape.encoder_decoder else tokens.shape[1] :].tolist()
+    inputs = {"input_ids": tokens, "attention_mask": mask}
+    if shape.encoder_decoder:  # As part of the prompt, a forced first token is neither streamed nor returned.
+        tokens = inputs["decoder_input_ids"] = tokens.new_tensor([decoder_prompt(model)] * len(prompts))
+    answers = model.generate(**inputs, generation_config=settings, streamer=streamer)[:, tokens.shape[1] :].tolist()
     ends = [next((i + 1 for i, token in enumerate(ids) if token in vocabulary.end_ids), len(ids)) for ids in answers]
     return [ids[:end] for ids, end in zip(answers, ends, strict=True)]
 

@@ -12,13 +12,15 @@ from peft import PeftModel
 from transformers import AutoTokenizer
 
 from ftlaunch.config.schema import Config
+from ftlaunch.data.store import Examples
 from ftlaunch.findings import refuse
 from ftlaunch.inference.placement import best_device, device_map_on_cuda
 from ftlaunch.model import internals
 from ftlaunch.model.embeddings import apply_vocabulary
 from ftlaunch.model.files import fetch_weights, relocate
+from ftlaunch.model.generation import start_like
 from ftlaunch.model.loading import add_adapter, freeze_all_but_text, load_weights
-from ftlaunch.model.tensors import read_tensors
+from ftlaunch.model.tensors import adapted_layers, read_tensors
 from ftlaunch.planning.memory import weight_bytes
 from ftlaunch.run import checkpoints
 from ftlaunch.run.folder import RunFolder, RunRecord
@@ -76,9 +78,13 @@ class TrainedRun:
             placement = device_map_on_cuda(weight_bytes(self.record.shape, quantization, dtype.itemsize))
         model = load_weights(folder, config, dtype, quantization, device_map=placement)
         token_ids = apply_vocabulary(model, self.record.vocabulary)
+        if side == "tuned" and self.record.shape.encoder_decoder:
+            start_like(model, Examples(self.run.data, "train")[0].labels)
         if side == "tuned" and self.checkpoint:
-            model = add_adapter(model, config, token_ids) if config.lora.enabled else freeze_all_but_text(model)
-            read_tensors(checkpoints.folder_of(self.run.checkpoints, self.checkpoint), model)
+            checkpoint = checkpoints.folder_of(self.run.checkpoints, self.checkpoint)
+            if config.lora.enabled:
+                model = add_adapter(model, config, token_ids, adapted_layers(checkpoint))
+            read_tensors(checkpoint, model if config.lora.enabled else freeze_all_but_text(model))
         elif side == "tuned" and config.lora.enabled:
             with internals.adapting(model):
                 # peft would read it onto the first GPU, which may be someone else's.

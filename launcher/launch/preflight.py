@@ -15,8 +15,10 @@ from ftlaunch.data.prepare import hash_inputs, prepare_data
 from ftlaunch.data.tokenizer import has_tokenizer, prepare_tokenizer
 from ftlaunch.findings import Finding, Refusal, error, note, refuse, warning
 from ftlaunch.launch.inspection import Inspection
-from ftlaunch.model.describe import describe_model, empty_model, fused_expert_parameters, lora_targets
+from ftlaunch.model.describe import describe_model, empty_model
 from ftlaunch.model.files import fetch_weights, fingerprint, locate_model, relocate
+from ftlaunch.model.layers import fused_expert_parameters, lora_targets
+from ftlaunch.model.probe import attends_both_ways, not_causal
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.source import ModelFiles
 from ftlaunch.planning.memory import GIB
@@ -50,7 +52,7 @@ def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None) -> In
         checks.findings += check_recipe(recipe, config)
     pinned = run.record().model if run and names_same_model(run, config) else None
     files = checks.attempt(lambda: relocate(pinned, config.model) if pinned else locate_model(config.model))
-    shape = files and checks.attempt(lambda: _describe(config, files, checks))
+    shape = files and checks.attempt(lambda: _describe(config, files, checks, is_new=not run))
     if not (files and shape):
         return Inspection(findings=checks.findings)
 
@@ -98,8 +100,10 @@ def check_recipe(recipe: type[Recipe], config: Config) -> Iterator[Finding]:
     yield from check_trainer_args(config, recipe.arguments_type)
 
 
-def _describe(config: Config, files: ModelFiles, checks: _Collector) -> ModelShape:
+def _describe(config: Config, files: ModelFiles, checks: _Collector, is_new: bool) -> ModelShape:
     model = empty_model(files.folder, config.model.trust_remote_code)
+    if is_new and attends_both_ways(model):
+        checks.findings += not_causal(model).findings
     if config.lora.enabled and checks.attempt(lambda: lora_targets(model, config.lora)) is None:
         config = replace(config, lora=LoraSettings())  # So that the data is checked all the same.
     shape = describe_model(config, files.folder, model)

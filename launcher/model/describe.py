@@ -3,21 +3,24 @@
 import inspect
 import re
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
-from transformers.pytorch_utils import Conv1D
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    PreTrainedModel,
+)
 
 from ftlaunch.common.serialization import read_json
-from ftlaunch.config.schema import Config, LoraSettings
-from ftlaunch.findings import nearest, refuse
+from ftlaunch.config.schema import Config
+from ftlaunch.findings import refuse
+from ftlaunch.model.layers import NOT_TEXT, fused_expert_parameters, linear_layers, lora_targets
 from ftlaunch.model.shape import ModelShape
 
-NOT_TEXT = re.compile(r"(^|\.)(\w*(vision|visual|audio|image|multi_modal|mm_proj)\w*|connector)(\.|$)")
-ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
 DROPOUT_KEY = re.compile(r"(dropout|dropout_rate|pdrop)$")
 
 
@@ -36,8 +39,9 @@ def model_class(model_config: Any) -> Any:
     if model_config.is_encoder_decoder:
         return AutoModelForSeq2SeqLM
     is_multimodal = model_config.get_text_config() is not model_config
-    in_library = type(model_config) in AutoModelForImageTextToText._model_mapping
-    return AutoModelForImageTextToText if is_multimodal and in_library else AutoModelForCausalLM
+    # Decoders that also take audio are filed under sequence-to-sequence.
+    others = (AutoModelForImageTextToText, AutoModelForSeq2SeqLM) if is_multimodal else ()
+    return next((auto for auto in others if type(model_config) in auto._model_mapping), AutoModelForCausalLM)
 
 
 def empty_model(folder: str, trust_remote_code: bool) -> Any:
@@ -48,47 +52,13 @@ def empty_model(folder: str, trust_remote_code: bool) -> Any:
         raise refuse("model", f"{names[0]} does not generate text", fix)
     try:
         with torch.device("meta"):
-            return model_class(model_config).from_config(model_config, trust_remote_code=trust_remote_code)
-    except (ValueError, ImportError) as problem:
-        reason = str(problem).strip().splitlines()[0]
+            model = model_class(model_config).from_config(model_config, trust_remote_code=trust_remote_code)
+    except Exception as problem:
+        reason = str(problem).strip().partition("\n")[0] or type(problem).__name__
         raise refuse("model", f"cannot build a {model_config.model_type} text model: {reason}", fix) from None
-
-
-def linear_layers(model: Any) -> Iterator[tuple[str, Any]]:
-    """The linear layers that text passes through, less the output head and the routers of experts."""
-    head = model.get_output_embeddings()
-    for name, module in model.named_modules():
-        is_linear = isinstance(module, torch.nn.Linear | Conv1D) and module is not head
-        if is_linear and not NOT_TEXT.search(name) and name.rpartition(".")[2] not in ROUTER_NAMES:
-            yield name, module
-
-
-def lora_targets(model: Any, lora: LoraSettings) -> dict[str, Any]:
-    layers = dict(linear_layers(model))
-    wanted = lora.target_modules
-    if wanted in ("all-linear", ["all-linear"]):
-        return layers
-    targets: dict[str, Any] = {}
-    for pattern in [wanted] if isinstance(wanted, str) else wanted:
-        found = {name: layer for name, layer in layers.items() if _matches(pattern, name)}
-        if not found:
-            real = sorted({name.rpartition(".")[2] for name in layers})
-            meant = nearest(pattern, real)
-            message = f"lora.target_modules names {pattern!r}, but this model's layers are {', '.join(real)}"
-            raise refuse("config", message, f"did you mean {meant}?" if meant else "use these names, or all-linear")
-        targets |= found
-    return targets
-
-
-def _matches(pattern: str, name: str) -> bool:
-    try:
-        return f".{name}".endswith(f".{pattern}") or bool(re.fullmatch(pattern, name))
-    except re.error:
-        return False
-
-
-def fused_expert_parameters(model: Any) -> int:
-    return sum(weight.numel() for name, weight in model.named_parameters() if "expert" in name and weight.ndim == 3)
+    if not hasattr(model.get_output_embeddings(), "weight"):
+        raise refuse("model", f"{type(model).__name__} has no output head for text", fix)
+    return model
 
 
 def describe_model(config: Config, folder: str, model: Any = None) -> ModelShape:
@@ -101,6 +71,7 @@ def describe_model(config: Config, folder: str, model: Any = None) -> ModelShape
     decoder_layers = _first(text, "num_decoder_layers", "decoder_layers") if model.config.is_encoder_decoder else 0
     targets = lora_targets(model, config.lora).values() if config.lora.enabled else []
     names = [name for name, _ in model.named_parameters()]
+    parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     stored = read_json(Path(folder) / "config.json")
     return ModelShape(
         model_type=model.config.model_type,
@@ -124,8 +95,8 @@ def describe_model(config: Config, folder: str, model: Any = None) -> ModelShape
         stored_quantization=_stored_quantization(stored.get("quantization_config") or {}),
         scaled_logits=any("logit" in key and isinstance(value, float) for key, value in text.to_dict().items()),
         # SDPA silently leaves out the soft cap on attention scores that Gemma 2 was trained with.
-        supports_sdpa=bool(model._supports_sdpa) and not getattr(text, "attn_logit_softcapping", None),
-        supports_flash=bool(model._supports_flash_attn),
+        supports_sdpa=all(part._supports_sdpa for part in parts) and not any(_settings(text, "attn_logit_softcapping")),
+        supports_flash=all(part._supports_flash_attn for part in parts),
         packable=_is_packable(model, text),
     )
 
@@ -142,16 +113,20 @@ def _is_packable(model: Any, text: Any) -> bool:
     )
     swappable = bool(getattr(model, "_supports_attention_backend", False))
     # Some models apply their sliding window through the mask alone, which packing replaces.
-    if getattr(text, "sliding_window", None):
+    if _first(text, "sliding_window"):
         swappable &= "sliding_window=" in inspect.getsource(sys.modules[type(model.get_decoder()).__module__])
     return swappable and only_attention and not has_convolution and not model.config.is_encoder_decoder
 
 
 def _first(config: Any, *names: str) -> int:
+    """Returns the first of these sizes that the config has. Where layers differ in it, the largest."""
     for name in names:
-        value = getattr(config, name, None)
-        if isinstance(value, list) and value:
-            value = max(value)
-        if isinstance(value, int) and value > 0:
-            return value
+        if sizes := [value for value in _settings(config, name) if isinstance(value, int) and value > 0]:
+            return max(sizes)
     return 0
+
+
+def _settings(config: Any, name: str) -> list[Any]:
+    layers = config.per_layer_config if config.is_heterogeneous else [config]
+    values = [getattr(layer, name, None) for layer in layers]
+    return [each for value in values for each in (value if isinstance(value, list) else [value])]

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from ftlaunch.model.generation import reset_generation_config
 from ftlaunch.model.vocabulary import Vocabulary
 
 # Rows that training never reached have decayed to nothing, or have all been pushed the same way by the softmax.
@@ -14,9 +15,10 @@ _BLOCK_ROWS = 8192
 
 
 def apply_vocabulary(model: Any, vocabulary: Vocabulary) -> list[int]:
-    """Call before peft. Returns the tokens whose rows an adapter has to train, since frozen they would never work.
+    """Fits a loaded model's embeddings and configs to the vocabulary. Call it before peft.
 
-    A model that has been through this before, and was saved, keeps what its new rows have learned.
+    Returns the tokens whose rows an adapter has to train, since frozen they would never work. A model that has been
+    through this before, and was saved, keeps what its new rows have learned.
     """
     present = model.get_input_embeddings().weight.shape[0]
     untrained: list[int] = []
@@ -39,7 +41,7 @@ def apply_vocabulary(model: Any, vocabulary: Vocabulary) -> list[int]:
 
 
 def trainable_token_indices(model: Any, ids: list[int]) -> dict[str, list[int]] | None:
-    """The value for peft's `LoraConfig`. peft follows a tied head by itself; an untied one has to be named."""
+    """Returns the value for peft's `LoraConfig`. peft follows a tied head by itself; an untied one has to be named."""
     if not ids:
         return None
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -62,7 +64,7 @@ def _grow(model: Any, rows: int) -> None:
 
 
 def _tables(model: Any) -> list[torch.Tensor]:
-    """The weights with a row for each token."""
+    """Returns the weights with a row for each token."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if head is None or head.weight is embedding.weight:
         return [embedding.weight]
@@ -71,7 +73,7 @@ def _tables(model: Any) -> list[torch.Tensor]:
 
 @torch.no_grad()
 def _start_at_mean(model: Any, known: int, rows: list[int]) -> None:
-    """A mean row's logit is the mean logit, so new tokens barely disturb what the model predicts."""
+    """Sets these rows to the mean row. Its logit is the mean logit, so new tokens barely disturb the predictions."""
     if not rows:
         return
     bias = getattr(model.get_output_embeddings(), "bias", None)
@@ -99,13 +101,7 @@ def _untrained(model: Any, ids: list[int]) -> list[int]:
 
 
 def _align_configs(model: Any, vocabulary: Vocabulary) -> None:
-    ends = vocabulary.end_ids
     for config in (model.config, model.config.get_text_config()):
         config.pad_token_id = vocabulary.pad_id
-        config.eos_token_id = ends[0]
-    generation = model.generation_config
-    generation.pad_token_id = vocabulary.pad_id
-    generation.eos_token_id = ends[0] if len(ends) == 1 else list(ends)
-    generation.suppress_tokens = list(vocabulary.suppressed_ids) or None
-    # Otherwise transformers derives the generation config from the model's again when it loads the result.
-    generation._from_model_config = False
+        config.eos_token_id = vocabulary.end_ids[0]
+    reset_generation_config(model, vocabulary)

@@ -42,7 +42,7 @@ def locate_model(model: ModelConfig) -> ModelFiles:
 
 
 def relocate(pinned: ModelFiles, model: ModelConfig) -> ModelFiles:
-    """A run's model on this machine, at the revision that the run began with. No network is used if it is here."""
+    """Finds a run's model on this machine, at the revision that the run began with, without the network if it can."""
     if (Path(pinned.folder) / "config.json").exists():
         return pinned
     return replace(pinned, folder=_locate(pinned.name, pinned.revision, model.trust_remote_code).folder)
@@ -56,7 +56,7 @@ def weight_files(folder: str) -> list[Path]:
 
 
 def fetch_weights(files: ModelFiles) -> None:
-    """Uses the network only when something is missing."""
+    """Downloads the weights, unless they are all here."""
     for patterns in WEIGHT_FILES:
         if files.revision and not _has_all_weights(files.folder):
             _download(files.name, files.revision, patterns)
@@ -66,7 +66,7 @@ def fetch_weights(files: ModelFiles) -> None:
 
 
 def fingerprint(files: ModelFiles) -> str:
-    """Changes when the weights are replaced. Local files are sampled, because they can be hundreds of gigabytes."""
+    """Hashes the weights, to notice when they are replaced. Local files are sampled: they can be very large."""
     digest = xxhash.xxh3_128((files.revision or "").encode())
     local = [] if files.revision else [Path(files.folder) / "config.json", *weight_files(files.folder)]
     for path in [*local, *(sorted(Path(files.adapter).glob("adapter_*")) if files.adapter else [])]:
@@ -109,7 +109,7 @@ def _locate(name: str, revision: str | None, with_code: bool) -> ModelFiles:
 
 
 def _download(name: str, revision: str | None, patterns: list[str], needed: list[str] | None = None) -> str:
-    """Without the hub, a cached snapshot will do if it has the `needed` files."""
+    """Downloads these files and returns their folder. Without the hub, a cached snapshot with the `needed` will do."""
     snapshot = partial(snapshot_download, name, revision=revision, ignore_patterns=["*/*"])
 
     def download() -> str:

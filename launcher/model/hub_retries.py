@@ -14,7 +14,7 @@ LONGEST_PAUSE = 60
 
 
 def response_behind(problem: BaseException | None) -> Any:
-    """The hub's answer, which its client may have wrapped in an error about the cache."""
+    """Finds the hub's answer, which its client may have wrapped in an error about the cache."""
     while problem and getattr(problem, "response", None) is None:
         problem = problem.__cause__
     return getattr(problem, "response", None)

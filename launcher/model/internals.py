@@ -5,8 +5,8 @@
 
 import importlib
 import logging
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from importlib.util import find_spec
 from itertools import product
 from typing import Any
@@ -36,6 +36,26 @@ def adapting(model: Any) -> Iterator[None]:
             for module, name in product(("tuners.lora.model", "utils.quantization_utils"), ("bnb", "bnb_4bit")):
                 stack.enter_context(patch(f"peft.{module}.is_{name}_available", lambda: False))
         yield
+
+
+def peft_can_adapt(model: Any, names: Iterable[str]) -> set[str]:
+    """Returns the layers that peft agrees to adapt, and whose saved adapters it would load again.
+
+    It refuses those that Mamba's kernels bypass. And on loading, it applies transformers' rules for renaming old
+    checkpoints to the adapter too: where one matches a current name by accident, that adapter is dropped.
+    """
+    from peft import LoraConfig
+    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
+
+    settings, keys = LoraConfig(), {}
+    for name in names:
+        with suppress(ValueError):
+            _check_lora_target_modules_mamba(settings, model, name.rpartition(".")[2])
+            keys[name] = f"base_model.model.{name}.lora_A.weight"
+    saved = dict.fromkeys(keys.values(), torch.zeros(1, 1))
+    loaded = convert_peft_adapter_state_dict_for_transformers(model, settings, saved, "default")
+    return {name for name, key in keys.items() if key in loaded}
 
 
 def sharding_on(device: str) -> AbstractContextManager[Any]:

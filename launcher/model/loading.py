@@ -1,6 +1,7 @@
 """Loads weights, quantized or not, and attaches the adapter."""
 
 import gc
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from transformers import BitsAndBytesConfig
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import refuse
 from ftlaunch.model import internals
-from ftlaunch.model.describe import NOT_TEXT, empty_model, linear_layers, lora_targets, model_class, read_model_config
+from ftlaunch.model.describe import empty_model, model_class, read_model_config
 from ftlaunch.model.embeddings import trainable_token_indices
+from ftlaunch.model.layers import NOT_TEXT, fused_expert_parameters, linear_layers, lora_targets
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -74,14 +76,16 @@ def _prepare_quantized(model: Any, kind: str) -> None:
 
 
 def freeze_all_but_text(model: Any) -> Any:
-    """For full training: a vision or audio tower gets no gradient from text."""
+    """Freezes vision and audio towers, for full training: they get no gradient from text."""
     for name, weight in model.named_parameters():
         weight.requires_grad_(weight.requires_grad and not NOT_TEXT.search(name))
     return model
 
 
-def add_adapter(model: Any, config: Config, token_ids: list[int]) -> Any:
+def add_adapter(model: Any, config: Config, token_ids: list[int], layers: Iterable[str] | None = None) -> Any:
+    """Wraps the model in peft, with an adapter on `layers`: by default, all that the config names."""
     lora = config.lora
+    targets = sorted(lora_targets(model, lora) if layers is None else layers)
     settings = LoraConfig(
         task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
         r=lora.r,
@@ -89,11 +93,14 @@ def add_adapter(model: Any, config: Config, token_ids: list[int]) -> Any:
         lora_dropout=lora.dropout,
         use_dora=lora.use_dora,
         use_rslora=lora.use_rslora,
-        target_modules=sorted(lora_targets(model, lora)),
+        target_modules=targets,
         trainable_token_indices=trainable_token_indices(model, token_ids),
     )
     with internals.adapting(model):
         adapted = get_peft_model(model, settings)
+    if fused_expert_parameters(model):
+        # peft shortens the names. When the adapter is loaded, it would take a bare `down_proj` for the experts' too.
+        adapted.peft_config["default"].target_modules = set(targets)
     internals.bring_inputs_to_token_rows(adapted)
     for weight in adapted.parameters():
         if weight.requires_grad:

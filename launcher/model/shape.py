@@ -41,5 +41,5 @@ class ModelShape:
 
     @property
     def overflows_in_fp16(self) -> bool:
-        """These were trained in bf16, and their activations outgrow fp16's range."""
+        """Whether the activations outgrow fp16's range, as in these families that were trained in bf16."""
         return "t5" in self.model_type or self.model_type.startswith("gemma3")

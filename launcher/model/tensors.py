@@ -4,6 +4,7 @@ Rank 0 writes what every rank holds alike. Under FSDP each rank also writes its 
 so a checkpoint loads on any number of processes.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,10 +19,17 @@ from torch.distributed.tensor import DTensor
 from ftlaunch.failures.causes import NonFiniteError
 
 Tree = dict[str, Any]
+ADAPTER_KEY = re.compile(r"model/base_model\.model\.(.+)\.lora_A\.default\.weight")
 
 
 def trainable(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def adapted_layers(folder: Path) -> list[str]:
+    """Returns the layers that have an adapter in this checkpoint. A run keeps those that it began with."""
+    with safe_open(min(folder.glob("rank-*.safetensors")), "pt") as file:
+        return [found[1] for key in file.keys() if (found := ADAPTER_KEY.fullmatch(key))]  # noqa: SIM118
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -36,13 +44,13 @@ def require_finite(tensors: dict[str, Tensor]) -> None:
 
 
 def _optimized_names(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> list[str]:
-    """In the order of the optimizer's own numbering."""
+    """Returns the weights' names in the order of the optimizer's own numbering."""
     names = {id(weight): name for name, weight in model.named_parameters()}
     return [names[id(weight)] for group in optimizer.param_groups for weight in group["params"]]
 
 
 def write_tensors(folder: Path, model: Any, optimizer: Any, rank: int) -> tuple[Path | None, Tree]:
-    """Returns this rank's file, if it has anything to write, and the optimizer's values that are not tensors."""
+    """Writes this rank's share. Returns its file, if it has one, and the optimizer's values that are not tensors."""
     tensors: dict[str, Tensor] = {f"model/{name}": weight for name, weight in trainable(model).items()}
     scalars: Tree = {}
 
@@ -72,7 +80,7 @@ def write_tensors(folder: Path, model: Any, optimizer: Any, rank: int) -> tuple[
 
 @torch.no_grad()
 def read_tensors(folder: Path, model: Any, optimizer: Any = None, scalars: Tree | None = None) -> None:
-    """Without an optimizer, only the weights are read."""
+    """Loads a checkpoint into the model's trainable weights, and into the optimizer if there is one."""
     weights = trainable(model)
     with ExitStack() as stack:
         files = [stack.enter_context(safe_open(path, "pt")) for path in sorted(folder.glob("rank-*.safetensors"))]
@@ -104,7 +112,7 @@ def read_tensors(folder: Path, model: Any, optimizer: Any = None, scalars: Tree 
 
 
 def _assemble(readers: list[Callable[[str], Tensor]], name: str, like: Tensor) -> Tensor:
-    """The stored tensor, sharded as `like` is if it has that shape."""
+    """Returns the stored tensor, sharded as `like` is if it has that shape."""
     pieces = [read(name) for read in readers]  # These map the files: only the rows used below are really read.
     if len(pieces) == 1 and (not isinstance(like, DTensor) or pieces[0].shape != like.shape):
         return pieces[0].clone()

@@ -1,6 +1,7 @@
 """Loads the model where a plan wants it, with its adapter and its fast paths."""
 
 import re
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,26 +16,34 @@ from ftlaunch.findings import refuse
 from ftlaunch.model import internals
 from ftlaunch.model.describe import empty_model
 from ftlaunch.model.embeddings import apply_vocabulary
+from ftlaunch.model.generation import start_like
+from ftlaunch.model.layers import lora_targets, named_layers, short_names
 from ftlaunch.model.loading import DTYPES, add_adapter, freeze_all_but_text, load_weights, quantized_layers
+from ftlaunch.model.probe import Probe, not_causal, probe_model
+from ftlaunch.model.tensors import adapted_layers
 from ftlaunch.planning.memory import GIB
 from ftlaunch.planning.plan import Plan
+from ftlaunch.run import checkpoints
 from ftlaunch.training.context import Context
 from ftlaunch.training.recipe import Parts
 
 
-def load_parts(context: Context) -> Parts:
-    config = context.config
+def load_parts(context: Context) -> tuple[Parts, bool]:
+    """Loads what a recipe is built from, and says whether a pass may leave trainable weights without a gradient."""
+    config, step = context.config, context.job.from_step
     model, token_ids = _load(context, trainable=not config.lora.enabled)
+    freeze_all_but_text(model.requires_grad_(False) if config.lora.enabled else model)
+    probe = _probe(context, model) if step == 0 or context.plan.strategy == "ddp" else None
+    layers = None
     if config.lora.enabled:
+        layers = _new_targets(context, model, probe) if probe and step == 0 else _stored_targets(context)
         torch.manual_seed(seed_of(config.train.seed))
-        model = _adapt(context, model, token_ids)
-    else:
-        freeze_all_but_text(model)
+        model = _adapt(context, model, token_ids, layers)
 
     def load_reference() -> Scorer:
         return _scorer(context, _load(context, trainable=False)[0].requires_grad_(False))
 
-    return Parts(context, model, _scorer(context, model), load_reference)
+    return Parts(context, model, _scorer(context, model), load_reference), bool(probe and probe.may_skip(layers))
 
 
 def _load(context: Context, *, trainable: bool) -> tuple[Any, list[int]]:
@@ -48,15 +57,46 @@ def _load(context: Context, *, trainable: bool) -> tuple[Any, list[int]]:
         )
     # Every forward pass is progress: a long generation is not a hang.
     model.get_input_embeddings().register_forward_pre_hook(lambda *_: context.heartbeat.beat())
-    return model, apply_vocabulary(model, context.record.vocabulary)
+    token_ids = apply_vocabulary(model, context.record.vocabulary)
+    if context.record.shape.encoder_decoder:
+        start_like(model, context.train_rows[0].labels)
+    return model, token_ids
 
 
-def _adapt(context: Context, model: Any, token_ids: list[int]) -> Any:
+def _input_device(context: Context, model: Any) -> torch.device:
+    return context.device if context.plan.strategy == "fsdp" else model.get_input_embeddings().weight.device
+
+
+def _probe(context: Context, model: Any) -> Probe:
+    """Probes the model, and refuses one that is not causal, unless the run is already under way."""
+    device, precision = _input_device(context, model), context.plan.precision
+    autocast = nullcontext() if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
+    with context.heartbeat.waiting() if context.plan.strategy == "fsdp" else nullcontext(), autocast:
+        probe = probe_model(model, device)
+    internals.reshard(model)
+    if probe.sees_future and context.job.from_step == 0:
+        raise not_causal(model)
+    return probe
+
+
+def _new_targets(context: Context, model: Any, probe: Probe) -> list[str]:
+    targets = lora_targets(model, context.config.lora, probe.adaptable)
+    if left_out := named_layers(model, context.config.lora).keys() - targets.keys():
+        names = ", ".join(short_names(left_out))
+        context.event("note", message=f"the adapter leaves out the layers where it would not work: {names}")
+    return list(targets)
+
+
+def _stored_targets(context: Context) -> list[str]:
+    return adapted_layers(checkpoints.folder_of(context.run.checkpoints, context.job.from_step))
+
+
+def _adapt(context: Context, model: Any, token_ids: list[int], layers: list[str]) -> Any:
     strategy = context.plan.strategy
     if strategy == "fsdp" and token_ids:
         message = "this base model has never learned its template's tokens, and LoRA cannot teach them under FSDP"
         raise refuse("strategy", message, "use the model's instruct version, strategy=ddp, or recipe=sft_full")
-    adapted = add_adapter(model, context.config, token_ids)
+    adapted = add_adapter(model, context.config, token_ids, layers)
     if strategy in ("single", "ddp") and context.config.train.fast:
         fuse_lora(adapted)
         fuse_feed_forward(adapted)
@@ -66,7 +106,7 @@ def _adapt(context: Context, model: Any, token_ids: list[int]) -> Any:
 
 def _scorer(context: Context, model: Any) -> Scorer:
     scorer, plan = Scorer(internals.transformers_model(model.eval())), context.plan
-    device = model.get_input_embeddings().weight.device if plan.strategy != "fsdp" else context.device
+    device = _input_device(context, model)
     if context.config.train.fast and plan.strategy in ("single", "ddp"):
         scorer.try_fused_head(device)
     with context.heartbeat.waiting():  # Under FSDP, each forward pass gathers weights.

@@ -24,7 +24,10 @@ def run_session(job: Job, heartbeat: HeartbeatWriter) -> ExitReason:
         heartbeat.beat(Phase.LOADING)
     sys.path.append(context.record.working_directory)  # for rewards and recipes named as modules
     arguments = common_arguments(job.config, job.plan, context.record.total_steps, str(job.scratch))
-    recipe: Recipe = load_object(job.config.trainer, "recipe").build(load_parts(context), arguments)
+    parts, skips_weights = load_parts(context)
+    if skips_weights:  # DDP would wait for their gradients.
+        arguments["ddp_find_unused_parameters"] = True
+    recipe: Recipe = load_object(job.config.trainer, "recipe").build(parts, arguments)
     if job.plan.device == "cpu":
         keep_freed_memory()
     if job.from_step == 0:
