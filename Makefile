@@ -13,7 +13,7 @@ ON_CPU := not (gpu or simulator or slurm or windows)
 OR_SKIP = || { status=$$?; [ $$status -eq 77 ] && echo "skipped" || exit $$status; }
 
 .PHONY: install demo test lint typecheck test-lowest test-gpu test-sim sim-machines test-slurm test-windows
-.PHONY: gpu-report bench gauntlet docs
+.PHONY: test-architectures gpu-report bench gauntlet docs
 
 install: $(READY)
 
@@ -44,6 +44,9 @@ test-lowest:
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu $(ARGS)
+
+test-architectures: $(READY)
+	$(BIN)/python -m tests.architectures $(ARGS)
 
 $(SIM_READY): pyproject.toml
 	$(PYTHON) scripts/install.py $(SIM) --torch 2.14.1 --extra test --also $(CUDA_HEADERS)
