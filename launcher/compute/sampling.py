@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import (
+    CacheLayerMixin,
     DynamicCache,
     LogitsProcessorList,
     MinPLogitsWarper,
@@ -66,10 +67,13 @@ def sample(
     tokens = pad_sequence(rows, True, vocabulary.pad_id, "left").to(device)
     mask = pad_sequence([torch.ones_like(row) for row in rows], True, 0, "left").to(device)
     cache = DynamicCache(config=model.config)
+    # A model without attention, such as Mamba, multiplies the new tokens by the mask, and so needs only theirs.
+    is_recurrent = bool(cache.layers) and not any(isinstance(layer, CacheLayerMixin) for layer in cache.layers)
 
     def next_logits(new: Tensor) -> Tensor:
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -new.shape[1] :]
-        inputs = {"input_ids": new, "attention_mask": mask, "position_ids": positions}
+        seen = mask[:, -new.shape[1] :] if is_recurrent else mask
+        inputs = {"input_ids": new, "attention_mask": seen, "position_ids": positions}
         return torch.as_tensor(model(**inputs, cache=cache, use_cache=True, logits_to_keep=1).logits[:, -1].float())
 
     keep = torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=device)

@@ -225,6 +225,14 @@ def test_sampling_equals_generate_and_ignores_its_batch(tiny, architecture):
     assert run_collectively[1] != run_collectively[3]
 
 
+def test_a_model_without_attention_samples_as_it_generates(tiny):
+    model = load_weights(str(tiny("mamba", initializer_range=0.5)), Config(), torch.float32)
+    vocabulary = Vocabulary(model_rows=0, rows=0, pad_id=0, end_ids=[1])
+    options = {"max_new_tokens": 5, "eos_token_id": 1}
+    expected = [model.generate(torch.tensor([row]), **options)[0, len(row) :].tolist() for row in ROWS[:2]]
+    assert sample(model, ROWS[:2], range(2), Sampling(max_new_tokens=5), vocabulary, CPU) == expected
+
+
 def test_samples_follow_the_distribution_and_nan_is_named(tiny):
     model, _ = adapted(tiny())
     vocabulary = Vocabulary(model_rows=0, rows=0, pad_id=0, end_ids=[1])
