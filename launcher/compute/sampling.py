@@ -23,6 +23,7 @@ from transformers import (
 )
 
 from ftlaunch.failures.causes import NonFiniteError
+from ftlaunch.findings import refuse
 from ftlaunch.model.vocabulary import Vocabulary
 
 
@@ -78,6 +79,9 @@ def sample(
 
     keep = torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=device)
     logits, tokens, mask = next_logits(tokens).to(device)[keep], tokens[keep], mask[keep]
+    if not (is_recurrent or any(isinstance(each, CacheLayerMixin) and each.get_seq_length() for each in cache.layers)):
+        message = f"{model.config.model_type} models ignore transformers' cache, so their samples would be wrong"
+        raise refuse("model", message, "use another model for GRPO")
     cache.reorder_cache(keep)
 
     draws = np.stack([np.random.RandomState(seed).random_sample(sampling.max_new_tokens) for seed in seeds])

@@ -133,4 +133,5 @@ def common_arguments(config: Config, plan: Plan, total_steps: int, scratch: str)
         "report_to": [],
         "disable_tqdm": True,
     }
-    return defaults | config.trainer_args | owned
+    betas = {name: float(value) for name, value in config.trainer_args.items() if name.startswith("adam_beta")}
+    return defaults | config.trainer_args | betas | owned  # torch refuses a beta that is a whole number.

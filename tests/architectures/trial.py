@@ -66,7 +66,7 @@ def try_model(model: Path, folder: Path, extra_words: list[str] = ()) -> None:
     data.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     words = [f"model.name={model}", f"data.path={data}", "data.eval_size=0", f"train.batch_size={len(ROWS)}"]
     # With these, Adam's first moment in a checkpoint is the step's gradient.
-    words += ["train.lr=3e-3", "trainer_args.adam_beta1=0.0", "trainer_args.max_grad_norm=0", *extra_words]
+    words += ["train.lr=3e-3", "trainer_args.adam_beta1=0", "trainer_args.max_grad_norm=0", *extra_words]
     launch(run, [*words, "train.max_steps=1"])
     adapter = shutil.copytree(run.model, folder / "first")
     launch(run, [*words, "train.max_steps=2"])

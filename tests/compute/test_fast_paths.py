@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import PhimoeConfig
+from transformers import PhimoeConfig, RwkvConfig, RwkvForCausalLM
 
 from ftlaunch.compute import block_attention, fused_head, packing
 from ftlaunch.compute.fused_lora import fuse_feed_forward, fuse_lora
@@ -19,6 +19,7 @@ from ftlaunch.config.compose import load_config
 from ftlaunch.config.schema import Config
 from ftlaunch.data.batches import rows_of_step, split_by_budget
 from ftlaunch.failures.causes import NonFiniteError
+from ftlaunch.findings import Refusal
 from ftlaunch.model.describe import describe_model
 from ftlaunch.model.loading import add_adapter, load_weights
 from ftlaunch.model.vocabulary import Vocabulary
@@ -269,3 +270,10 @@ def test_a_packed_row_gets_no_mask_for_its_sliding_window(tiny):
     model(**padded_batch(ROWS, LABELS, CPU), fused_lm_head=True)
     model(input_ids=torch.tensor(ROWS[:1]))
     assert [mask is None for mask in masks] == [True, False]
+
+
+def test_sampling_refuses_a_model_that_ignores_its_cache():
+    model = RwkvForCausalLM(RwkvConfig(vocab_size=32, hidden_size=16, num_hidden_layers=2)).eval()
+    vocabulary = Vocabulary(model_rows=32, rows=32, pad_id=0, end_ids=[1])
+    with pytest.raises(Refusal, match="ignore transformers' cache"):
+        sample(model, [[5, 6]], [0], Sampling(max_new_tokens=3), vocabulary, torch.device("cpu"))
