@@ -194,6 +194,7 @@ def main(options: argparse.Namespace, scratch: Path) -> int:
             file.write(text + "\n")
 
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(scratch / "hf"), "FTLAUNCH_CACHE": str(scratch / "cache")}
+    os.environ["USE_HUB_KERNELS"] = "0"  # On a GPU, trl's model would fetch some from the hub.
     machine = json.loads(subprocess.run([*FTLAUNCH, "doctor", "--json"], stdout=subprocess.PIPE).stdout)
     write("# GPU report\n")
     for finding in machine["findings"]:
@@ -205,6 +206,7 @@ def main(options: argparse.Namespace, scratch: Path) -> int:
     write(f"\n{len(machine['gpus'])} x {gpu['name']}, driver {machine['driver']}, torch {machine['torch']['version']}.")
     if is_simulated:
         write("**A rehearsal on the simulator, with a tiny model. No figure here says anything about a GPU.**")
+        os.environ["SIMULATOR_WITHOUT_TRITON"] = "1"
     shapes = {"small": "tiny", "large": "tiny"} if is_simulated else {"small": "1b", "large": "8b"}
     report, everywhere = Report(scratch, shapes, gpu["id"]), dict(os.environ)
     parts: dict[str, Callable[[], Iterator[str]]] = {

@@ -13,8 +13,8 @@ done
 root=$(dirname "$(dirname "$(readlink -f "$0")")")
 home=$root/build/windows
 export WINEPREFIX=$home/wine WINEDEBUG=-all
-# numpy needs Microsoft's C runtime, and Wine would offer to download Mono and Gecko.
-export WINEDLLOVERRIDES="ucrtbase=n,b;mscoree=;mshtml="
+# numpy needs Microsoft's C runtime. Wine would offer to download Mono and Gecko, and hold a crash in its debugger.
+export WINEDLLOVERRIDES="ucrtbase=n,b;mscoree=;mshtml=;winedbg.exe=d"
 export KMP_AFFINITY=disabled # torch's OpenMP asks for a processor layout that Wine does not give.
 
 if [ ! -e "$home/.installed" ]; then

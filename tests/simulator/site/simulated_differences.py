@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 aten = torch.ops.aten
+HALVES = (torch.float16, torch.bfloat16)
 # From the documentation of `torch.use_deterministic_algorithms`.
 NEVER_DETERMINISTIC = {
     *("avg_pool3d_backward", "_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward"),
@@ -40,13 +41,14 @@ def product(operator, *arguments, out=None, **options):
     """Tensor cores multiply 16-bit numbers and add in fp32. A CPU's own 16-bit products are very slow, too."""
     tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
     dtype = tensors[0].dtype
-    if dtype not in (torch.float16, torch.bfloat16) or any(each.dtype != dtype for each in tensors):
+    has_out_dtype = isinstance(arguments[-1], torch.dtype)  # Only CUDA has those forms.
+    if not has_out_dtype and (dtype not in HALVES or any(each.dtype != dtype for each in tensors)):
         return operator(*arguments, **options, **({} if out is None else {"out": out}))
     name = operator.__name__.partition(".")[0]
     result = getattr(aten, name.removesuffix("_"))(*(each.float() for each in tensors), **options)
     target = tensors[0] if name.endswith("_") else out
     if target is None:
-        return result.to(arguments[-1] if isinstance(arguments[-1], torch.dtype) else dtype)
+        return result.to(arguments[-1] if has_out_dtype else dtype)
     return (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)
 
 

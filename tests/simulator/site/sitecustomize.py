@@ -1,5 +1,6 @@
 """Python runs this at its start. It replaces the CUDA kernels of torch and bitsandbytes once they are imported."""
 
+import os
 import sys
 from importlib.machinery import PathFinder
 
@@ -21,3 +22,5 @@ class AfterImport:
 
 
 sys.meta_path.insert(0, AfterImport())
+if os.getenv("SIMULATOR_WITHOUT_TRITON"):  # For programs that would use it on a GPU: its kernels cannot run here.
+    sys.modules["triton"] = None
