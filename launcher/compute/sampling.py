@@ -80,7 +80,7 @@ def sample(
     keep = torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=device)
     logits, tokens, mask = next_logits(tokens).to(device)[keep], tokens[keep], mask[keep]
     if not (is_recurrent or any(isinstance(each, CacheLayerMixin) and each.get_seq_length() for each in cache.layers)):
-        message = f"{model.config.model_type} models ignore transformers' cache, so their samples would be wrong"
+        message = "this model ignores transformers' cache, so its samples would be wrong"
         raise refuse("model", message, "use another model for GRPO")
     cache.reorder_cache(keep)
 

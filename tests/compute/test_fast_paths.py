@@ -275,5 +275,5 @@ def test_a_packed_row_gets_no_mask_for_its_sliding_window(tiny):
 def test_sampling_refuses_a_model_that_ignores_its_cache():
     model = RwkvForCausalLM(RwkvConfig(vocab_size=32, hidden_size=16, num_hidden_layers=2)).eval()
     vocabulary = Vocabulary(model_rows=32, rows=32, pad_id=0, end_ids=[1])
-    with pytest.raises(Refusal, match="ignore transformers' cache"):
+    with pytest.raises(Refusal, match="ignores transformers' cache"):
         sample(model, [[5, 6]], [0], Sampling(max_new_tokens=3), vocabulary, torch.device("cpu"))
