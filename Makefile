@@ -8,7 +8,8 @@ SIM := build/sim
 SIM_READY := $(SIM)/.installed
 SIMULATE := $(SIM)/bin/python -m tests.simulator
 CUDA_HEADERS := "nvidia-cuda-crt==13.0.*" "nvidia-cuda-cccl==13.0.*"
-ON_CPU := not (gpu or simulator or slurm or windows)
+# Three workers keep two cores busy, since tests also wait for signals and time limits.
+ON_CPU := -n 3 --dist loadfile --no-loadscope-reorder -m "not (gpu or simulator or slurm or windows)"
 # Exit status 77 means that this machine lacks what the command needs, and the command has said what.
 OR_SKIP = || { status=$$?; [ $$status -eq 77 ] && echo "skipped" || exit $$status; }
 
@@ -25,7 +26,7 @@ demo: $(READY)
 	$(BIN)/ftlaunch recipe=sft_lora
 
 test: lint typecheck
-	$(BIN)/pytest -n 2 --dist loadfile -m "$(ON_CPU)"
+	$(BIN)/pytest $(ON_CPU)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -39,7 +40,7 @@ typecheck: $(READY)
 
 test-lowest:
 	$(PYTHON) scripts/install.py build/lowest --constraints constraints-lowest.txt --torch 2.11.0 --also $(CUDA_HEADERS)
-	build/lowest/bin/pytest -n 2 --dist loadfile -m "$(ON_CPU)" $(ARGS)
+	build/lowest/bin/pytest $(ON_CPU) $(ARGS)
 	build/lowest/bin/python -m tests.simulator 2xa100 pytest -n 2 -m "(gpu or simulator) and not slurm" $(ARGS)
 
 test-gpu: $(READY)

@@ -16,6 +16,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left alone with one at the end."""
+    longest = ("test_survival.py", "test_torchrun.py", "test_recipes.py", "test_strategies.py")
+    items.sort(key=lambda item: item.path.name not in longest)
+
+
 def pytest_runtest_setup(item):
     if marker := item.get_closest_marker("gpu"):
         import torch

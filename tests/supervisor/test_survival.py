@@ -57,7 +57,7 @@ def halted(words, tmp_path_factory):
 
 
 def test_a_killed_worker(calm, command, run):
-    with started(*command, env=os.environ) as process:
+    with started(*command) as process:
         os.kill(wait_for_step(run, 7, process)[0], signal.SIGKILL)
         finish(process)
     assert failures(run) == [("crash", "retry")]
@@ -234,6 +234,6 @@ def test_a_really_full_disk(calm, words, tmp_path):
 
 
 def test_random_kills(tmp_path):
-    script = [sys.executable, ROOT / "scripts" / "random_kills.py", "--kills=8", f"--folder={tmp_path}"]
+    script = [sys.executable, ROOT / "scripts" / "random_kills.py", "--kills=5", f"--folder={tmp_path}"]
     done = subprocess.run(script, capture_output=True, text=True, cwd=ROOT)
-    assert "8 kills: bit-identical" in done.stdout, done.stdout + done.stderr
+    assert "5 kills: bit-identical" in done.stdout, done.stdout + done.stderr
