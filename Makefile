@@ -13,7 +13,7 @@ ON_CPU := -n 3 --dist loadfile --no-loadscope-reorder -m "not (gpu or simulator 
 # Exit status 77 means that this machine lacks what the command needs, and the command has said what.
 OR_SKIP = || { status=$$?; [ $$status -eq 77 ] && echo "skipped" || exit $$status; }
 
-.PHONY: install demo test lint typecheck test-lowest test-gpu test-sim sim-machines test-slurm test-windows
+.PHONY: install demo test lint typecheck pytest test-lowest test-gpu test-sim sim-machines test-slurm test-windows
 .PHONY: test-architectures gpu-report bench gauntlet docs
 
 install: $(READY)
@@ -25,7 +25,10 @@ $(READY): pyproject.toml
 demo: $(READY)
 	$(BIN)/ftlaunch recipe=sft_lora
 
-test: lint typecheck
+test: lint
+	@$(MAKE) --no-print-directory --jobs=2 typecheck pytest
+
+pytest: $(READY)
 	$(BIN)/pytest $(ON_CPU)
 
 lint: $(READY)

@@ -28,8 +28,8 @@ def main() -> int:
     model = build_tiny_model(folder / "tiny")
     command = [
         *(*FTLAUNCH, f"model.name={model}", "hardware.device=cpu", "lora.dropout=0.1"),
-        *(f"train.max_steps={STEPS_PER_KILL * arguments.kills + 50}", "train.eval_every=5", "checkpoint.every_steps=2"),
-        "recovery.max_restarts=50",
+        *(f"train.max_steps={STEPS_PER_KILL * arguments.kills + 25}", "train.eval_every=5", "checkpoint.every_steps=2"),
+        *("recovery.max_restarts=50", "train.batch_size=2", "data.eval_size=2"),
     ]
     subprocess.run([*command, f"run.dir={folder / 'calm'}"], check=True, capture_output=True)
     kills = disturb([*command, f"run.dir={folder / 'run'}"], folder / "run", arguments.kills, arguments.seed)

@@ -43,6 +43,7 @@ def simulated(tmp_path):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["FTLAUNCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HF_MODULES_CACHE"] = str(tmp_path_factory.mktemp("modules"))
 
 
 @pytest.fixture(scope="session")

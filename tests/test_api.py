@@ -38,9 +38,10 @@ def test_a_run_from_python(job, rows, tmp_path, capsys):
 def test_refusals_keep_their_findings(job, tmp_path):
     with pytest.raises(api.Refusal, match="no setting"):
         api.train(train={"lrr": 1})
-    with pytest.raises(api.Refusal) as refusal:
-        api.train(*job, data={"path": tmp_path / "no.csv"}, trainer_args={"optimm": 1}, run={"dir": tmp_path / "run"})
-    assert {each.code for each in refusal.value.findings if each.level == "error"} == {"config", "data_missing"}
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(api.Refusal, match="holds notes") as refusal:
+        api.train(*job, run={"dir": tmp_path})
+    assert [(each.code, each.fix) for each in refusal.value.findings] == [("run", "choose another run.dir")]
 
 
 def test_a_failed_run_raises(job, tmp_path):

@@ -15,7 +15,6 @@ from tests.driving import (
     events,
     failures,
     finish,
-    ftlaunch,
     is_gone,
     started,
     train,
@@ -42,25 +41,18 @@ def words(job):
 
 @pytest.fixture(scope="module")
 def calm(words, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("calm")
-    done = ftlaunch(*words, launcher=one_node(), cwd=folder)
-    (run,) = (folder / "runs").iterdir()
-    assert done.stdout.count("finished") == 1
-    return run
+    return train(tmp_path_factory.mktemp("calm") / "run", *words, "hardware.processes=2")
 
 
-def test_it_adopts_its_ranks_and_equals_one_process(calm, words, tmp_path):
-    assert [len(event["pids"]) for event in events(calm, "attempt")] == [2]
-    assert_same_to_rounding(calm, train(tmp_path / "single", *words))
-
-
-def test_a_killed_worker_and_then_a_killed_rank_with_max_restarts(calm, words, tmp_path):
+def test_it_adopts_its_ranks_and_survives_a_killed_worker_and_then_a_killed_rank(calm, words, tmp_path):
     with started(*words, launcher=one_node("--max-restarts=1"), cwd=tmp_path) as process:
         (run,) = wait_for(lambda: list(tmp_path.glob("runs/*")), process)
         os.kill(wait_for_step(run, 4, process)[1], signal.SIGKILL)
         wait_for_step(run, 7, process)
         psutil.Process(process.pid).children()[0].kill()
-        finish(process)
+        assert finish(process).count("finished") == 1
+    assert {len(event["pids"]) for event in events(run, "attempt")} == {2}
+    assert_same_to_rounding(run, train(tmp_path / "single", *words))
     assert list(tmp_path.glob("runs/*")) == [run]
     assert failures(run)[0] == ("crash", "retry")
     assert len(events(run, "attempt")) >= 3

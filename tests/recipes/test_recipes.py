@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 
 import pytest
@@ -153,10 +152,9 @@ def test_code_from_a_models_repository_runs_only_when_trusted(job, tiny, tmp_pat
     own = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own))
     words = [*job, f"model.name={folder}", "train.max_steps=2", f"run.dir={tmp_path / 'run'}"]
-    environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
     assert "model.trust_remote_code=true" in ftlaunch(*words, expect=2).stderr
     assert not (tmp_path / "ran").exists()
-    ftlaunch(*words, "model.trust_remote_code=true", env=environment)
+    ftlaunch(*words, "model.trust_remote_code=true")
     assert (tmp_path / "ran").exists()
 
 

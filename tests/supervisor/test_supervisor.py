@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -64,10 +62,3 @@ def test_a_plan_that_a_worker_shrank_is_stored_and_kept(supervise):
     assert status == Exit.STOPPED
     assert losses(run, "micro_batch_size") == [4, 1]
     assert RunFolder(run).plan().micro_batch_size == 1
-
-
-def test_a_supervisor_never_imports_torch(job, tmp_path):
-    words = [*job, "train.max_steps=2", "recovery.drill=cuda_fault@2", f"run.dir={tmp_path / 'run'}"]
-    script = f"import sys; from ftlaunch.cli import main; sys.exit(main({words}) or 'torch' in sys.modules)"
-    subprocess.run([sys.executable, "-P", "-c", script], check=True, capture_output=True)
-    assert failures(tmp_path / "run") == [("cuda_fault", "retry")]

@@ -10,7 +10,6 @@ import sys
 import pytest
 
 from tests.driving import (
-    FTLAUNCH,
     PACED,
     ROOT,
     assert_same_weights,
@@ -117,8 +116,9 @@ def test_each_stop_signal_saves_and_exits_75(calm, command, run):
     assert_same_weights(run, calm)
 
 
-def test_under_nohup_a_closed_terminal_does_not_end_the_run(command, run):
-    with started(*command, launcher=["nohup", *FTLAUNCH]) as process:
+def test_under_nohup_a_closed_terminal_does_not_end_the_run_and_the_supervisor_never_imports_torch(command, run):
+    script = "import sys; from ftlaunch.cli import main; sys.exit(main() or 'torch' in sys.modules)"
+    with started(*command, "recovery.drill=cuda_fault@2", launcher=["nohup", sys.executable, "-c", script]) as process:
         wait_for_step(run, 2, process)
         process.send_signal(signal.SIGHUP)
         process.stdout.close()
