@@ -23,9 +23,10 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", type=Path)
+    parser.add_argument("--model", help="default: a tiny one, built for the purpose")
     arguments = parser.parse_args()
     folder = arguments.folder or Path(tempfile.mkdtemp())
-    model = build_tiny_model(folder / "tiny")
+    model = arguments.model or build_tiny_model(folder / "tiny")
     command = [
         *(*FTLAUNCH, f"model.name={model}", "hardware.device=cpu", "lora.dropout=0.1"),
         *(f"train.max_steps={STEPS_PER_KILL * arguments.kills + 25}", "train.eval_every=5", "checkpoint.every_steps=2"),

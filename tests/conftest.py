@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -14,12 +15,14 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50)
 settings.load_profile("seeded")
+gc.set_threshold(50_000)  # The libraries' objects are many, and live as long as the tests.
 
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left alone with one at the end."""
     longest = ("test_survival.py", "test_torchrun.py", "test_recipes.py", "test_strategies.py")
     items.sort(key=lambda item: item.path.name not in longest)
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
