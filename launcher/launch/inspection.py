@@ -26,6 +26,7 @@ from ftlaunch.run.folder import RunFolder
 
 LIBRARIES = ("ftlaunch", "torch", "transformers", "accelerate", "peft", "trl", "bitsandbytes")
 NO_GPU = "-1"
+MISSING_GPU_CAUSES = ("driver_mismatch", "kernel_mismatch")
 
 
 @dataclass(frozen=True)
@@ -85,8 +86,10 @@ class Inspector:
 
 
 def _if_gpu_is_missing(finding: Finding, machine: Machine | None) -> Finding:
-    found = finding.level == "error" and find_signature(finding.message)
-    if not found or found[0].cause not in ("driver_mismatch", "kernel_mismatch") or (machine and machine.gpus):
+    found = find_signature(finding.message)
+    # Where there is no driver, torch's CUDA build blames the fork instead.
+    wants_gpu = "re-initialize CUDA in forked" in finding.message or (found and found[0].cause in MISSING_GPU_CAUSES)
+    if finding.level != "error" or not wants_gpu or (machine and machine.gpus):
         return finding
     if machine:
         return replace(finding, fix="this run has no GPU: let that code use the CPU, or run it where there is one")
