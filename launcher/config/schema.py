@@ -118,6 +118,7 @@ class HardwareConfig:
 class CheckpointConfig:
     every_steps: int | None = setting(None, "checkpoint every this many steps; unset: by the clock", min=1)
     keep: int = setting(2, "how many checkpoints to keep", min=1)
+    mirror: str | None = setting(None, "a folder or an fsspec URL, such as `s3://bucket/job`, for a copy of the run")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +126,9 @@ class RecoveryConfig:
     max_restarts: int = setting(5, "restarts in a row without a new highest step", min=0)
     hang_seconds: float | Auto = setting("auto", "silence that counts as a hang; auto: from the run's pace", above=0)
     node_wait_seconds: float = setting(300.0, "how long to wait for a missing node", above=0)
+    on_divergence: Literal["stop", "warn", "lower_lr"] = setting(
+        "stop", "when the loss has left its range for good; `lower_lr` goes back, and on at a lower rate"
+    )
     drill: str | None = setting(None, "faults to inject, such as `cuda_fault@20,hang@40`")
 
 

@@ -91,14 +91,27 @@ def read_state(checkpoints: Path, step: int) -> dict[str, Any]:
 
 
 def prune(checkpoints: Path, keep: int) -> None:
-    """Keeps the newest `keep`, and those that any of them names as the run's best."""
+    """Keeps the newest `keep`, those that they name as the run's best, and one from before the loss left its range."""
     steps = saved_steps(checkpoints)
-    best = set()
+    needed = set()
     for step in steps[:keep]:
         try:
-            best.add(read_state(checkpoints, step).get("best_step"))
+            state = read_state(checkpoints, step)
         except (OSError, ValueError):
             continue
+        needed.add(state.get("best_step"))
+        needed.add(next((each for each in steps if each <= (state.get("sound_step") or 0)), None))
     for step in steps[keep:]:
-        if step not in best:
-            shutil.rmtree(rename(folder_of(checkpoints, step), checkpoints / f".removing-{step:06d}"))
+        if step not in needed:
+            _remove(checkpoints, step)
+
+
+def discard_after(checkpoints: Path, last: int) -> None:
+    """Rolls the run back. The same steps may then be saved again, with other weights."""
+    for step in saved_steps(checkpoints):
+        if step > last:
+            _remove(checkpoints, step)
+
+
+def _remove(checkpoints: Path, step: int) -> None:
+    shutil.rmtree(rename(folder_of(checkpoints, step), checkpoints / f".removing-{step:06d}"))

@@ -30,6 +30,10 @@ class TrainingState:
     best_step: int | None = None
     best_loss: float | None = None
     evaluations_since_best: int = 0
+    recent: dict[str, Any] = field(default_factory=dict)
+    """The range of recent steps, so that a restart judges each step as the first attempt would have."""
+    sound_step: int | None = None
+    """While the loss is out of its range: the last step before that."""
 
 
 class Clock:
