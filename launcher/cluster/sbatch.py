@@ -1,5 +1,6 @@
 """The batch script that `ftlaunch submit` writes."""
 
+import math
 import re
 import shlex
 import sys
@@ -7,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ftlaunch.config.schema import Config, SlurmConfig
-from ftlaunch.findings import Exit, Finding, error
+from ftlaunch.findings import Exit, Finding, error, warning
 
 CPUS_PER_GPU = 4
+LEAST_SIGNAL_SECONDS, ENDING_SECONDS = 180, 120
+"""The latter is for the step under way, a mirror's last round, and the requeue."""
 TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
 
@@ -23,10 +26,25 @@ def time_limit_seconds(text: str) -> int | None:
     return first * 60 + second
 
 
+def signal_seconds(slurm: SlurmConfig, save_seconds: float = 0) -> int:
+    """How long before its time limit a job is warned: enough for a save that is under way, and for the last one."""
+    if slurm.signal_seconds != "auto":
+        return slurm.signal_seconds
+    most = min((time_limit_seconds(slurm.time) or math.inf) / 2, 2**16 - 1)
+    return max(LEAST_SIGNAL_SECONDS, int(min(most, ENDING_SECONDS + 2 * save_seconds)))
+
+
+def check_signal(slurm: SlurmConfig, save_seconds: float) -> Iterator[Finding]:
+    if (lead := signal_seconds(slurm, save_seconds)) < save_seconds:
+        message = f"a checkpoint may take {save_seconds:.0f} s, and the job is warned {lead} s before its time limit"
+        fix = "raise slurm.time" if slurm.signal_seconds == "auto" else "leave slurm.signal_seconds at auto"
+        yield warning("slurm", message, fix)
+
+
 def check_slurm(slurm: SlurmConfig) -> Iterator[Finding]:
     if (seconds := time_limit_seconds(slurm.time)) is None:
         yield error("config", f"slurm.time={slurm.time} is not a time limit", "write HOURS:MINUTES:SECONDS")
-    elif 0 < seconds <= slurm.signal_seconds:
+    elif 0 < seconds <= signal_seconds(slurm):
         message = f"slurm.time={slurm.time} leaves no time before the warning at slurm.signal_seconds"
         yield error("config", message, f"raise slurm.time, or set slurm.signal_seconds={max(1, seconds // 4)}")
     if slurm.memory and not re.fullmatch(r"\d+[KMGT]?B?", slurm.memory, re.IGNORECASE):
@@ -47,7 +65,7 @@ def _directive(option: str) -> str:
     return f"#SBATCH {shlex.quote(name)}" + (joint + shlex.quote(value) if value else "")
 
 
-def batch_script(config: Config, arguments: Sequence[str]) -> str:
+def batch_script(config: Config, arguments: Sequence[str], save_seconds: float = 0) -> str:
     slurm = config.slurm
     options = {
         "job-name": "ftlaunch",
@@ -59,7 +77,7 @@ def batch_script(config: Config, arguments: Sequence[str]) -> str:
         "cpus-per-task": slurm.cpus or CPUS_PER_GPU * slurm.gpus or None,
         "mem": slurm.memory,
         "time": slurm.time,
-        "signal": f"USR1@{slurm.signal_seconds}",
+        "signal": f"USR1@{signal_seconds(slurm, save_seconds)}",
         "output": "ftlaunch-%j.out",
         "open-mode": "append",
     }

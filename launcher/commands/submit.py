@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from ftlaunch.cluster.sbatch import batch_script, check_slurm
+from ftlaunch.cluster.sbatch import batch_script, check_signal, check_slurm
 from ftlaunch.commands.options import Parser, config_from
 from ftlaunch.common.files import atomic_write
 from ftlaunch.common.terminal import command_line, print_findings, say_labelled
@@ -21,6 +21,7 @@ from ftlaunch.launch import inspection
 from ftlaunch.launch.setup import claimed, new_run_path
 from ftlaunch.launch.sweep import members_of
 from ftlaunch.planning.planner import make_plan
+from ftlaunch.planning.saving import save_seconds
 from ftlaunch.run import continuation
 from ftlaunch.run.folder import RunFolder
 
@@ -54,12 +55,16 @@ def _submit(arguments: argparse.Namespace, overrides: Sequence[str]) -> None:
         raise Refusal(*findings)
     with inspection.standby_for(config) as children:
         checked = inspection.Inspector(children, config).finish(None)
-        if has_errors(checked.findings) or not checked.model:
+        if has_errors(checked.findings) or not (checked.model and checked.shape):
             raise Refusal(*checked.findings)
+        is_sharded, ranks = config.strategy == "fsdp", config.slurm.nodes * max(1, config.slurm.gpus)
         if config.hardware.profile:
             machine, findings = inspection.examine_machine(children, config)
-            make_plan(inspection.planner_inputs(config, replace(machine, nodes=config.slurm.nodes), checked, findings))
-        print_findings(checked.findings)
+            machine = replace(machine, nodes=config.slurm.nodes)
+            plan, _ = make_plan(inspection.planner_inputs(config, machine, checked, findings))
+            is_sharded, ranks = plan.strategy == "fsdp", plan.processes
+        saving = save_seconds(config, checked.shape, ranks if is_sharded else 1)
+        print_findings([*checked.findings, *check_signal(config.slurm, saving)])
         if not arguments.dry_run:
             children.run(inspection.FETCH(config, checked.model))
 
@@ -69,7 +74,7 @@ def _submit(arguments: argparse.Namespace, overrides: Sequence[str]) -> None:
         words += [f"{flag}={value}"] if value else []
     if checked.model.revision and not checked.model.adapter:  # With a commit, the job need not ask the hub.
         words.append(f"model.revision={checked.model.revision}")
-    script = batch_script(config, [*words, f"run.dir={run.path}"])
+    script = batch_script(config, [*words, f"run.dir={run.path}"], saving)
     if arguments.dry_run:
         sys.stdout.write(script)
         if not config.run.dir:

@@ -5,18 +5,15 @@ so a checkpoint loads on any number of processes.
 """
 
 import re
-from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ftlaunch.failures.causes import NonFiniteError
+from ftlaunch.model.tensor_files import StoredTensor, stored_tensors
 
 Tree = dict[str, Any]
 ADAPTER_KEY = re.compile(r"model/base_model\.model\.(.+)\.lora_A\.default\.weight")
@@ -28,8 +25,8 @@ def trainable(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
 
 def adapted_layers(folder: Path) -> list[str]:
     """Returns the layers that have an adapter in this checkpoint. A run keeps those that it began with."""
-    with safe_open(min(folder.glob("rank-*.safetensors")), "pt") as file:
-        return [found[1] for key in file.keys() if (found := ADAPTER_KEY.fullmatch(key))]  # noqa: SIM118
+    keys = stored_tensors(min(folder.glob("rank-*.safetensors")))
+    return [found[1] for key in sorted(keys) if (found := ADAPTER_KEY.fullmatch(key))]
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -49,8 +46,8 @@ def _optimized_names(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -
     return [names[id(weight)] for group in optimizer.param_groups for weight in group["params"]]
 
 
-def write_tensors(folder: Path, model: Any, optimizer: Any, rank: int) -> tuple[Path | None, Tree]:
-    """Writes this rank's share. Returns its file, if it has one, and the optimizer's values that are not tensors."""
+def share_of_rank(model: Any, optimizer: Any, rank: int) -> tuple[dict[str, Tensor], Tree]:
+    """Returns the tensors that this rank writes, not copied, and the optimizer's values that are not tensors."""
     tensors: dict[str, Tensor] = {f"model/{name}": weight for name, weight in trainable(model).items()}
     scalars: Tree = {}
 
@@ -63,68 +60,57 @@ def write_tensors(folder: Path, model: Any, optimizer: Any, rank: int) -> tuple[
 
     names = _optimized_names(model, optimizer)
     collect("optimizer", {names[number]: state for number, state in optimizer.state_dict()["state"].items()})
-    require_finite(tensors)
-    mine, seen = {}, set()
-    for name, tensor in tensors.items():
-        if rank == 0 or isinstance(tensor, DTensor):
-            values = local(tensor.detach()).contiguous()
-            # 8-bit optimizers share one lookup table between all weights, and safetensors refuses shared memory.
-            mine[name] = values.clone() if values.data_ptr() in seen else values
-            seen.add(values.data_ptr())
-    if not mine:
-        return None, scalars
-    path = folder / f"rank-{rank:05d}.safetensors"
-    save_file(mine, path)
-    return path, scalars
+    mine = {name: local(each.detach()) for name, each in tensors.items() if rank == 0 or isinstance(each, DTensor)}
+    return mine, scalars
 
 
 @torch.no_grad()
 def read_tensors(folder: Path, model: Any, optimizer: Any = None, scalars: Tree | None = None) -> None:
     """Loads a checkpoint into the model's trainable weights, and into the optimizer if there is one."""
-    weights = trainable(model)
-    with ExitStack() as stack:
-        files = [stack.enter_context(safe_open(path, "pt")) for path in sorted(folder.glob("rank-*.safetensors"))]
-        keys = [set(file.keys()) for file in files]
-
-        def read(name: str, like: Tensor) -> Tensor:
-            return _assemble(
-                [file.get_tensor for file, own in zip(files, keys, strict=True) if name in own], name, like
-            )
-
-        stored = {key.removeprefix("model/") for key in keys[0] if key.startswith("model/")}
-        if stored != weights.keys():
-            raise ValueError(f"{folder} does not hold this model's weights: see {min(stored ^ weights.keys())}")
-        for name, weight in weights.items():
-            local(weight).copy_(local(read(f"model/{name}", weight)))
-        if optimizer is None:
-            return
-        states: Tree = {}
-        for key in sorted({*(key for key in keys[0] if key.startswith("optimizer/")), *(scalars or {})}):
-            _, name, *path, leaf = key.split("/")
-            state = states.setdefault(name, {})
-            for section in path:
-                state = state.setdefault(section, {})
-            state[leaf] = read(key, weights[name]) if key in keys[0] else (scalars or {})[key]
+    weights, files = trainable(model), [stored_tensors(path) for path in sorted(folder.glob("rank-*.safetensors"))]
+    stored = {key: [file[key] for file in files if key in file] for key in files[0]}
+    shapes = {key.removeprefix("model/"): _shape(parts) for key, parts in stored.items() if key.startswith("model/")}
+    if others := shapes.items() ^ {name: tuple(weight.shape) for name, weight in weights.items()}.items():
+        raise ValueError(f"{folder} does not hold this model's weights: see {min(others)[0]}")
+    for name, weight in weights.items():
+        _fill(weight, stored[f"model/{name}"])
+    if optimizer is None:
+        return
+    optimizer.state.clear()  # The device may have no room for two of them.
+    states: Tree = {}
+    for key in sorted({*(key for key in stored if key.startswith("optimizer/")), *(scalars or {})}):
+        _, name, *path, leaf = key.split("/")
+        state = states.setdefault(name, {})
+        for section in path:
+            state = state.setdefault(section, {})
+        state[leaf] = _read_state(stored[key], weights[name]) if key in stored else (scalars or {})[key]
     numbered = {
         number: states[name] for number, name in enumerate(_optimized_names(model, optimizer)) if name in states
     }
     optimizer.load_state_dict({"state": numbered, "param_groups": optimizer.state_dict()["param_groups"]})
 
 
-def _assemble(readers: list[Callable[[str], Tensor]], name: str, like: Tensor) -> Tensor:
-    """Returns the stored tensor, sharded as `like` is if it has that shape."""
-    pieces = [read(name) for read in readers]  # These map the files: only the rows used below are really read.
-    if len(pieces) == 1 and (not isinstance(like, DTensor) or pieces[0].shape != like.shape):
-        return pieces[0].clone()
-    if not isinstance(like, DTensor):
-        return torch.cat(pieces)
-    mesh = like.device_mesh
-    size = -(-len(like) // mesh.size())
-    start, rows = mesh.get_local_rank() * size, []
-    for piece in pieces:
-        rows.append(piece[max(0, start) : max(0, start + size)])
-        start -= len(piece)
-    # Built from `like`, so that it stays on the host when the shards are offloaded.
-    sharded = torch.empty_like(like, requires_grad=False)
-    local(sharded).copy_(torch.cat(rows))
-    return sharded
+def _shape(parts: list[StoredTensor]) -> tuple[int, ...]:
+    return parts[0].shape and (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+
+
+def _read_state(parts: list[StoredTensor], weight: Tensor) -> Tensor:
+    """Reads straight to where the weight is, and sharded as it is. Counters stay on the host."""
+    shape, dtype = _shape(parts), parts[0].dtype
+    if shape and shape == weight.shape:
+        return _fill(torch.empty_like(weight, dtype=dtype, requires_grad=False), parts)
+    return _fill(torch.empty(shape, dtype=dtype, device=weight.device if shape else "cpu"), parts)
+
+
+def _fill(tensor: Tensor, parts: list[StoredTensor]) -> Tensor:
+    """Reads this rank's rows, from whichever files hold them."""
+    own, start = torch.atleast_1d(local(tensor)), 0
+    if isinstance(tensor, DTensor):
+        start = tensor.device_mesh.get_local_rank() * -(-len(tensor) // tensor.device_mesh.size())
+    rows = own.contiguous()
+    for part in parts:
+        count = part.shape[0] if part.shape else 1
+        part.read_into(rows[max(0, -start) : max(0, count - start)], max(0, start))
+        start -= count
+    own.copy_(rows)  # Nothing to do unless the weight is stored transposed.
+    return tensor

@@ -4,6 +4,7 @@ import math
 from dataclasses import astuple, dataclass
 
 from ftlaunch.compute.limits import BLOCK_QUERIES, FUSED_HEAD_ELEMENTS, MOST_KEPT_KEYS
+from ftlaunch.config.schema import Config
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.planning.plan import Plan, PlannerInputs
 
@@ -31,8 +32,8 @@ class Estimate:
         return float(sum(astuple(self))) / GIB
 
 
-def trainable_parameters(inputs: PlannerInputs) -> int:
-    return inputs.shape.adapter_parameters if inputs.config.lora.enabled else inputs.shape.parameters
+def trainable_parameters(config: Config, shape: ModelShape) -> int:
+    return shape.adapter_parameters if config.lora.enabled else shape.parameters
 
 
 def share_of_batch(inputs: PlannerInputs, plan: Plan) -> int:
@@ -42,9 +43,9 @@ def share_of_batch(inputs: PlannerInputs, plan: Plan) -> int:
 def estimate(inputs: PlannerInputs, plan: Plan) -> Estimate:
     config, shape = inputs.config, inputs.shape
     width = 4 if plan.precision == "fp32" else 2
-    trainable = trainable_parameters(inputs)
+    trainable = trainable_parameters(config, shape)
     weights = _frozen_bytes(inputs, plan, width) + 4 * trainable
-    training = trainable * (4 + optimizer_bytes(inputs))
+    training = trainable * (4 + optimizer_bytes(config))
     working = max(_training_pass(inputs, plan, width), _generation(inputs, plan, width))
 
     if plan.strategy == "ddp":
@@ -76,9 +77,9 @@ def estimate(inputs: PlannerInputs, plan: Plan) -> Estimate:
     return Estimate(weights, training, working * slack, runtime)
 
 
-def optimizer_bytes(inputs: PlannerInputs) -> float:
+def optimizer_bytes(config: Config) -> float:
     """State per trainable parameter. Paged state counts too: paging it out at every step is too slow to plan on."""
-    name = str(inputs.config.trainer_args.get("optim", "adamw"))
+    name = str(config.trainer_args.get("optim", "adamw"))
     if "sgd" in name or "adafactor" in name:
         return 0.1
     return (1 if "lion" in name else 2) * (1.02 if "8bit" in name else 4)

@@ -42,6 +42,8 @@ class Plan:
     deterministic: bool = True
     gpus: int = 0
     """How many GPUs `device_map` spreads over, the freest first; 0 for all."""
+    background_saves: bool = False
+    """The host has room for a copy of the checkpoint, which is written while training goes on."""
     backend: str | None = None
     threads: int = 1
     environment: dict[str, str] = field(default_factory=dict)

@@ -10,6 +10,7 @@ from ftlaunch.planning import choices
 from ftlaunch.planning.memory import GIB, estimate, share_of_batch
 from ftlaunch.planning.plan import Memory, Plan, PlannerInputs, Strategy
 from ftlaunch.planning.rules import check_settings, check_strategy, requested_processes
+from ftlaunch.planning.saving import checkpoint_gib, host_gib_with_copy
 
 # Tokens per pass beyond which a device gets no faster.
 SATURATING_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 1280}
@@ -81,7 +82,10 @@ def with_memory(inputs: PlannerInputs, plan: Plan) -> Plan:
         available = min(gpu.free_gib - _vllm_share(inputs) * gpu.memory_gib for gpu in used)
     else:
         available = _host_gib(inputs) / per_node
-    return replace(plan, memory=Memory(round(estimate(inputs, plan).gib, 2), round(available, 2)))
+    plan = replace(plan, memory=Memory(round(estimate(inputs, plan).gib, 2), round(available, 2)))
+    # Offloaded activations take host memory that nothing estimates.
+    has_room = not plan.activation_offload and host_gib_with_copy(inputs, plan) <= HEADROOM * _host_gib(inputs)
+    return replace(plan, background_saves=has_room)
 
 
 def _vllm_share(inputs: PlannerInputs) -> float:
@@ -185,9 +189,10 @@ def _reasons(inputs: PlannerInputs, plan: Plan, fastest: Plan) -> list[str]:
     if plan.backend:
         reasons.append(choices.choose_backend(inputs)[2])
     limit = "memory allows" if plan.token_budget < fastest.token_budget else "is useful or asked for"
-    reasons.append(
-        f"Up to {plan.micro_batch_size} examples and {plan.token_budget} tokens per pass, as much as {limit}."
-    )
+    tokens, why = plan.token_budget, f"as much as {limit}"
+    if inputs.workload.longest > tokens:
+        tokens, why = inputs.workload.longest, "which is the longest example, alone"
+    reasons.append(f"Up to {plan.micro_batch_size} examples and {tokens} tokens per pass, {why}.")
     if inputs.config.train.gradient_checkpointing != "auto":
         reasons.append(f"Gradient checkpointing is {'on' if plan.gradient_checkpointing else 'off'}, as asked.")
     elif plan.gradient_checkpointing:
@@ -198,6 +203,11 @@ def _reasons(inputs: PlannerInputs, plan: Plan, fastest: Plan) -> list[str]:
         reasons.append("Deterministic kernels, so that a run that is restarted ends with the same weights.")
     if plan.offload:
         reasons.append("The shards are kept in host memory, which is slow but lets the model fit.")
+    how = "written from a copy in host memory" if plan.background_saves else "written in pieces while training waits"
+    reasons.append(
+        f"A checkpoint takes {checkpoint_gib(inputs.config, inputs.shape):.2f} GiB, and is {how}: "
+        f"with a copy, the host needs {host_gib_with_copy(inputs, plan):.1f} of its {_host_gib(inputs):.1f} GiB."
+    )
     parts = estimate(inputs, plan)
     reasons.append(
         f"Memory per device: weights {parts.weights / GIB:.1f}, gradients and optimizer "

@@ -63,17 +63,18 @@ class Child(Generic[R]):
         """Waits for the function's result. Any other end, a missed deadline too, is a `Refusal`."""
         doing = self.call.task.doing
         try:
-            overdue = None if self.has_returned() else self._wait_until_overdue()
+            outcome = self.outcome()
+            overdue = None if outcome else self._wait_until_overdue()
         finally:
             self.kill()
-        outcome = self.outcome()
+        outcome = outcome or self.outcome()
         if outcome and not outcome.error:
             return from_json(self.call.result_type, outcome.result)
         if outcome and outcome.findings:
             raise Refusal(*outcome.findings)
         if overdue:
             raise refuse("hang", f"{doing} {overdue}", "check the network and the disks, and run `ftlaunch doctor`")
-        found = self.diagnose()
+        found = self._diagnose(outcome)
         fix = found.fix or CAUSES[found.cause].fix
         if found.cause == "unknown":
             with tempfile.NamedTemporaryFile(prefix="ftlaunch-", suffix=".log", delete=False) as kept:
@@ -83,7 +84,10 @@ class Child(Generic[R]):
 
     def diagnose(self) -> Diagnosis:
         """Names the cause of a child that `has_failed`."""
-        outcome, status = self.outcome(), self.poll() or 0
+        return self._diagnose(self.outcome())
+
+    def _diagnose(self, outcome: Outcome | None) -> Diagnosis:
+        status = self.poll() or 0
         if outcome and outcome.findings:
             return Diagnosis(outcome.findings[0].code, outcome.findings[0].message, fix=outcome.findings[0].fix)
         logged = diagnose_lines(self._log_tail())

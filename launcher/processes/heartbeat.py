@@ -16,6 +16,8 @@ LEAST_LIMIT_SECONDS = 30.0
 PACE_FACTOR = 10
 LEAST_IDLE_SECONDS = 15.0
 """Slow storage can hold a loading or saving process still for this long."""
+LEAST_FLUSH_SECONDS = 300.0
+"""A process that waits for the disk to take what it has written shows no sign of life."""
 LONGEST_BUSY_SECONDS = 3600.0
 """An endless loop is busy too, so being busy cannot excuse silence for ever."""
 CONNECTING_SECONDS = 120.0
@@ -108,7 +110,7 @@ class Watchdog:
         self._least_idle = FIRST_LIMIT_SECONDS if ranks_spin and not hang_seconds else LEAST_IDLE_SECONDS
         self._longest_gap: float | None = None
         self._beats: Sequence[Beat] = ()
-        self._work = 0.0
+        self._work = self._work_at_beat = 0.0
         self.last_beat = self.last_progress = time.monotonic() if now is None else now
 
     @property
@@ -125,7 +127,7 @@ class Watchdog:
             if self._beats and all(beat.phase in (Phase.WARMING_UP, Phase.TRAINING) for beat in self._beats):
                 self._longest_gap = max(self._longest_gap or 0, now - self.last_beat)
             self._beats, self.last_beat, self.last_progress = beats, now, now
-            self._work = work
+            self._work = self._work_at_beat = work
             return False
         if was_training:
             return now - self.last_progress > self.limit
@@ -134,4 +136,8 @@ class Watchdog:
             self._work, self.last_progress = work, now
         if all(beat.phase == Phase.CONNECTING for beat in beats):
             return now - self.last_progress > max(self._fixed_limit or CONNECTING_SECONDS, LEAST_IDLE_SECONDS)
-        return now - self.last_progress > max(self.limit, self._least_idle)
+        idle = max(self.limit, self._least_idle)
+        if not self._fixed_limit and any(beat.phase == Phase.SAVING for beat in beats):
+            # A second more for each unit of work, which lets a large file be flushed at 10 MB/s.
+            idle = max(idle, LEAST_FLUSH_SECONDS + min(self._work - self._work_at_beat, LONGEST_BUSY_SECONDS))
+        return now - self.last_progress > idle

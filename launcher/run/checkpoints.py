@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ftlaunch.common.files import checksum
+from ftlaunch.common.files import atomic_write, checksum
 from ftlaunch.common.serialization import read_json, write_json
 from ftlaunch.common.system import flush_to_disk, rename
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 STATE = "state.json"
+ROLLBACKS = ".rollbacks"
+"""A line for each rollback, from which a mirror tells checkpoints that were withdrawn from ones that were lost."""
 
 
 def folder_of(checkpoints: Path, step: int) -> Path:
@@ -38,6 +40,21 @@ def seal(path: Path) -> dict[str, str]:
     """Flushes a file that was staged, and returns its line of the manifest."""
     flush_to_disk(path)
     return {path.name: checksum(path)}
+
+
+def hand_in(staging: Path, rank: int, sealed: dict[str, str]) -> None:
+    """Tells the first rank that this one's share is on disk. A thread must not use the ranks' collectives."""
+    write_json(staging / f"sealed-{rank}", sealed)
+
+
+def collect(staging: Path, others: int) -> dict[str, str]:
+    """Waits until the other ranks have handed in their shares, and returns their lines of the manifest."""
+    while len(notes := list(staging.glob("sealed-*"))) < others:  # Listed, since NFS remembers a missing name.
+        time.sleep(0.01)
+    sealed = {name: value for note in notes for name, value in read_json(note).items()}
+    for note in notes:
+        note.unlink()
+    return sealed
 
 
 def commit(checkpoints: Path, step: int, state: dict[str, Any], sealed: dict[str, str]) -> None:
@@ -90,10 +107,10 @@ def read_state(checkpoints: Path, step: int) -> dict[str, Any]:
     return dict(read_json(folder_of(checkpoints, step) / STATE))
 
 
-def prune(checkpoints: Path, keep: int) -> None:
-    """Keeps the newest `keep`, those that they name as the run's best, and one from before the loss left its range."""
+def needed_steps(checkpoints: Path, keep: int) -> set[int]:
+    """The newest `keep`, those that they name as the run's best, and one from before the loss left its range."""
     steps = saved_steps(checkpoints)
-    needed = set()
+    needed: set[int | None] = set(steps[:keep])
     for step in steps[:keep]:
         try:
             state = read_state(checkpoints, step)
@@ -101,9 +118,12 @@ def prune(checkpoints: Path, keep: int) -> None:
             continue
         needed.add(state.get("best_step"))
         needed.add(next((each for each in steps if each <= (state.get("sound_step") or 0)), None))
-    for step in steps[keep:]:
-        if step not in needed:
-            _remove(checkpoints, step)
+    return {step for step in steps if step in needed}
+
+
+def prune(checkpoints: Path, keep: int) -> None:
+    for step in set(saved_steps(checkpoints)) - needed_steps(checkpoints, keep):
+        _remove(checkpoints, step)
 
 
 def discard_after(checkpoints: Path, last: int) -> None:
@@ -111,7 +131,10 @@ def discard_after(checkpoints: Path, last: int) -> None:
     for step in saved_steps(checkpoints):
         if step > last:
             _remove(checkpoints, step)
+    record = checkpoints / ROLLBACKS
+    atomic_write(record, f"{record.read_text() if record.exists() else ''}{last}\n")
 
 
 def _remove(checkpoints: Path, step: int) -> None:
-    shutil.rmtree(rename(folder_of(checkpoints, step), checkpoints / f".removing-{step:06d}"))
+    removing = rename(folder_of(checkpoints, step), checkpoints / f".removing-{step:06d}-{time.time_ns()}")
+    shutil.rmtree(removing, ignore_errors=True)  # Windows keeps a file that is being read.

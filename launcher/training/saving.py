@@ -2,19 +2,26 @@
 
 import time
 import warnings
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import psutil
+from torch import Tensor
+
 from ftlaunch.common.serialization import from_json
+from ftlaunch.common.system import own_memory_limit
+from ftlaunch.hardware.host import available_memory
 from ftlaunch.model import internals, tensors
-from ftlaunch.planning.memory import optimizer_bytes, trainable_parameters
+from ftlaunch.model.tensor_files import PIECE_BYTES, host_copy, write_file
 from ftlaunch.processes.heartbeat import Phase
 from ftlaunch.run import checkpoints
 from ftlaunch.training.step_runner import StepRunner
 
-FIRST_SECONDS, LONGEST_SECONDS = 30.0, 300.0
+FIRST_SECONDS, USUAL_SECONDS, LONGEST_SECONDS = 30.0, 300.0, 1800.0
 COST_SHARE = 0.01
-ASSUMED_BYTES_PER_SECOND = 500e6
+SLOW_WRITE_SECONDS = 2.0
+SPARE_MEMORY = 1.25
 
 
 @dataclass
@@ -37,56 +44,118 @@ class TrainingState:
 
 
 class Clock:
-    """The interval doubles from 30 s to 5 min, and is always long enough for saving to cost about 1% of it."""
+    """The interval doubles from 30 s to 5 min. It stretches, up to 30 min, until saving holds training up for 1%."""
 
-    def __init__(self, expected_cost: float, now: float) -> None:
+    def __init__(self, now: float) -> None:
         self._started = self._saved = now
-        self._cost = expected_cost
+        self._cost = 0.0
 
     def is_due(self, now: float) -> bool:
-        interval = min(LONGEST_SECONDS, max(FIRST_SECONDS, self._saved - self._started))
-        return now - self._saved >= max(interval, self._cost / COST_SHARE)
+        interval = min(USUAL_SECONDS, max(FIRST_SECONDS, self._saved - self._started))
+        return now - self._saved >= min(LONGEST_SECONDS, max(interval, self._cost / COST_SHARE))
 
     def note_save(self, began: float, now: float) -> None:
         self._saved, self._cost = now, now - began
 
 
 class Saver:
+    """A thread writes each checkpoint, one at a time: from a copy while training goes on, or else while it waits."""
+
     def __init__(self, runner: StepRunner) -> None:
         self._trainer, self._context, self._faults = runner.trainer, runner.context, runner.faults
-        inputs = self._context.planner_inputs
-        size = trainable_parameters(inputs) * (4 + optimizer_bytes(inputs))
-        self._clock = Clock(size / ASSUMED_BYTES_PER_SECOND, time.monotonic())
+        self._clock = Clock(time.monotonic())
         self.state = TrainingState()
         self._saved_step = self._context.job.from_step
+        self._thread = ThreadPoolExecutor(1, "saving")
+        self._writing: Future[None] | None = None
+        self._pieces_written, self._write_seconds = 0, 0.0
 
     def is_due(self, step: int) -> bool:
-        every = self._context.config.checkpoint.every_steps
-        return step // every > self._saved_step // every if every else self._clock.is_due(time.monotonic())
+        """Also raises what went wrong in the background."""
+        if self._writing and self._writing.done():
+            self._join()
+        if every := self._context.config.checkpoint.every_steps:
+            return step // every > self._saved_step // every
+        # The first rank's write is the last to end, so its clock speaks for all.
+        return self._context.rank == 0 and not self._writing and self._clock.is_due(time.monotonic())
 
-    def save(self, step: int) -> None:
-        if step == self._saved_step:
+    def save(self, step: int, *, in_background: bool = False) -> None:
+        """Returns once the checkpoint is whole; or, `in_background` and where memory allows, once it is copied."""
+        heartbeat, phase = self._context.heartbeat, self._context.heartbeat.phase
+        if step == self._saved_step and in_background:
             return
-        trainer, context, began = self._trainer, self._context, time.monotonic()
-        context.heartbeat.beat(Phase.SAVING)
-        root = context.run.checkpoints
+        heartbeat.beat(Phase.SAVING)
+        self._join()
+        began, is_new = time.monotonic(), step != self._saved_step
+        is_copied = is_new and self._start_writing(step, in_background)
+        if not is_copied:
+            self._join()
+        self._context.all_gather(None)
+        if is_new:
+            self._saved_step = step
+            self._clock.note_save(began, time.monotonic())
+        if phase == Phase.EVALUATING:  # It goes on, under its own time limit.
+            heartbeat.beat(phase)
+
+    def wait(self) -> None:
+        """Returns, on every rank, once no checkpoint is being written."""
+        self.save(self._saved_step)
+
+    def _start_writing(self, step: int, may_copy: bool) -> bool:
+        """Says whether the thread has a copy of its own, so that training may go on."""
+        trainer, began = self._trainer, time.monotonic()
+        internals.reshard(trainer.model)
+        share, scalars = tensors.share_of_rank(trainer.model, trainer.optimizer.optimizer, self._context.rank)
+        scaler = trainer.accelerator.scaler
+        self.state.step, self.state.optimizer = step, scalars
+        self.state.scheduler_steps = trainer.lr_scheduler.last_epoch
+        self.state.scaler = scaler.state_dict() if scaler else None
+        is_copied = may_copy and self._is_worth_a_copy(sum(tensor.nbytes for tensor in share.values()))
+        share = host_copy(share) if is_copied else share
+        copy_seconds = time.monotonic() - began if is_copied else None
+        self._writing = self._thread.submit(self._write, share, asdict(self.state), began, copy_seconds)
+        return is_copied
+
+    def _is_worth_a_copy(self, size: int) -> bool:
+        """A small checkpoint on a sound disk is written at once. Others may have taken the room that the plan saw."""
+        if not self._context.plan.background_saves:
+            return False
+        writers = self._context.job.local_processes if self._context.plan.strategy == "fsdp" else 1
+        room = available_memory() / writers
+        if limit := own_memory_limit():
+            room = min(room, limit - psutil.Process().memory_info().data)
+        return (size > PIECE_BYTES or self._write_seconds > SLOW_WRITE_SECONDS) and size * SPARE_MEMORY < room
+
+    def _write(self, share: dict[str, Tensor], state: dict[str, Any], began: float, copy_seconds: float | None) -> None:
+        context, step = self._context, state["step"]
+        root, name = context.run.checkpoints, f"rank-{context.rank:05d}.safetensors"
         staging = checkpoints.staging_dir(root, step)
         staging.mkdir(parents=True, exist_ok=True)
-        internals.reshard(trainer.model)
-        path, scalars = tensors.write_tensors(staging, trainer.model, trainer.optimizer.optimizer, context.rank)
+        tensors.require_finite(share)
+        sealed = {name: write_file(staging / name, share, self._count_piece)} if share else {}
+        share.clear()
         self._faults.in_save(step)
-        sealed = context.all_gather(checkpoints.seal(path) if path else {})
-        if context.rank == 0:
-            scaler = trainer.accelerator.scaler
-            self.state.step, self.state.optimizer = step, scalars
-            self.state.scheduler_steps = trainer.lr_scheduler.last_epoch
-            self.state.scaler = scaler.state_dict() if scaler else None
-            checkpoints.commit(root, step, asdict(self.state), {k: v for each in sealed for k, v in each.items()})
-            context.event("checkpoint", step=step, seconds=round(time.monotonic() - began, 4))
+        if context.rank:
+            checkpoints.hand_in(staging, context.rank, sealed)
+        else:
+            checkpoints.commit(root, step, state, sealed | checkpoints.collect(staging, context.world - 1))
+            seconds = round(time.monotonic() - began, 4)
+            context.event("checkpoint", step=step, seconds=seconds, blocked_seconds=round(copy_seconds or seconds, 4))
             checkpoints.prune(root, context.config.checkpoint.keep)
-        context.all_gather(None)
-        self._saved_step = step
-        self._clock.note_save(began, time.monotonic())
+        self._write_seconds = time.monotonic() - began
+
+    def _count_piece(self) -> None:
+        self._pieces_written += 1
+
+    def _join(self) -> None:
+        """Waits for this rank's write. Each piece that reaches the disk is a heartbeat."""
+        writing, self._writing, seen = self._writing, None, self._pieces_written
+        if not writing:
+            return
+        while wait([writing], timeout=1).not_done:
+            if seen != (seen := self._pieces_written):
+                self._context.heartbeat.beat()
+        writing.result()
 
     def restore(self, step: int) -> None:
         trainer, root = self._trainer, self._context.run.checkpoints
@@ -104,6 +173,11 @@ class Saver:
     def restore_best(self) -> None:
         context, best = self._context, self.state.best_step
         if best is None or best == self._saved_step:
+            return
+        self.wait()
+        if context.all_gather(best not in checkpoints.saved_steps(context.run.checkpoints))[0]:
+            message = f"step {best} had the best evaluation, but has no checkpoint; keeping the last"
+            context.event("note", message=message)
             return
         if context.all_gather(context.rank == 0 and checkpoints.verify_checkpoint(context.run.checkpoints, best))[0]:
             context.event(

@@ -1,0 +1,28 @@
+"""What a checkpoint costs, in host memory and in time."""
+
+from ftlaunch.config.schema import Config
+from ftlaunch.model.shape import ModelShape
+from ftlaunch.planning.memory import GIB, optimizer_bytes, trainable_parameters
+from ftlaunch.planning.plan import Plan, PlannerInputs
+
+SLOW_DISK_BYTES_PER_SECOND = 200e6
+HOST_RUNTIME_GIB = 3.0
+"""What a worker on a GPU is allowed on the host: its libraries, the driver, and the piece that is being saved."""
+
+
+def checkpoint_gib(config: Config, shape: ModelShape) -> float:
+    return trainable_parameters(config, shape) * (4 + optimizer_bytes(config)) / GIB
+
+
+def save_seconds(config: Config, shape: ModelShape, shards: int) -> float:
+    """A cautious estimate. FSDP's ranks each write a shard, except of adapters, which are never sharded."""
+    return checkpoint_gib(config, shape) * GIB / (1 if config.lora.enabled else shards) / SLOW_DISK_BYTES_PER_SECOND
+
+
+def host_gib_with_copy(inputs: PlannerInputs, plan: Plan) -> float:
+    """What a node's workers hold on the host while a copy of the checkpoint is written from there."""
+    nodes, is_sharded = inputs.machine.nodes, plan.strategy == "fsdp" and not inputs.config.lora.enabled
+    copy = checkpoint_gib(inputs.config, inputs.shape) / (nodes if is_sharded else 1)
+    worker = HOST_RUNTIME_GIB if plan.device == "cuda" else plan.memory.estimate_gib
+    offloaded = copy + 4 * inputs.shape.parameters / GIB / nodes if plan.offload else 0  # with the gradients
+    return worker * (plan.processes // nodes) + offloaded + copy

@@ -1,0 +1,80 @@
+"""What checkpoints cost in full training, with and without room for a copy. Any arguments are settings."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+from bench_memory import COMMON, write_rows
+from measuring import FTLAUNCH, GIB, events
+
+SETTINGS = ["recipe=sft_full", "train.batch_size=2", "checkpoint.keep=1", "checkpoint.every_steps=3"]
+MIB = 2**20
+Samples = list[tuple[float, int]]
+
+
+def watched(run: Path, *words: str) -> Samples:
+    """Runs ftlaunch, and reads its worker's resident memory every 5 ms."""
+    samples, earlier = [], len(events(run, "attempt"))
+    with subprocess.Popen([*FTLAUNCH, *words, f"run.dir={run}"], stdout=subprocess.DEVNULL) as launch:
+        while len(events(run, "attempt")) == earlier and launch.poll() is None:
+            time.sleep(0.05)
+        with suppress(psutil.Error, IndexError):
+            worker = psutil.Process(events(run, "attempt")[earlier]["pids"][0])
+            while True:
+                samples.append((time.time(), worker.memory_info().rss))
+                time.sleep(0.005)
+    if launch.returncode:
+        sys.exit(launch.returncode)
+    return samples
+
+
+def peak(samples: Samples, start: float, end: float) -> int:
+    return max(size for when, size in samples if start <= when <= end)
+
+
+def copy_seconds(size: int) -> float:
+    """The time that torch takes to copy so many bytes into new memory."""
+    torch.set_num_threads(1)
+    source, began = torch.ones(size, dtype=torch.uint8), time.perf_counter()
+    source.clone()
+    return time.perf_counter() - began
+
+
+def show_saves(run: Path, samples: Samples) -> None:
+    steps = {event["step"]: event for event in events(run, "step")}
+    (file,) = (run / "checkpoints").glob("step-*/rank-00000.safetensors")
+    size, has_room = file.stat().st_size, json.loads((run / "plan.json").read_text())["background_saves"]
+    save = events(run, "checkpoint")[0]
+    before, after = steps[save["step"]], steps[save["step"] + 1]
+    resumed = after["time"] - after["seconds"]
+    added = peak(samples, before["time"], resumed) - before["memory_gib"] * GIB
+    print(
+        f"| {'yes' if has_room else 'no'} | {size / GIB:.2f} | {max(0, added) / MIB:.0f} | "
+        f"{resumed - before['time']:.2f} | {copy_seconds(size):.2f} | {save['seconds']:.2f} |",
+        flush=True,
+    )
+
+
+def main(folder: Path, overrides: list[str]) -> None:
+    words = [*COMMON, *SETTINGS, f"data.path={write_rows(folder / 'rows.jsonl', 10, 10)}", *overrides]
+    print("| Room for a copy | Checkpoint, GiB | Memory added, MiB | Training waits, s | A plain copy, s | Whole, s |")
+    print("|---" * 6 + "|")
+    roomy, tight = folder / "roomy", folder / "tight"
+    show_saves(roomy, watched(roomy, *words, "train.max_steps=5"))
+    estimate = json.loads((roomy / "plan.json").read_text())["memory"]["estimate_gib"]
+    words.append(f"hardware.host_memory_gib={estimate * 1.15}")
+    show_saves(tight, watched(tight, *words, "train.max_steps=5"))
+    samples, step = watched(tight, *words, "train.max_steps=6"), events(tight, "step")[-1]
+    loaded = [size for when, size in samples if when <= step["time"] - step["seconds"]]
+    print(f"\nResuming peaks {(max(loaded) - loaded[-1]) / MIB:.0f} MiB above what it then holds.")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch), sys.argv[1:])
