@@ -17,6 +17,7 @@ from ftlaunch.common.terminal import command_line, print_findings, say_labelled
 from ftlaunch.config.overrides import split_override
 from ftlaunch.config.paths import with_absolute_paths
 from ftlaunch.findings import Exit, Refusal, has_errors, refuse
+from ftlaunch.integrations.mirror.location import with_checked_mirror
 from ftlaunch.launch import inspection
 from ftlaunch.launch.setup import claimed, new_run_path
 from ftlaunch.launch.sweep import members_of
@@ -50,7 +51,7 @@ def main(argv: list[str]) -> int:
 
 
 def _submit(arguments: argparse.Namespace, overrides: Sequence[str]) -> None:
-    config = with_absolute_paths(config_from(arguments, overrides))
+    config = with_checked_mirror(with_absolute_paths(config_from(arguments, overrides)))
     if findings := list(check_slurm(config.slurm)):
         raise Refusal(*findings)
     with inspection.standby_for(config) as children:

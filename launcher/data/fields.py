@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ftlaunch.data.rows import BadRow, as_text, plain_name, structured
-from ftlaunch.findings import Refusal, nearest, refuse
+from ftlaunch.findings import Refusal, did_you_mean, nearest, refuse
 
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}\n]+)\}")
 _NAME = re.compile(r"[^\W\d][\w .\[\]-]*")
@@ -113,9 +113,8 @@ def _find(name: str, columns: list[str]) -> str | None:
 
 
 def _unknown(key: str, name: str, columns: list[str], file: str) -> Refusal:
-    close = nearest(name, columns)
     return refuse(
         "data_columns",
         f'data.{key} names "{name}", which is not a column of {file}; its columns are {listed(columns)}',
-        f'did you mean "{close}"?' if close else "use one of those, alone or as {column} in a template",
+        did_you_mean(name, columns, "use one of those, alone or as {column} in a template", '"{}"'),
     )

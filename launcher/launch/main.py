@@ -10,8 +10,10 @@ from ftlaunch.common.terminal import command_line, print_findings, say_labelled
 from ftlaunch.config.paths import with_absolute_paths
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import Exit, Refusal, error, has_errors, refuse
+from ftlaunch.integrations.mirror.location import with_checked_mirror
 from ftlaunch.integrations.tasks import check_integrations, push, tracking
 from ftlaunch.launch.inspection import FETCH, Inspector, standby_for
+from ftlaunch.launch.mirroring import Mirror
 from ftlaunch.launch.nodes import examine_nodes, weakest
 from ftlaunch.launch.setup import claimed, new_run_path, set_up
 from ftlaunch.planning.plan import Plan
@@ -41,7 +43,7 @@ def launch(config: Config) -> Exit:
     try:
         with standby_for(config) as children, closing(_join(placement, config)) as group:
             try:
-                return _launch(with_absolute_paths(config), children, group)
+                return _launch(with_checked_mirror(with_absolute_paths(config)), children, group)
             except Refusal as refusal:
                 if group.size == 1:
                     raise
@@ -77,18 +79,23 @@ def _launch(config: Config, children: Children, group: Group) -> Exit:
 
         as_typed, absolute = group.run_on_leader(tuple[Path, Path], claim)
         run = RunFolder(Path(as_typed if group.is_leader else config.run.dir or absolute))
-        prepared = _prepare(run, config, children, group)
+        mirror = Mirror(children, run, config.checkpoint.mirror if group.is_leader else None)
+        group.run_on_leader(type(None), lambda: mirror.catch_up(config))
+        with mirror.checking():
+            prepared = _prepare(run, config, children, group)
         status = Exit.DONE
-        # A finished run comes through here too, to send what a tracker or the hub missed.
+        # A finished run comes through here too, to send what a tracker, the hub or the mirror missed.
         with tracking(children, run, config.track.to if group.is_leader else []):
             if prepared:
                 with Progress(run, prepared.total_steps, visible=group.is_leader) as progress:
-                    status = Supervisor(run, prepared, children, group, progress.show, progress.tick).supervise()
+                    tick = mirror.watching(progress.tick)
+                    status = Supervisor(run, prepared, children, group, progress.show, tick).supervise()
                 if group.is_leader:
                     _conclude(run, status)
             on_stop_signals(_stop_early)
         if group.is_leader and status == Exit.DONE:
             push(children, run, config)
+        mirror.finish(has_trained=bool(prepared), must_requeue=status == Exit.STOPPED and bool(group.placement.job))
         return status
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from ftlaunch.config.schema import Config, SourceConfig
 from ftlaunch.data.readers.reader import Reader, format_by_name
 from ftlaunch.data.readers.slices import Slice, parse_split
-from ftlaunch.findings import Finding, Refusal, nearest, note, refuse
+from ftlaunch.findings import Finding, Refusal, did_you_mean, note, refuse
 from ftlaunch.model.hub_retries import is_unreachable
 
 _HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
@@ -96,8 +96,10 @@ def _in_local_folder(path: Path) -> bool:
 
 
 def _missing(path: Path) -> Refusal:
-    close = nearest(path.name, [each.name for each in path.parent.iterdir()]) if path.parent.is_dir() else None
-    fix = f"did you mean {path.with_name(close)}?" if close else f"check the path; relative ones start at {Path.cwd()}"
+    siblings = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
+    fix = did_you_mean(
+        path.name, siblings, f"check the path; relative ones start at {Path.cwd()}", str(path.parent / "{}")
+    )
     return refuse("data_missing", f"{path} does not exist", fix)
 
 

@@ -1,0 +1,48 @@
+"""What `checkpoint.mirror` may name. Nothing here touches the store."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import xxhash
+
+from ftlaunch.config.schema import Config
+from ftlaunch.findings import refuse
+
+# A password, a signed query, or a key in place of a bucket. A plain user name, as in sftp://me@host, is none.
+CREDENTIAL = re.compile(r"://(?:[^/@]*:[^@]*@|.*\?)|\b(?:s3a?|gs|gcs|https?)://[^/]*@", re.IGNORECASE)
+
+
+def checked_location(text: str) -> str:
+    """Returns the URL, or the folder's absolute path."""
+    text = text.removeprefix("file://")
+    if "://" not in text:
+        return str(Path(text).expanduser().absolute())
+    if CREDENTIAL.search(text):
+        fix = (
+            "leave it out of the URL, and give it as the store's own tools take it: AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY (the server in AWS_ENDPOINT_URL), GOOGLE_APPLICATION_CREDENTIALS, or an SSH key"
+        )
+        raise refuse("mirror", "checkpoint.mirror holds a credential or a query, which the run would store", fix)
+    if text.startswith("memory://"):
+        raise refuse("mirror", "a mirror in memory would be lost with the run", "name a folder, or s3://bucket/job")
+    return text.rstrip("/")
+
+
+def with_checked_mirror(config: Config) -> Config:
+    if not config.checkpoint.mirror:
+        return config
+    return replace(config, checkpoint=replace(config.checkpoint, mirror=checked_location(config.checkpoint.mirror)))
+
+
+def check_apart(location: str, run: Path) -> None:
+    folder, run = Path(location).resolve(), run.resolve()
+    if "://" not in location and (folder.is_relative_to(run) or run.is_relative_to(folder)):
+        message = f"the mirror {location} and the run folder {run} overlap"
+        raise refuse("mirror", message, "set checkpoint.mirror to a folder on another disk, or choose another run.dir")
+
+
+def folder_name(config: Config) -> str:
+    """Names the run folder after the mirror, so that the same command finds it again."""
+    location = checked_location(str(config.checkpoint.mirror))
+    return f"{config.recipe}-mirrored-{xxhash.xxh32_hexdigest(location.encode())}"

@@ -1,0 +1,111 @@
+"""One moment of a run folder, held still by hard links while it is sent."""
+
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ftlaunch.common.serialization import read_json
+from ftlaunch.integrations.mirror.store import PIECE_BYTES, Content, Files, content_of
+from ftlaunch.run import checkpoints
+from ftlaunch.run.folder import RunFolder
+
+PINS = ".mirroring"
+EVENTS, ROLLBACKS = "events.jsonl", f"checkpoints/{checkpoints.ROLLBACKS}"
+FOLDERS = ("data", "tokenizer", "base", "model*")
+NOT_RECORDS = (".*", "*.log", "*.out", "*.err", "*.sbatch", "nohup*")
+Stamp = tuple[int, int, int]
+
+
+def folder_of(name: str) -> str | None:
+    """The folder that a file is of use only with; None for a record, which stands alone."""
+    first, *rest = name.split("/")
+    if first == "checkpoints":
+        return f"{first}/{rest[0]}" if rest[1:] else None
+    return first if rest and first != "trackers" else None
+
+
+def checkpoint_folder(step: int) -> str:
+    return checkpoints.folder_of(Path("checkpoints"), step).as_posix()
+
+
+def leads_on_from(run: RunFolder, files: Files) -> bool:
+    """Whether the run's history begins with the mirror's, as that of no other run does."""
+    if not (history := files.get(EVENTS)):
+        return True
+    return run.events_file.exists() and content_of(run.events_file, history.size) == history
+
+
+def _stamp(path: Path) -> Stamp:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@dataclass
+class Snapshot:
+    run: RunFolder
+    files: Files = field(default_factory=dict)
+    sources: dict[str, Path] = field(default_factory=dict)
+    needed: set[str] = field(default_factory=set)
+    """The checkpoints without which the run could not go on from this moment."""
+    _known: dict[tuple[str, Stamp], Content] = field(default_factory=dict)
+
+    def take(self) -> None:
+        while not self._pin_all():
+            pass
+        self.files = {name: self._content(name, source) for name, source in self.sources.items()}
+
+    def drop(self, names: set[str]) -> None:
+        """Lets go of files, so that pruning them frees their space."""
+        for name in names:
+            with suppress(OSError):
+                (self.run.path / PINS / name).unlink()
+
+    def _pin_all(self) -> bool:
+        """Says whether the folders stayed as they were while the records were taken."""
+        run = self.run
+        shutil.rmtree(run.path / PINS, ignore_errors=True)
+        try:
+            before = self._folder_files()
+            records = [path for path in run.path.iterdir() if not any(map(path.match, NOT_RECORDS))]
+            paths = [*before, *filter(Path.is_file, [*records, *run.path.glob("trackers/*.json")])]
+            self.sources = {path.relative_to(run.path).as_posix(): self._pin(path) for path in paths}
+            self.needed = set(map(checkpoint_folder, checkpoints.needed_steps(run.checkpoints, keep=1)))
+            return before == self._folder_files()
+        except FileNotFoundError:  # A checkpoint was pruned meanwhile.
+            if not run.exists():
+                raise
+            return False
+
+    def _folder_files(self) -> dict[Path, Stamp]:
+        root = self.run.path
+        folders = [folder for pattern in (*FOLDERS, "checkpoints/step-*") for folder in root.glob(pattern)]
+        paths = [root / ROLLBACKS, *(path for folder in folders for path in folder.rglob("*"))]
+        return {path: _stamp(path) for path in paths if path.is_file()}
+
+    def _pin(self, path: Path) -> Path:
+        pin = self.run.path / PINS / path.relative_to(self.run.path)
+        pin.parent.mkdir(parents=True, exist_ok=True)
+        if path == self.run.events_file:  # It grows in place, so it is copied, up to its last whole line.
+            shutil.copyfile(path, pin)
+            with pin.open("r+b") as file:
+                start = file.seek(max(0, pin.stat().st_size - PIECE_BYTES))
+                file.truncate(start + file.read().rfind(b"\n") + 1)
+            return pin
+        try:
+            os.link(path, pin)
+        except OSError:  # Without hard links, a large file that goes in mid-upload costs that round.
+            return path if path.stat().st_size > PIECE_BYTES else Path(shutil.copy2(path, pin))
+        return pin
+
+    def _content(self, name: str, source: Path) -> Content:
+        folder = folder_of(name)
+        if not folder:
+            return content_of(source)
+        if manifest := self.sources.get(f"{folder}/{checkpoints.MANIFEST}"):
+            with suppress(ValueError, KeyError, TypeError):  # Its word counts, so damage here never reaches the mirror.
+                return Content(source.stat().st_size, read_json(manifest)["xxh3_128"][source.name])
+        if (key := (name, _stamp(source))) not in self._known:
+            self._known[key] = content_of(source)
+        return self._known[key]

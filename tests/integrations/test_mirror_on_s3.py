@@ -1,0 +1,104 @@
+"""The machine is lost, with a real S3 server on loopback as its mirror."""
+
+import shutil
+import signal
+import socket
+import threading
+from pathlib import Path
+
+import pytest
+
+from ftlaunch.common.system import kill_tree
+from tests.driving import assert_same_weights, events, finish, ftlaunch, is_gone, started, wait_for
+
+SECRET = "not-a-real-secret"
+GATED = f"trainer={Path(__file__).parent / 'gated.py'}:GatedRecipe"
+
+
+class S3:
+    """moto's server. It can die halfway through an upload; its objects outlive it, as on a server's disk."""
+
+    def __init__(self):
+        pytest.importorskip("moto", reason="needs the test-s3 extra")
+        from moto.moto_server.werkzeug_app import create_backend_app
+
+        self._app, self.port, self.fatal_path = create_backend_app("s3"), 0, None
+        self.client, self.has_died = self._app.test_client(), threading.Event()
+        self.client.environ_base["HTTP_AUTHORIZATION"] = "unchecked"
+        self.client.put("/bucket")
+        self.start()
+        self.variables = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
+            "AWS_ACCESS_KEY_ID": "test",
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_MAX_ATTEMPTS": "1",
+            "NO_PROXY": "127.0.0.1",
+        }
+
+    def start(self):
+        from werkzeug.serving import make_server
+
+        self._server = make_server("127.0.0.1", self.port, self._answer, threaded=True)
+        self.port = self._server.server_port
+        threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
+
+    def kill(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def _answer(self, request, respond):
+        if request["REQUEST_METHOD"] == "PUT" and request["PATH_INFO"] == self.fatal_path:
+            self.fatal_path = None
+            request["wsgi.input"].read(1000)
+            self.kill()
+            request["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
+            self.has_died.set()
+            raise ConnectionError
+        return self._app(request, respond)
+
+    def has(self, name):
+        return name in self.client.get("/bucket/job/.mirror.json").text
+
+
+@pytest.fixture
+def s3():
+    server = S3()
+    yield server
+    server.kill()
+
+
+def test_the_same_command_goes_on_after_the_machine_and_the_store_have_died(job, on_cpu, s3, tmp_path):
+    run, cache, gate = tmp_path / "run", tmp_path / "cache", tmp_path / "gate"
+    words = [*job, GATED, "checkpoint.every_steps=3", "checkpoint.mirror=s3://bucket/job", f"run.dir={run}"]
+    variables = s3.variables | {"FTLAUNCH_CACHE": str(cache), "LAST_STEP_FILE": str(gate)}
+
+    def lose_machine(process):
+        kill_tree(process.pid)
+        finish(process, expect=-signal.SIGKILL)
+        wait_for(lambda: all(map(is_gone, events(run, "attempt")[-1]["pids"])))
+        shutil.rmtree(run)
+        shutil.rmtree(cache, ignore_errors=True)
+
+    # Step 3 arrives, and the server dies in the middle of step 6.
+    gate.write_text("4")
+    s3.fatal_path = "/bucket/job/checkpoints/step-000006/rank-00000.safetensors"
+    with started(*words, variables=variables) as process:
+        wait_for(lambda: s3.has("step-000003"), process)
+        gate.write_text("7")
+        wait_for(s3.has_died.is_set, process)
+        lose_machine(process)
+
+    # The run goes on from step 3, and finishes though the server dies again, for good.
+    s3.start()
+    gate.write_text("10")
+    s3.fatal_path = "/bucket/job/model/adapter_model.safetensors"
+    done = ftlaunch(*words, variables=variables)
+    assert [event["from_step"] for event in events(run, "attempt")] == [0, 3]
+    assert "did not get all of the run" in done.stderr and not s3.has("model/adapter")
+    assert_same_weights(run, on_cpu)
+
+    s3.start()
+    assert "mirrored" in ftlaunch(*words, variables=variables).stdout
+    assert s3.has("model/adapter") and s3.has("step-000010") and "step-000003" not in s3.client.get("/bucket").text
+    assert not any(SECRET.encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())
