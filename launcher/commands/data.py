@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import IO, Any
@@ -15,8 +15,8 @@ from ftlaunch.commands.options import Parser, config_from
 from ftlaunch.common import terminal
 from ftlaunch.config.schema import Config
 from ftlaunch.data.store import IGNORE_INDEX, SPLITS, Examples
-from ftlaunch.data.summary import DataSummary
-from ftlaunch.findings import Exit, Finding, Refusal, refuse
+from ftlaunch.data.summary import SEE_THE_DATA, DataSummary
+from ftlaunch.findings import Exit, Finding, refuse
 
 BINS = 8
 BAR_WIDTH = 40
@@ -65,19 +65,18 @@ def _check_dump(target: Path, config: Config) -> None:
 
 def _prepare(config: Config) -> tuple[Any, DataSummary, list[Finding], bool]:
     # These import torch, which --help and a mistyped setting should not wait for.
-    from ftlaunch.data.prepare import prepare_data
-    from ftlaunch.data.tokenizer import prepare_tokenizer
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    from ftlaunch.data.raw_text import prepare_tokenizer_and_data
     from ftlaunch.model.describe import describe_model
     from ftlaunch.model.files import locate_model
 
+    disable_progress_bars()
     files = locate_model(config.model)
     shape = describe_model(config, files.folder)
-    tokenizer, vocabulary, findings = prepare_tokenizer(config, files.tokenizer_folder, shape)
-    try:
-        summary, data_findings = prepare_data(config, tokenizer, vocabulary, shape)
-    except Refusal as refusal:
-        raise Refusal(*findings, *refusal.findings) from None
-    return tokenizer, summary, findings + data_findings, shape.encoder_decoder
+    tokenizer, _, summary, findings = prepare_tokenizer_and_data(config, files.tokenizer_folder, shape)
+    findings = [replace(each, fix=each.fix.removesuffix(SEE_THE_DATA).removesuffix("; ")) for each in findings]
+    return tokenizer, summary, findings, shape.encoder_decoder
 
 
 def _dump(summary: DataSummary, file: IO[str]) -> None:
@@ -100,9 +99,7 @@ def histogram(lengths: NDArray[np.int64]) -> list[tuple[int, int, int]]:
 
 def _print_summary(summary: DataSummary, train: Examples) -> None:
     terminal.say_labelled("data", summary.description)
-    counts = (
-        f"{summary.train:,} to train on, {summary.eval:,} held out, {summary.skipped:,} skipped, {summary.cut:,} cut"
-    )
+    counts = f"{summary.train:,} to train on, {summary.held_out}, {summary.skipped:,} skipped, {summary.cut:,} cut"
     terminal.say_labelled("examples", counts)
     terminal.say_labelled("tokens", f"{int(train.lengths.sum()):,} in an epoch, {summary.mean_length:,.0f} per example")
     bins = histogram(train.lengths)

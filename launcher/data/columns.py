@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from ftlaunch.data.chat.keys import truth
 from ftlaunch.data.chat.messages import as_turns
-from ftlaunch.data.rows import BadRow, Record, plain_name, structured
+from ftlaunch.data.rows import MAX_VALUES, BadRow, Record, plain_name, structured
 
 CONVERSATIONS = (("messages", "conversations", "conversation"), ("contents", "chat", "turns", "dialog", "dialogue"))
 Kind = Literal["empty", "text", "number", "bit", "truth", "turns", "objects", "request", "span", "spans", "data"]
@@ -25,6 +25,8 @@ class Column:
     kinds: Counter[Kind] = field(default_factory=Counter)
     samples: list[Any] = field(default_factory=list)
     """The first values that are not empty. They only shape advice."""
+    sampled: int = 0
+    """Their characters."""
 
     has_false: bool = False
     """Some cell is 0 or false."""
@@ -54,8 +56,9 @@ def _count(row: dict[str, Any], prefix: str, columns: dict[str, Column]) -> None
             column.kinds[kind] += 1
             if kind in ("bit", "truth") and not truth(value):
                 column.has_false = True
-            if len(column.samples) < _SAMPLES:
+            if len(column.samples) < _SAMPLES and column.sampled < MAX_VALUES:
                 column.samples.append(value)
+                column.sampled += len(str(value))
         if kind == "request" and not prefix:
             _count(structured(value), f"{key}.", columns)
 

@@ -1,5 +1,6 @@
 """Prepares a run's data: finds it, checks it, splits it once, tokenizes it and caches the result."""
 
+import copy
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,9 @@ from ftlaunch.data.readers.sources import Source, find_source, training_settings
 from ftlaunch.data.scan import File, Scan
 from ftlaunch.data.selection import RowNumbers, draw, held_out_count, hold_out, resample, shares
 from ftlaunch.data.store import read_manifest, write_manifest
-from ftlaunch.data.summary import DataSummary
+from ftlaunch.data.summary import SEE_THE_DATA, DataSummary
 from ftlaunch.data.tally import Tally
+from ftlaunch.data.tokenizer import plain_template
 from ftlaunch.findings import Finding, Refusal, error, has_errors, note, warning
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.vocabulary import Vocabulary
@@ -71,6 +73,9 @@ def prepare_eval_file(
     With `detect`, the file has nothing to do with the run: its shape is detected, and it is encoded as for SFT.
     """
     config = replace(config, task="sft") if detect else config
+    if not (tokenizer.chat_template or shape.encoder_decoder):  # The run learned raw text, and this file may be chats.
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = plain_template(tokenizer)
     _, source = _find(config, [], SourceConfig(path=path) if detect else _held_out_settings(config, path))
     return _Job(config, tokenizer, vocabulary, shape, [], source).result()
 
@@ -173,7 +178,7 @@ class _Job:
             findings.append(error("index_out_of_range", message, "use the tokenizer that came with the model"))
         if missing := " or ".join(sorted(steps & WRITTEN_AS_TEXT)):
             message = f"the chat template has no place for {missing}, so they are written into the messages as text"
-            findings.append(note("chat_template", message, "see the result with `ftlaunch data`"))
+            findings.append(note("chat_template", message, SEE_THE_DATA))
         if encoder.template:
             check_template(
                 self.tokenizer, standalone_template(self.tokenizer, config, folder), encoder.template, folder
@@ -184,6 +189,7 @@ class _Job:
             "inputs": _hash_inputs(config, self.sources, self.eval_source) if self.sources else "",
             "train": train.count,
             "eval": held.count,
+            "eval_rows": int(np.count_nonzero(uses == HELD_OUT)),
             "skipped": tally.skipped,
             "cut": tally.cut,
             "longest": max(train.longest, held.longest),

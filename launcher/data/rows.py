@@ -5,17 +5,25 @@ import json
 import math
 import re
 import warnings
+from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
+T = TypeVar("T")
 MAX_ROW_CHARACTERS = 4_000_000
 MAX_NESTING = 64
+MAX_VALUES = 250_000
+"""Parsed, a value can take a hundred times the memory of its text."""
 MAX_MESSAGES = 1000
 """Finding each answer renders the conversation up to it, so the time grows with the square of this."""
 TOO_LARGE = f"is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
+TOO_MANY_VALUES = f"has more than the limit of {MAX_VALUES:,} values"
 TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels"
+# A string that is never closed matches too, or each of its escaped quotes would start a new search.
+_STRING = r"""'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?"""
 # numpy leaves the commas out of an array that it prints, and wraps inner ones. Strings are matched to be passed over.
-_NUMPY = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(\}\s+(?=\{))|\barray\(|,\s*dtype=[^()]*\)""")
+_NUMPY = re.compile(rf"({_STRING})|(\}}\s+(?=\{{))|\barray\(|,\s*dtype=[^()]*\)")
 
 
 class BadRow(Exception):
@@ -71,6 +79,8 @@ def structured(value: Any) -> Any:
     """A list or object, also where a cell holds it as JSON or as Python or numpy print it. All else is unchanged."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
+    if has_too_many_values(value):
+        raise BadRow(TOO_MANY_VALUES)
     for parse in (json.loads, _python_value):
         try:
             parsed = parse(value.strip())
@@ -86,6 +96,25 @@ def structured(value: Any) -> Any:
 def _python_value(text: str) -> Any:
     with warnings.catch_warnings(action="ignore"):  # About escapes in text that turns out not to be Python.
         return ast.literal_eval(_NUMPY.sub(lambda match: match[1] or ("}," if match[2] else ""), text))
+
+
+def has_too_many_values(text: str, limit: int = MAX_VALUES) -> bool:
+    """Counts in JSON's text, or Python's, without parsing it."""
+
+    def count(part: str) -> int:
+        return part.count(",") + part.count("[") + part.count("{")
+
+    return len(text) > limit and count(text) > limit and count(re.sub(_STRING, "", text)) > limit
+
+
+def leading(items: Iterable[T], count: int, size: Callable[[T], int]) -> list[T]:
+    """The first `count` items; fewer where together they are as large as the largest row."""
+    taken, total = [], 0
+    for item in islice(items, count):
+        taken.append(item)
+        if (total := total + size(item)) > MAX_ROW_CHARACTERS:
+            break
+    return taken
 
 
 def too_deep(value: Any) -> bool:

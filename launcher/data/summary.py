@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+SEE_THE_DATA = "see the result with `ftlaunch data`"
+"""A fix, or the end of one, which that command leaves out."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class DataSummary:
@@ -15,6 +18,8 @@ class DataSummary:
     """For each hub data set, by its path in the config, the commit that was read."""
     train: int
     eval: int
+    eval_rows: int | None = None
+    """Fewer than `eval` where long text is split into several examples."""
     skipped: int
     cut: int
     longest: int
@@ -24,3 +29,9 @@ class DataSummary:
     mean_length: float
     description: str
     """What was detected, in a line: `train.csv: prompt "text", response "category"`."""
+
+    @property
+    def held_out(self) -> str:
+        if self.eval_rows and self.eval_rows < self.eval:
+            return f"{self.eval_rows:,} row{'s' * (self.eval_rows > 1)} held out, as {self.eval:,} examples"
+        return f"{self.eval:,} held out"

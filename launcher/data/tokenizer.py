@@ -32,7 +32,9 @@ PLAIN_TEMPLATE = (
 )
 
 
-def prepare_tokenizer(config: Config, folder: str, shape: ModelShape) -> tuple[Any, Vocabulary, list[Finding]]:
+def prepare_tokenizer(
+    config: Config, folder: str, shape: ModelShape, *, for_raw_text: bool = False
+) -> tuple[Any, Vocabulary, list[Finding]]:
     """Loads and completes the tokenizer. All changes survive saving, and preparing the saved one changes nothing."""
     tokenizer = _load(folder, config)
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left"
@@ -47,8 +49,8 @@ def prepare_tokenizer(config: Config, folder: str, shape: ModelShape) -> tuple[A
 
     findings += _add_tokens(tokenizer, config.tokenizer.add_tokens)
     learnable = set(tokenizer.convert_tokens_to_ids(list(config.tokenizer.add_tokens)))
-    findings += _set_pad(tokenizer, config.tokenizer.pad_token)
-    findings += _set_template(tokenizer, config, folder, shape.encoder_decoder)
+    findings += _set_pad(tokenizer, config.tokenizer.pad_token, may_add=not for_raw_text)
+    findings += _set_template(tokenizer, config, folder, is_needed=not (shape.encoder_decoder or for_raw_text))
     end_ids, template_ids = stops, []
     if tokenizer.chat_template:
         template = _try_template(tokenizer, config, stops, findings)
@@ -167,7 +169,7 @@ def _add_tokens(tokenizer: Any, tokens: list[str]) -> list[Finding]:
     return [note("vocabulary", f"already in the vocabulary, and not added: {', '.join(present)}")] if present else []
 
 
-def _set_pad(tokenizer: Any, wanted: str | None) -> list[Finding]:
+def _set_pad(tokenizer: Any, wanted: str | None, may_add: bool) -> list[Finding]:
     if not wanted and tokenizer.pad_token is not None:
         return []
     added = [token.content for _, token in sorted(tokenizer.added_tokens_decoder.items())]
@@ -182,25 +184,29 @@ def _set_pad(tokenizer: Any, wanted: str | None) -> list[Finding]:
         return []
     in_use = str(tokenizer.chat_template)
     reserved = (token for pattern in _RESERVED for token in added if pattern.fullmatch(token) and token not in in_use)
-    pad = next(reserved, NEW_PAD)
+    pad = next(reserved, NEW_PAD if may_add else tokenizer.eos_token)
     tokenizer.add_special_tokens({"pad_token": pad})
     return [note("pad_token", f"the tokenizer has no pad token; {pad} is {'used' if pad in added else 'added'}")]
 
 
-def _set_template(tokenizer: Any, config: Config, folder: str, encoder_decoder: bool) -> list[Finding]:
+def _set_template(tokenizer: Any, config: Config, folder: str, is_needed: bool) -> list[Finding]:
     if given := config.tokenizer.chat_template:
         tokenizer.chat_template = read_template(given)
     elif not tokenizer.chat_template:
         # Multimodal models may keep theirs with the processor.
         tokenizer.chat_template = _read_settings(Path(folder) / "chat_template.json").get("chat_template")
-    if tokenizer.chat_template or encoder_decoder:
+    if tokenizer.chat_template or not is_needed:
         return []
-    starts = tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
-    tokenizer.chat_template = "{{ bos_token }}" * starts + PLAIN_TEMPLATE
+    tokenizer.chat_template = plain_template(tokenizer)
     message = (
         'the model has no chat template; a plain "User: ... Assistant: ..." one is used, and saved with the result'
     )
     return [note("chat_template", message, "give your own with tokenizer.chat_template=FILE")]
+
+
+def plain_template(tokenizer: Any) -> str:
+    starts = tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+    return "{{ bos_token }}" * bool(starts) + PLAIN_TEMPLATE
 
 
 def _try_template(tokenizer: Any, config: Config, stops: list[int], findings: list[Finding]) -> ChatTemplate:

@@ -20,6 +20,9 @@ GRADIENT_NORM = re.compile(r"grad[_ ]norm" + NUMBER, re.IGNORECASE)
 FINISHED = re.compile(r"""['"]train_runtime['"]:|\bTraining (completed?|finished)\b|^finished  +\d""")
 CHAINED = re.compile(r"During handling of the above|The above exception was the direct cause|Original Traceback")
 TROUBLE = re.compile(r"rror|ERROR|[Ff]ailed|terminat|Abort|fault\b|Killed|^(\w+\.){2,}\w+$")
+# A logger's routine line, after a time, a rank or NCCL's host. Of those, only progress and what is glued on matter.
+ROUTINE = re.compile(r"(?:[-\d\s:,.\[\]|+TZ]|rank|default)*+(?:[\w.-]+:\d+:\d+ \[\d+\] NCCL )?(?:INFO|DEBUG)\b")
+NOT_ROUTINE = ("loss", "Loss", "LOSS", "Training", "train_runtime", "Assertion `", "terminat")
 IGNORED = re.compile(r"Exception ignored (in|on|while)|--- Logging error ---")
 
 
@@ -155,7 +158,8 @@ def diagnose_lines(lines: Iterable[str]) -> Diagnosis | None:
     reader = _Reader()
     for raw in lines:
         for part in raw.splitlines():
-            reader.read(parse_line(part))
+            if not ROUTINE.match(part) or any(map(part.__contains__, NOT_ROUTINE)):
+                reader.read(parse_line(part))
     return reader.best.diagnosis if reader.best else None
 
 

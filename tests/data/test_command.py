@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
 
 from ftlaunch.commands.data import main
 from ftlaunch.findings import Refusal
@@ -39,3 +40,18 @@ def test_dump_never_overwrites_the_data(model, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", numbered(1))
     with pytest.raises(Refusal, match="overwrite"):
         main([model, f"data.path={path}", "--dump", str(path)])
+
+
+def test_it_does_not_advise_running_itself_and_shows_no_progress_bars(model, tmp_path, capfd):
+    (tmp_path / "a.csv").write_text("question,answer\nOù est le café?,Là-bas\n", encoding="utf-16")
+    enable_progress_bars()
+    main([model, f"data.path={tmp_path / 'a.csv'}"])
+    said = capfd.readouterr().err
+    assert "set data.encoding" in said and "ftlaunch data" not in said
+    assert are_progress_bars_disabled()
+
+
+def test_a_long_text_that_is_held_out_counts_as_one_row(model, tmp_path, capsys):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": f"{number} fox " * 50} for number in range(3)])
+    main([model, f"data.path={path}", "data.eval_size=1", "data.max_length=16"])
+    assert "1 row held out, as " in capsys.readouterr().out

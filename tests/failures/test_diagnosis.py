@@ -12,7 +12,7 @@ import pytest
 
 from ftlaunch.cli import main
 from ftlaunch.config.drill import MESSAGES
-from ftlaunch.failures import log_files
+from ftlaunch.failures import diagnosis, log_files
 from ftlaunch.failures.causes import CAUSES
 from ftlaunch.failures.diagnosis import diagnose_exception, diagnose_exit, diagnose_lines
 from ftlaunch.failures.log_files import read_log
@@ -391,3 +391,12 @@ def test_the_command_on_healthy_and_missing_logs(tmp_path, capsys):
 def test_nccl_on_a_bound_gpu_gets_the_fix_for_that():
     log = f"n1:7:7 [0] transport/p2p.cc:290 NCCL WARN Cuda failure 101 'invalid device ordinal'\n{NCCL}\n"
     assert "--gpu-bind=none" in diagnose(log).fix
+
+
+def test_routine_lines_are_passed_over_unparsed_but_not_what_is_glued_to_them(monkeypatch):
+    routine = ["node-1:412:587 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/IPC", "[rank1]:[2026-01-02] [INFO] ok"]
+    parsed, parse_line = [], diagnosis.parse_line
+    monkeypatch.setattr(diagnosis, "parse_line", lambda raw: parsed.append(raw) or parse_line(raw))
+    lines = [*routine, "RuntimeError: CUDA error: unspecified launch failure", *routine]
+    assert diagnosis.diagnose_lines(lines).cause == "cuda_fault" and len(parsed) == 1
+    assert diagnosis.diagnose_lines([f"{routine[1]} step 3 loss=nan"]).cause == "nonfinite"

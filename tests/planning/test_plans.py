@@ -169,3 +169,8 @@ def test_rtx_40_cards_on_an_old_driver_get_what_accelerate_demands(words, driver
     case = inputs("2x4090", "llama-7b", SHORT, *words)
     plan = make_plan(replace(case, machine=replace(case.machine, driver=driver)))[0]
     assert ({"NCCL_P2P_DISABLE", "NCCL_IB_DISABLE"} <= plan.environment.keys()) == is_needed
+
+
+def test_the_tokens_per_pass_are_never_said_to_be_fewer_than_one_example_has():
+    reasons = " ".join(plan_for("8xa100", "qwen-3b", "data.max_length=32768").reasons)
+    assert "32768 tokens per pass" in reasons and "16384" not in reasons

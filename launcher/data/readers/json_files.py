@@ -7,11 +7,23 @@ from itertools import islice
 from typing import IO, Any
 
 from ftlaunch.data.readers.text_files import bounded_lines
-from ftlaunch.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Number, Record, too_deep
+from ftlaunch.data.rows import (
+    MAX_NESTING,
+    MAX_ROW_CHARACTERS,
+    MAX_VALUES,
+    TOO_DEEP,
+    TOO_LARGE,
+    TOO_MANY_VALUES,
+    BadRow,
+    Number,
+    Record,
+    has_too_many_values,
+    too_deep,
+)
 from ftlaunch.findings import Refusal, refuse
 
 # An object that wraps all the rows, as in {"data": [...]}, has to be parsed in one piece.
-MAX_WRAPPER_CHARACTERS = 64_000_000
+MAX_WRAPPER_CHARACTERS, MAX_WRAPPER_VALUES = 64_000_000, 5_000_000
 _DECODER = json.JSONDecoder(parse_float=Number, strict=False)
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
 _PROMPT_KEYS = ("prompt", "question")  # An object with one is a row, whatever lists it has.
@@ -31,10 +43,16 @@ def _is_line_delimited(file: IO[str]) -> bool:
     first = (lines[0] or "").strip(_PADDING)
     if first.startswith("["):
         return _is_turns(_parse(first))
-    return first != "{" and any(line and line[0] == "{" and isinstance(_parse(line), dict) for line in lines)
+    return first != "{" and any(line and line[0] == "{" and _is_row(_parse(line)) for line in lines)
+
+
+def _is_row(parsed: Any) -> bool:
+    return isinstance(parsed, dict) or (isinstance(parsed, BadRow) and parsed.problem == TOO_MANY_VALUES)
 
 
 def _parse(line: str) -> Any:
+    if has_too_many_values(line):
+        return BadRow(TOO_MANY_VALUES)
     try:
         return _DECODER.decode(line.strip(_PADDING).removesuffix(","))
     except json.JSONDecodeError as failure:
@@ -59,7 +77,7 @@ def _read_lines(file: IO[str]) -> Iterator[Record]:
 
 def _plain_row(line: str) -> dict[str, Any] | None:
     """The row on a line that holds a shallow object and nothing else, as nearly all do, in half the time."""
-    if line[0] != "{" or _may_be_deep(line):
+    if line[0] != "{" or len(line) > MAX_VALUES or _may_be_deep(line):
         return None
     try:
         row, end = _DECODER.raw_decode(line)
@@ -127,7 +145,7 @@ class _Stream:
                 yield from self._array()
             else:
                 line = self.line
-                value = self._value(MAX_WRAPPER_CHARACTERS if first else MAX_ROW_CHARACTERS)
+                value = self._value(MAX_WRAPPER_CHARACTERS, MAX_WRAPPER_VALUES) if first else self._value()
                 for row in _unwrapped(value) if first and not self._peek() else [value]:
                     yield self._checked(line, row)
             first = False
@@ -138,7 +156,7 @@ class _Stream:
             if not following:
                 raise self._broken(self.line, "ends before its array is closed, so it may have been cut short")
             line = self.line
-            yield self._checked(line, self._value(MAX_ROW_CHARACTERS))
+            yield self._checked(line, self._value())
         self.at += 1
 
     @staticmethod
@@ -152,7 +170,7 @@ class _Stream:
             if self.at < len(self.buffer) or not self._fill():
                 return self.buffer[self.at : self.at + 1]
 
-    def _value(self, limit: int) -> Any:
+    def _value(self, limit: int = MAX_ROW_CHARACTERS, values: int = MAX_VALUES) -> Any:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self.buffer, self.at)
@@ -160,6 +178,8 @@ class _Stream:
                 unfinished = failure.msg.startswith("Unterminated") or failure.pos > len(self.buffer) - 16
                 if unfinished and len(self.buffer) - self.at > limit:
                     raise self._broken(self.line, f"has a value over the limit of {limit:,} characters") from None
+                if unfinished and has_too_many_values(self.buffer[self.at :], values):
+                    raise self._broken(self.line, f"has more than the limit of {values:,} values") from None
                 if unfinished and self._fill():
                     continue
                 line = self.line + self.buffer.count("\n", self.at, failure.pos)

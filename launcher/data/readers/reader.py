@@ -17,7 +17,9 @@ from ftlaunch.common.files import checksum
 from ftlaunch.data.readers.json_files import json_records
 from ftlaunch.data.readers.tables import HeaderScore, read_delimited, read_workbook
 from ftlaunch.data.readers.text_files import COMPRESSED_SUFFIXES, bounded_lines, file_encoding, open_bytes, open_text
-from ftlaunch.data.rows import TOO_LARGE, BadRow, Record
+from ftlaunch.data.readers.unpacking import check_compressed, check_parquet, check_workbook
+from ftlaunch.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Record
+from ftlaunch.data.summary import SEE_THE_DATA
 from ftlaunch.findings import Finding, note, refuse
 
 FORMATS = {
@@ -30,7 +32,8 @@ FORMATS = {
 }
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"PK\x03\x04": "workbook"}
 _READ_ERRORS = (OSError, EOFError, ValueError, KeyError, SyntaxError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
-_BATCH_ROWS = 256
+_BATCH_ROWS = 32
+"""Each may be as large as a row can be, however little of the file it takes."""
 
 
 def format_by_name(path: Path) -> str | None:
@@ -75,13 +78,13 @@ class Reader:
             self.unit = "row"
             yield from _typed_records(self.dataset, self.dataset.features.to_dict())
             return
-        kind = self._format(self.path)
+        kind = self._format
         if kind in ("parquet", "arrow", "workbook"):
             self.unit = "row"
             if kind == "workbook":
                 yield from read_workbook(self.path, self.name, self.sheet, header_score, self.findings)
             else:
-                yield from _read_arrow(self.path, kind)
+                yield from _read_arrow(self.path, self.name, kind)
             return
         with open_text(self.path, self._encoding(self.path)) as file:
             start = file.read(4096).lstrip()
@@ -99,7 +102,12 @@ class Reader:
             else:
                 yield from read_delimited(file, self.name, header_score, self.findings)
 
-    def _format(self, path: Path) -> str | None:
+    @cached_property
+    def _format(self) -> str | None:
+        """Looks at the file once, and refuses what no reader may be given."""
+        path = self.path
+        assert path
+        check_compressed(path, self.name)
         with open_bytes(path) as file:
             head = file.read(64)
         if head.startswith(b"version https://git-lfs"):
@@ -107,13 +115,16 @@ class Reader:
         if head.startswith((b"\xd0\xcf\x11\xe0", b"%PDF")):
             message = f"{self.name} is a PDF, or an old or password-protected Office file"
             raise refuse("data_format", message, "save the rows as xlsx without a password, or as CSV")
-        return next((kind for magic, kind in _MAGIC.items() if head.startswith(magic)), format_by_name(path))
+        kind = next((kind for magic, kind in _MAGIC.items() if head.startswith(magic)), format_by_name(path))
+        if kind == "workbook":
+            check_workbook(path, self.name)
+        return kind
 
     def _encoding(self, path: Path) -> str:
         if self.encoding is None:
             self.encoding = file_encoding(path, self.name)
             if self.encoding != "utf-8":
-                fix = "if letters look wrong in `ftlaunch data`, set data.encoding"
+                fix = f"if letters look wrong, set data.encoding; {SEE_THE_DATA}"
                 self.findings.append(note("data_encoding", f"{self.name} is read as {self.encoding}, not UTF-8", fix))
         return self.encoding
 
@@ -131,20 +142,24 @@ def _read_text(file: IO[str]) -> Iterator[Record]:
     """A row is a paragraph, or a line where no empty line separates the first thousand."""
     by_paragraph = " " in "".join("x" if line is None or line.strip() else " " for line in _head(file)).strip()
     lines: list[str] = []
-    first = 0
+    first = size = 0
+
+    def record() -> Record:
+        return Record(first, BadRow(TOO_LARGE) if size > MAX_ROW_CHARACTERS else {"text": "".join(lines).rstrip("\n")})
+
     for number, line in enumerate(bounded_lines(file), 1):
         if line is None:
             yield Record(number, BadRow(TOO_LARGE))
         elif line.strip():
-            first = first if lines else number
-            lines.append(line)
+            first, size = (first, size + len(line)) if lines else (number, len(line))
+            lines.append(line if size <= MAX_ROW_CHARACTERS else "")
             if by_paragraph and len(lines) < 1000:
                 continue
         if lines:
-            yield Record(first, {"text": "".join(lines).rstrip("\n")})
+            yield record()
             lines = []
     if lines:
-        yield Record(first, {"text": "".join(lines).rstrip("\n")})
+        yield record()
 
 
 def _head(file: IO[str]) -> Iterator[str | None]:
@@ -152,13 +167,14 @@ def _head(file: IO[str]) -> Iterator[str | None]:
     file.seek(0)
 
 
-def _read_arrow(path: Path, kind: str) -> Iterator[Record]:
+def _read_arrow(path: Path, name: str, kind: str) -> Iterator[Record]:
     import pyarrow.ipc
     import pyarrow.parquet
 
     with open_bytes(path) as file:
         if kind == "parquet":
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            check_parquet(table.metadata, name)
             schema, batches = table.schema_arrow, table.iter_batches(_BATCH_ROWS)
         else:
             random_access = file.read(6) == b"ARROW1"

@@ -128,9 +128,15 @@ def _folder_files(source: Source, folder: Path, splits: tuple[str, ...]) -> list
     return paths
 
 
-def _saved_source(source: Source, splits: tuple[str, ...], folder: Path) -> Source:
-    import datasets
+def _datasets() -> Any:
+    import datasets  # It is slow to import, and plain files do without it.
 
+    datasets.disable_progress_bars()
+    return datasets
+
+
+def _saved_source(source: Source, splits: tuple[str, ...], folder: Path) -> Source:
+    datasets = _datasets()
     try:
         loaded = datasets.load_from_disk(folder)
     except Exception as failure:  # datasets raises its own and Arrow's errors.
@@ -140,11 +146,9 @@ def _saved_source(source: Source, splits: tuple[str, ...], folder: Path) -> Sour
 
 
 def _hub_source(source: Source, splits: tuple[str, ...], rows: int | None, seed: int) -> Source:
-    import datasets
-
     from ftlaunch.data.readers.hub_sets import Wanted, fetch_split
 
-    settings = source.settings
+    datasets, settings = _datasets(), source.settings
     name, _, revision = str(settings.path).partition("@")
     wanted = Wanted(name=name, subset=settings.subset, splits=splits, rows=rows, seed=seed if rows else None)
     try:

@@ -12,7 +12,16 @@ from pathlib import Path
 from typing import IO, Any
 
 from ftlaunch.data.readers.text_files import bounded_lines
-from ftlaunch.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Record, plain_name
+from ftlaunch.data.rows import (
+    MAX_ROW_CHARACTERS,
+    MAX_VALUES,
+    TOO_LARGE,
+    TOO_MANY_VALUES,
+    BadRow,
+    Record,
+    leading,
+    plain_name,
+)
 from ftlaunch.findings import Finding, note, refuse, warning
 
 HeaderScore = Callable[[list[str]], int]
@@ -26,7 +35,7 @@ _QUOTE_FIX = 'put such cells in quotes, and double the quotes inside them ("")'
 
 def read_delimited(file: IO[str], name: str, header_score: HeaderScore, findings: list[Finding]) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    sample = [line or "\n" for line in islice(bounded_lines(file), 4 * _SAMPLE_ROWS)]
+    sample = leading((line or "\n" for line in bounded_lines(file)), 4 * _SAMPLE_ROWS, len)
     file.seek(0)
     if declared := re.fullmatch(r'"?sep=(.)"?\n', sample[0] if sample else ""):
         delimiter = declared[1]
@@ -46,18 +55,22 @@ def read_delimited(file: IO[str], name: str, header_score: HeaderScore, findings
 def _split(
     lines: Iterable[str | None], delimiter: str, *, spaced: bool = False, quoted: bool = True
 ) -> Iterator[Cells]:
-    oversized: list[bool] = []
+    lines, size = iter(lines), 0
 
-    def checked() -> Iterator[str]:
-        for line in lines:
-            if line is None:
-                oversized.append(True)
-            yield "\n" if line is None else line.removesuffix("\x1a")
+    def next_line() -> str | None:
+        """Ends a row that has passed the limit. csv's own limit is for one cell."""
+        nonlocal size
+        if size > MAX_ROW_CHARACTERS:
+            raise csv.Error("field limit")
+        line = next(lines, "")
+        size += MAX_ROW_CHARACTERS + 1 if line is None else len(line)
+        return "\n" if line is None else line.removesuffix("\x1a") if line else None
 
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(checked(), delimiter=delimiter, skipinitialspace=spaced, quoting=quoting, strict=True)
+    source = iter(next_line, None)
+    reader = csv.reader(source, delimiter=delimiter, skipinitialspace=spaced, quoting=quoting, strict=True)
     while True:
-        line = reader.line_num + 1
+        line, size = reader.line_num + 1, 0
         cells: list[str] | BadRow
         try:
             cells = next(reader)
@@ -67,8 +80,23 @@ def _split(
             detail = f"it runs on to line {reader.line_num}" if reader.line_num > line else ""
             problem = TOO_LARGE if "field limit" in str(failure) else "has a quote that is unclosed or misplaced"
             cells = BadRow(problem, _QUOTE_FIX, detail)
-        yield line, BadRow(TOO_LARGE) if oversized else cells
-        oversized.clear()
+        yield line, _bounded(cells, size)
+
+
+def _bounded(cells: list[str] | BadRow, size: int) -> list[str] | BadRow:
+    if isinstance(cells, BadRow):
+        return cells
+    return (
+        BadRow(TOO_LARGE)
+        if size > MAX_ROW_CHARACTERS
+        else BadRow(TOO_MANY_VALUES)
+        if len(cells) > MAX_VALUES
+        else cells
+    )
+
+
+def _size(row: Cells) -> int:
+    return 0 if isinstance(row[1], BadRow) else len(row[1]) + sum(map(len, row[1]))
 
 
 def _is_unquoted(file: IO[str], width: int) -> bool:
@@ -140,7 +168,7 @@ def _are_names(cells: list[str]) -> bool:
 
 def _records(rows: Iterable[Cells], name: str, header_score: HeaderScore, findings: list[Finding]) -> Iterator[Record]:
     rows = ((line, cells) for line, cells in rows if isinstance(cells, BadRow) or _width(cells))
-    head = list(islice(rows, _SAMPLE_ROWS))
+    head = leading(rows, _SAMPLE_ROWS, _size)
     readable = [(line, cells) for line, cells in head if isinstance(cells, list)]
     if not readable:
         yield from (Record(line, cells) for line, cells in head if isinstance(cells, BadRow))
@@ -178,7 +206,7 @@ def read_workbook(
             workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
         sheets = {each.title: each for each in workbook.worksheets}
         if sheet is None:
-            heads = {title: _filled(islice(_sheet_rows(each), _SAMPLE_ROWS)) for title, each in sheets.items()}
+            heads = {title: _filled(leading(_sheet_rows(each), _SAMPLE_ROWS, _size)) for title, each in sheets.items()}
             sheet = max(heads, key=lambda title: (any(map(header_score, heads[title])), bool(heads[title])))
             if sum(map(bool, heads.values())) > 1:
                 message = f'{name} has the sheets {", ".join(sheets)}; only "{sheet}" is read'
@@ -190,8 +218,18 @@ def read_workbook(
 
 def _sheet_rows(sheet: Any) -> Iterator[Cells]:
     sheet.reset_dimensions()  # Some writers state a wrong size, which would cut the rows short.
+    # openpyxl fills a row up to its last cell, even one that only has a format, and has no public way to stop that.
+    fill = type(sheet)._get_row
+    sheet._get_row = lambda cells, *bounds: fill(sheet, _up_to_last_value(cells), *bounds)
     for line, cells in enumerate(sheet.iter_rows(), 1):
-        yield line, [_shown(cell) for cell in cells]
+        shown = [_shown(cell) for cell in cells]
+        yield line, _bounded(shown, sum(map(len, shown)))
+
+
+def _up_to_last_value(cells: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    while cells and cells[-1]["value"] is None:
+        cells.pop()
+    return cells
 
 
 def _shown(cell: Any) -> str:

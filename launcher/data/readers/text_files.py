@@ -18,11 +18,17 @@ COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "xz"}
 
 
+def unpacked(file: io.BufferedReader) -> IO[bytes]:
+    """The file itself, unless it is compressed."""
+    compression = next((name for magic, name in _COMPRESSIONS.items() if file.peek().startswith(magic)), None)
+    stream: IO[bytes] = compr[compression](file, mode="rb") if compression else file
+    return stream
+
+
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     with path.open("rb") as file:
-        compression = next((name for magic, name in _COMPRESSIONS.items() if file.peek().startswith(magic)), None)
-        yield compr[compression](file, mode="rb")
+        yield unpacked(file)
 
 
 @contextmanager
