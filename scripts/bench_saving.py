@@ -9,11 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import torch
 from bench_memory import COMMON, write_rows
 from measuring import FTLAUNCH, GIB, events
 
 SETTINGS = ["recipe=sft_full", "train.batch_size=2", "checkpoint.keep=1", "checkpoint.every_steps=3"]
+SETTINGS += ["data.prompt=prompt", "data.response=chosen"]
 MIB = 2**20
 Samples = list[tuple[float, int]]
 
@@ -38,14 +38,6 @@ def peak(samples: Samples, start: float, end: float) -> int:
     return max(size for when, size in samples if start <= when <= end)
 
 
-def copy_seconds(size: int) -> float:
-    """The time that torch takes to copy so many bytes into new memory."""
-    torch.set_num_threads(1)
-    source, began = torch.ones(size, dtype=torch.uint8), time.perf_counter()
-    source.clone()
-    return time.perf_counter() - began
-
-
 def show_saves(run: Path, samples: Samples) -> None:
     steps = {event["step"]: event for event in events(run, "step")}
     (file,) = (run / "checkpoints").glob("step-*/rank-00000.safetensors")
@@ -54,16 +46,17 @@ def show_saves(run: Path, samples: Samples) -> None:
     before, after = steps[save["step"]], steps[save["step"] + 1]
     resumed = after["time"] - after["seconds"]
     added = peak(samples, before["time"], resumed) - before["memory_gib"] * GIB
-    print(
-        f"| {'yes' if has_room else 'no'} | {size / GIB:.2f} | {max(0, added) / MIB:.0f} | "
-        f"{resumed - before['time']:.2f} | {copy_seconds(size):.2f} | {save['seconds']:.2f} |",
-        flush=True,
-    )
+    copying = f"{save['blocked_seconds']:.2f}" if has_room else ""
+    cells = ["yes" if has_room else "no", f"{size / GIB:.2f}", f"{max(0, added) / MIB:.0f}"]
+    cells += [f"{resumed - before['time']:.2f}", copying, f"{save['seconds']:.2f}"]
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main(folder: Path, overrides: list[str]) -> None:
     words = [*COMMON, *SETTINGS, f"data.path={write_rows(folder / 'rows.jsonl', 10, 10)}", *overrides]
-    print("| Room for a copy | Checkpoint, GiB | Memory added, MiB | Training waits, s | A plain copy, s | Whole, s |")
+    print(
+        "| Room for a copy | Checkpoint, GiB | Memory added, MiB | Training waits, s | The copy, s | Until whole, s |"
+    )
     print("|---" * 6 + "|")
     roomy, tight = folder / "roomy", folder / "tight"
     show_saves(roomy, watched(roomy, *words, "train.max_steps=5"))

@@ -162,7 +162,9 @@ class Scorer:
             packed, beside_another = last_example([5, 6, 7, 8, 9, 10]), last_example([5, 6, 20, 21, 22, 23])
             is_exact = self.model.dtype == torch.float32 and not getattr(self.model, "is_quantized", False)
             apart = (packed - beside_another).abs().max() <= (1e-4 if is_exact else 0.05)
-            self.packed = bool(apart and (packed - plain).abs().max() <= (1e-3 if is_exact else 0.5))
+            # In 16 bits, rounding alone can move one token by several nats. A fault moves all after the shared two.
+            gaps = (packed - plain).abs()
+            self.packed = bool(apart and (gaps.max() <= 1e-3 if is_exact else gaps[2:].quantile(0.5) <= 0.5))
         except (TypeError, ValueError, IndexError):
             self.packed = False
         if not self.packed:

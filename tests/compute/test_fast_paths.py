@@ -124,6 +124,17 @@ def test_the_check_itself_catches_a_hybrid_whose_examples_would_meet(tiny):
     assert not scorer.try_packing(CPU)
 
 
+@pytest.mark.parametrize(("moved", "packs"), [(slice(-1, None), True), (slice(-4, None), False)])
+def test_in_bf16_one_token_that_rounding_throws_off_does_not_rule_packing_out(tiny, moved, packs):
+    scorer = Scorer(adapted(tiny(), torch.bfloat16)[0].get_base_model())
+
+    def disturb(_head, _inputs, logits):
+        logits[0, moved, 0] += 10 * scorer.packed
+
+    scorer.model.get_output_embeddings().register_forward_hook(disturb)
+    assert scorer.try_packing(CPU) == packs
+
+
 def test_a_window_that_only_the_mask_applies_rules_packing_out(tmp_path):
     PhimoeConfig(sliding_window=4, num_hidden_layers=1).save_pretrained(tmp_path)
     assert not describe_model(Config(), str(tmp_path)).packable

@@ -32,6 +32,13 @@ def overtaken(run):
     return found
 
 
+def assert_resumes_to_the_same_weights(run, step):
+    again = shutil.copytree(run, run.with_name("again"), ignore=shutil.ignore_patterns("model", "step-00000[45]"))
+    ftlaunch("resume", again)
+    assert events(again, "attempt")[-1]["from_step"] == step
+    assert_same_weights(again, run)
+
+
 @pytest.mark.parametrize("copied", [False, True])
 def test_files_written_in_pieces_are_plain_safetensors(tmp_path, monkeypatch, copied):
     monkeypatch.setattr(tensor_files, "PIECE_BYTES", 16)
@@ -68,10 +75,14 @@ def test_ranks_write_their_shards_in_the_background(job, tmp_path):
     words = [*job, "recipe=sft_full", "strategy=fsdp", "hardware.processes=2", "train.max_steps=5", SLOW_DISK]
     run = train(tmp_path / "run", *words, "checkpoint.every_steps=2", "checkpoint.keep=3")
     assert overtaken(run) == [2, 4]
-    again = Path(shutil.copytree(run, tmp_path / "again", ignore=shutil.ignore_patterns("model", "step-00000[45]")))
-    ftlaunch("resume", again)
-    assert events(again, "attempt")[-1]["from_step"] == 2
-    assert_same_weights(again, run)
+    assert_resumes_to_the_same_weights(run, 2)
+
+
+@pytest.mark.gpu
+def test_a_gpu_goes_on_while_its_copy_is_written(gpu_job, tmp_path):
+    run = train(tmp_path / "run", *gpu_job, "recipe=sft_full", "hardware.processes=1", "train.max_steps=5", SLOW_DISK)
+    assert overtaken(run) == [3]
+    assert_resumes_to_the_same_weights(run, 3)
 
 
 def test_a_best_step_from_before_keep_best_was_turned_on_is_no_damage(job, tmp_path):
