@@ -9,11 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from bench_memory import COMMON, write_rows
+from bench_memory import COMMON
 from measuring import FTLAUNCH, GIB, events
 
-SETTINGS = ["recipe=sft_full", "train.batch_size=2", "checkpoint.keep=1", "checkpoint.every_steps=3"]
-SETTINGS += ["data.prompt=prompt", "data.response=chosen"]
+SETTINGS = ["recipe=sft_full", "train.batch_size=2", "checkpoint.keep=1", "checkpoint.every_steps=6"]
 MIB = 2**20
 Samples = list[tuple[float, int]]
 
@@ -45,7 +44,8 @@ def show_saves(run: Path, samples: Samples) -> None:
     save = events(run, "checkpoint")[0]
     before, after = steps[save["step"]], steps[save["step"] + 1]
     resumed = after["time"] - after["seconds"]
-    added = peak(samples, before["time"], resumed) - before["memory_gib"] * GIB
+    # The room for a copy is taken ahead of the save, from the end of the first step.
+    added = peak(samples, before["time"], resumed) - (steps[1] if has_room else before)["memory_gib"] * GIB
     copying = f"{save['blocked_seconds']:.2f}" if has_room else ""
     cells = ["yes" if has_room else "no", f"{size / GIB:.2f}", f"{max(0, added) / MIB:.0f}"]
     cells += [f"{resumed - before['time']:.2f}", copying, f"{save['seconds']:.2f}"]
@@ -53,17 +53,19 @@ def show_saves(run: Path, samples: Samples) -> None:
 
 
 def main(folder: Path, overrides: list[str]) -> None:
-    words = [*COMMON, *SETTINGS, f"data.path={write_rows(folder / 'rows.jsonl', 10, 10)}", *overrides]
+    rows = (json.dumps({"prompt": f"What follows {n}?", "completion": f"{n + 1} does."}) for n in range(32))
+    (folder / "rows.jsonl").write_text("\n".join(rows))
+    words = [*COMMON, *SETTINGS, f"data.path={folder / 'rows.jsonl'}", *overrides]
     print(
         "| Room for a copy | Checkpoint, GiB | Memory added, MiB | Training waits, s | The copy, s | Until whole, s |"
     )
     print("|---" * 6 + "|")
     roomy, tight = folder / "roomy", folder / "tight"
-    show_saves(roomy, watched(roomy, *words, "train.max_steps=5"))
+    show_saves(roomy, watched(roomy, *words, "train.max_steps=7"))
     estimate = json.loads((roomy / "plan.json").read_text())["memory"]["estimate_gib"]
     words.append(f"hardware.host_memory_gib={estimate * 1.15}")
-    show_saves(tight, watched(tight, *words, "train.max_steps=5"))
-    samples, step = watched(tight, *words, "train.max_steps=6"), events(tight, "step")[-1]
+    show_saves(tight, watched(tight, *words, "train.max_steps=7"))
+    samples, step = watched(tight, *words, "train.max_steps=8"), events(tight, "step")[-1]
     loaded = [size for when, size in samples if when <= step["time"] - step["seconds"]]
     print(f"\nResuming peaks {(max(loaded) - loaded[-1]) / MIB:.0f} MiB above what it then holds.")
 

@@ -41,9 +41,18 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
         yield from tensor.reshape(-1).view(torch.uint8).split(PIECE_BYTES)
 
 
-def host_copy(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies into one block, which goes back to the system at once when it is dropped."""
-    block = torch.empty(sum(tensor.nbytes for tensor in tensors.values()), dtype=torch.uint8)
+def size_of(tensors: Mapping[str, Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def host_block(size: int) -> Tensor:
+    """One block, which goes back to the system at once when it is dropped. Its first use costs far more than a copy."""
+    return torch.zeros(size, dtype=torch.uint8)
+
+
+def host_copy(tensors: Mapping[str, Tensor], block: Tensor | None = None) -> dict[str, Tensor]:
+    if block is None or len(block) < size_of(tensors):
+        block = torch.empty(size_of(tensors), dtype=torch.uint8)
     return {
         name: block[span].view(tensor.dtype).view(tensor.shape).copy_(tensor)
         for name, tensor, span in _laid_out(tensors)

@@ -13,14 +13,14 @@ from ftlaunch.common.serialization import from_json
 from ftlaunch.common.system import own_memory_limit
 from ftlaunch.hardware.host import available_memory
 from ftlaunch.model import internals, tensors
-from ftlaunch.model.tensor_files import PIECE_BYTES, host_copy, write_file
+from ftlaunch.model.tensor_files import PIECE_BYTES, host_block, host_copy, size_of, write_file
 from ftlaunch.processes.heartbeat import Phase
 from ftlaunch.run import checkpoints
 from ftlaunch.training.step_runner import StepRunner
 
 FIRST_SECONDS, USUAL_SECONDS, LONGEST_SECONDS = 30.0, 300.0, 1800.0
 COST_SHARE = 0.01
-SLOW_WRITE_SECONDS = 2.0
+SLOW_WRITE_SECONDS, READYING_SECONDS = 2.0, 10.0
 SPARE_MEMORY = 1.25
 
 
@@ -68,16 +68,29 @@ class Saver:
         self._saved_step = self._context.job.from_step
         self._thread = ThreadPoolExecutor(1, "saving")
         self._writing: Future[None] | None = None
+        self._size: int | None = None
+        self._block: Future[Tensor] | None = None
+        """Memory for the next copy, which the thread takes ahead of time."""
         self._pieces_written, self._write_seconds = 0, 0.0
 
     def is_due(self, step: int) -> bool:
-        """Also raises what went wrong in the background."""
+        """Called on every rank. It also raises what went wrong in the background, and readies the next copy."""
         if self._writing and self._writing.done():
             self._join()
-        if every := self._context.config.checkpoint.every_steps:
-            return step // every > self._saved_step // every
-        # The first rank's write is the last to end, so its clock speaks for all.
-        return self._context.rank == 0 and not self._writing and self._clock.is_due(time.monotonic())
+        context, now = self._context, time.monotonic()
+        if every := context.config.checkpoint.every_steps:
+            is_due = step // every > self._saved_step // every
+            is_near = (step // every + 1) * every < context.record.total_steps
+        else:
+            # The first rank's write is the last to end, so its clock speaks for all.
+            is_due = context.rank == 0 and not self._writing and self._clock.is_due(now)
+            is_near = self._clock.is_due(now + READYING_SECONDS)
+        if step and self._size is None:  # The optimizer has its state by now.
+            self._size = size_of(self._share()[0])
+        is_idle = not (is_due or self._writing or self._block)
+        if self._size and is_near and is_idle and self._is_worth_a_copy(self._size):
+            self._block = self._thread.submit(host_block, self._size)
+        return is_due
 
     def save(self, step: int, *, in_background: bool = False) -> None:
         """Returns once the checkpoint is whole; or, `in_background` and where memory allows, once it is copied."""
@@ -101,17 +114,21 @@ class Saver:
         """Returns, on every rank, once no checkpoint is being written."""
         self.save(self._saved_step)
 
+    def _share(self) -> tuple[dict[str, Tensor], tensors.Tree]:
+        internals.reshard(self._trainer.model)
+        return tensors.share_of_rank(self._trainer.model, self._trainer.optimizer.optimizer, self._context.rank)
+
     def _start_writing(self, step: int, may_copy: bool) -> bool:
         """Says whether the thread has a copy of its own, so that training may go on."""
         trainer, began = self._trainer, time.monotonic()
-        internals.reshard(trainer.model)
-        share, scalars = tensors.share_of_rank(trainer.model, trainer.optimizer.optimizer, self._context.rank)
+        share, scalars = self._share()
         scaler = trainer.accelerator.scaler
         self.state.step, self.state.optimizer = step, scalars
         self.state.scheduler_steps = trainer.lr_scheduler.last_epoch
         self.state.scaler = scaler.state_dict() if scaler else None
-        is_copied = may_copy and self._is_worth_a_copy(sum(tensor.nbytes for tensor in share.values()))
-        share = host_copy(share) if is_copied else share
+        block, self._block, self._size = self._block, None, size_of(share)
+        is_copied = may_copy and (bool(block) or self._is_worth_a_copy(self._size))
+        share = host_copy(share, block.result() if block else None) if is_copied else share
         copy_seconds = time.monotonic() - began if is_copied else None
         self._writing = self._thread.submit(self._write, share, asdict(self.state), began, copy_seconds)
         return is_copied

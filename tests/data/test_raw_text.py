@@ -25,7 +25,9 @@ def texts(tmp_path):
 
 
 def test_raw_text_leaves_a_base_model_as_it_was(job, base, texts, tmp_path):
-    run = train(tmp_path / "run", *job, f"model.name={base}", f"data.path={texts}", "train.max_steps=1")
+    run = train(
+        tmp_path / "run", *job, f"model.name={base}", f"data.path={texts}", "train.max_steps=1", "data.eval_size=0"
+    )
     assert json.loads((run / "run.json").read_text())["vocabulary"]["rows"] == 512
     assert Examples(run / "data", "train")[0].input_ids and not list((run / "model").glob("chat_template*"))
     ftlaunch("generate", run, "The fox", "--max-new-tokens=2")

@@ -67,8 +67,9 @@ def _split(
         return "\n" if line is None else line.removesuffix("\x1a") if line else None
 
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    source = iter(next_line, None)
-    reader = csv.reader(source, delimiter=delimiter, skipinitialspace=spaced, quoting=quoting, strict=True)
+    reader = csv.reader(
+        iter(next_line, None), delimiter=delimiter, skipinitialspace=spaced, quoting=quoting, strict=True
+    )
     while True:
         line, size = reader.line_num + 1, 0
         cells: list[str] | BadRow
@@ -86,13 +87,9 @@ def _split(
 def _bounded(cells: list[str] | BadRow, size: int) -> list[str] | BadRow:
     if isinstance(cells, BadRow):
         return cells
-    return (
-        BadRow(TOO_LARGE)
-        if size > MAX_ROW_CHARACTERS
-        else BadRow(TOO_MANY_VALUES)
-        if len(cells) > MAX_VALUES
-        else cells
-    )
+    if size > MAX_ROW_CHARACTERS:
+        return BadRow(TOO_LARGE)
+    return BadRow(TOO_MANY_VALUES) if len(cells) > MAX_VALUES else cells
 
 
 def _size(row: Cells) -> int:
