@@ -131,6 +131,7 @@ class GrpoRecipe(Recipe):
             for ids, mask, advantage in group[: self.args.num_generations]
         ]
         line = {"step": step, "prompt": context.tokenizer.decode(prompt_ids), "completions": completions}
+        context.run.logs.mkdir(exist_ok=True)
         with (context.run.logs / "completions.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
 

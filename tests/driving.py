@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from ftlaunch.common.system import CAN_FORK, kill_tree
 
 FTLAUNCH = [sys.executable, "-m", "ftlaunch"]
-PATIENCE = 300
+PATIENCE = 900 if sys.platform == "win32" else 300  # Under Wine, each child imports for more than a minute.
 ROOT = Path(__file__).parent.parent
 OWN_CODE = Path(__file__).parent / "own_code.py"
 PACED = f"trainer={OWN_CODE}:PacedRecipe"

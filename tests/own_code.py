@@ -2,13 +2,16 @@
 
 import json
 import os
+import random
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ftlaunch.recipes.sft import SftRecipe
+from ftlaunch.training import replays
 
 
 class PacedRecipe(SftRecipe):
@@ -71,6 +74,55 @@ class GrowingRecipe(SftRecipe):
         return super().loss(model, values)
 
 
+class StatefulRecipe(SftRecipe):
+    """Against the rules, each pass differs from the last, and it writes to the frozen weights."""
+
+    passes = 0
+
+    def loss(self, model, values):
+        self.passes += 1
+        for weight in self.model.parameters():
+            if not weight.requires_grad:
+                weight.data *= 1.0001
+        return super().loss(model, values) * (100 * self.passes if self.state.global_step == 6 else 1)
+
+
+class OddStepRecipe(SftRecipe):
+    """The rows of its seventh step are a hundred times as hard, with noise from each kind of generator."""
+
+    def loss(self, model, values):
+        noise = random.random() + np.random.rand() + torch.rand(()).item()
+        return super().loss(model, values) * (100 + noise if self.state.global_step == 6 else 1)
+
+
+class AlwaysReplayedRecipe(SftRecipe):
+    """Records how many passes came before each step."""
+
+    passes = 0
+
+    def local_batch(self, step, rows):
+        replays.REPLAY_EVERY = 1
+        self.step_result.values["passes"] = self.passes
+        return super().local_batch(step, rows)
+
+    def loss(self, model, values):
+        self.passes += model.training
+        return super().loss(model, values)
+
+
+class HarderRowsRecipe(SftRecipe):
+    """As if the rows got harder from the sixth step on."""
+
+    def loss(self, model, values):
+        return super().loss(model, values) + 1000 * (model.training and self.state.global_step >= 5)
+
+
+class DetachedRecipe(SftRecipe):
+    def loss(self, model, values):
+        loss = super().loss(model, values)
+        return loss.detach() + 0 * loss
+
+
 class AttentionCounter(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -119,6 +171,21 @@ def recorded(completion_ids, **_):
 
 def from_messages(completions, **_):
     return [len(completion[0]["content"]) / 100 for completion in completions]
+
+
+def dice(completions, **_):
+    return [random.random() + np.random.rand() for _ in completions]
+
+
+def judge_that_may_be_down(completions, trainer_state, **_):
+    is_down = os.getenv("JUDGE") == "down" and trainer_state.global_step >= 2
+    return [None if is_down else len(text) / 10 for text in completions]
+
+
+def spins_at_the_end(completions, trainer_state, **_):
+    while trainer_state.global_step == 2:
+        pass
+    return [len(text) / 10 for text in completions]
 
 
 def raises(completions, **_):

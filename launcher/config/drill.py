@@ -23,7 +23,8 @@ MESSAGES = {
     "access": "[Errno 13] Permission denied",
     "unknown": "something unforeseen",
 }
-FAULTS = (*MESSAGES, "nonfinite", "hang", "crash", "crash_in_save", "leak")
+QUIET = ("diverged", "silent_corruption", "flipped_bit", "diverging_replica", "straggler")
+FAULTS = (*MESSAGES, "nonfinite", "hang", "crash", "crash_in_save", "leak", *QUIET)
 
 
 @dataclass(frozen=True)

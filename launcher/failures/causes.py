@@ -53,6 +53,16 @@ CAUSES = {
         "the loss or its gradients became NaN or infinite",
         "lower train.lr, and use train.precision=bf16 or fp32",
     ),
+    "diverged": Cause(
+        "stop",
+        "the loss has left its range for good, or nothing has a gradient",
+        "start a new run with a lower train.lr, or resume with recovery.on_divergence=lower_lr",
+    ),
+    "silent_corruption": Cause(
+        "retry",
+        "the hardware gave a wrong result without an error",
+        "move the run to another machine, and have this one's memory and GPUs tested (`dcgmi diag -r 3`)",
+    ),
     "kernel_mismatch": Cause(
         "stop",
         "a library was built for another GPU or CUDA version",
@@ -95,3 +105,11 @@ CAUSES = {
 
 class NonFiniteError(ArithmeticError):
     """A NaN or an infinity that must not reach the weights."""
+
+
+class SilentCorruptionError(ArithmeticError):
+    """A step and its replay, two replicas, or a frozen weight and its checksum disagree."""
+
+
+class FaultyDeviceError(SilentCorruptionError):
+    """The device of the rank that raises it is to blame."""

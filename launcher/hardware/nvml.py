@@ -15,6 +15,13 @@ from ftlaunch.hardware.host import gib
 from ftlaunch.hardware.machine import Gpu
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
+THROTTLE_REASONS = {
+    pynvml.nvmlClocksThrottleReasonApplicationsClocksSetting: "a clock setting",
+    pynvml.nvmlClocksThrottleReasonSwPowerCap: "its power cap",
+    pynvml.nvmlClocksThrottleReasonSwThermalSlowdown | pynvml.nvmlClocksThrottleReasonHwThermalSlowdown: "heat",
+    pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown: "the power supply's brake",
+    pynvml.nvmlClocksThrottleReasonHwSlowdown: "a hardware slowdown",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +78,18 @@ def vanished(ids: list[str]) -> list[str]:
     driver = read_driver()
     answering = {card.gpu.id for card in driver.cards}
     return [each for each in ids if driver.version and each.startswith("GPU-") and each not in answering]
+
+
+def throttle_reasons(uuid: str) -> list[str]:
+    """Why this GPU's clocks are held down at the moment."""
+    try:
+        pynvml.nvmlInit()
+        active = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(pynvml.nvmlDeviceGetHandleByUUID(uuid))
+    except pynvml.NVMLError:
+        return []
+    finally:
+        _ask(pynvml.nvmlShutdown)
+    return [reason for bits, reason in THROTTLE_REASONS.items() if active & bits]
 
 
 def _has_nvidia_card() -> bool:

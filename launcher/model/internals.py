@@ -75,6 +75,18 @@ def reshard(model: Any) -> None:
             module.reshard()
 
 
+def blocks(model: Any) -> list[Any]:
+    """The modules that the model calls indivisible: its layers."""
+    names = transformers_model(model)._no_split_modules or ()
+    return [module for module in model.modules() if any(kind.__name__ in names for kind in type(module).__mro__)]
+
+
+def write_stamp(weight: torch.Tensor) -> tuple[int, int]:
+    """Changes when torch writes to a weight or replaces its memory, but not when something writes through `.data`."""
+    own = weight._local_tensor if isinstance(weight, DTensor) else weight
+    return own.data_ptr(), own._version
+
+
 def gradient_sync(trainer: Any, model: Any, enabled: bool) -> AbstractContextManager[Any]:
     """Lets ranks average their gradients in this pass, or not. FSDP's shards are always reduced, to stay small."""
     trainer.accelerator.sync_gradients = enabled

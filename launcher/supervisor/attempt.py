@@ -86,8 +86,8 @@ class Attempt:
             if group.is_alarmed():
                 self._dump_stacks()
                 return self._after_grace()
-            is_training = all(beat.phase == Phase.TRAINING for beat in beats)
-            hung = watchdog.is_hung(beats, 0 if is_training else self._work_done(beats, ranks_spin), now)
+            must_beat = all(_keeps_a_pace(beat, limit != "auto") for beat in beats)
+            hung = watchdog.is_hung(beats, 0 if must_beat else self._work_done(beats, ranks_spin), now)
             if group.others_progressed(watchdog.last_progress == now):
                 watchdog.last_progress = now
             elif hung:
@@ -123,6 +123,11 @@ class Attempt:
         failure = _failure(job, child, Diagnosis(cause, evidence, Weight.VAGUE, fix))
         self._dump_stacks()
         return failure
+
+
+def _keeps_a_pace(beat: Beat, has_fixed_limit: bool) -> bool:
+    """Whether being busy excuses no silence. An evaluation beats as steps do, once it is known how long those take."""
+    return beat.phase == Phase.TRAINING or (beat.phase == Phase.EVALUATING and (beat.step > 0 or has_fixed_limit))
 
 
 def _failure(job: Job, child: Child[ExitReason], found: Diagnosis) -> Failure:

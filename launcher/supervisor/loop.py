@@ -7,6 +7,7 @@ import signal
 import socket
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -80,6 +81,7 @@ class Supervisor:
         self._stop = StopRequest()
         self._reserve = self.run.path / ".reserve"
         self._attempt = 0
+        self._wrong_results: Counter[int] = Counter()
         self._reader, self._history = EventReader(self.run.events_file), History()
 
     def supervise(self) -> Exit:
@@ -135,8 +137,9 @@ class Supervisor:
                 self._adopt(relaxed[0])
                 continue
             decision = decide(self.inputs, self.plan, failure, earlier)
-            if failure.cause == "gpu_lost" and decision.action == "retry" and self.plan.device == "cuda":
-                decision = self._drop_gpu(failure.rank)
+            is_lost = failure.cause == "gpu_lost" and self.plan.device == "cuda"
+            if decision.action == "retry" and (is_lost or self._is_wrong_again(failure)):
+                decision = self._drop_gpu(failure)
             self._announce(failure, decision)
             if decision.action == "stop":
                 return "failed"
@@ -177,6 +180,7 @@ class Supervisor:
         elif used:
             is_rocm = self.inputs.machine.torch.hip  # There, HIP's own variable wins.
             environment["HIP_VISIBLE_DEVICES" if is_rocm else "CUDA_VISIBLE_DEVICES"] = ",".join(used)
+        self.run.logs.mkdir(exist_ok=True)
         logs = [self.run.logs / f"attempt-{self._attempt}-rank-{job.rank}.log" for job in jobs]
         attempt = Attempt(self.children, jobs, environment, logs)
         host = socket.gethostname()
@@ -233,11 +237,19 @@ class Supervisor:
             for offset in range(count)
         ]
 
-    def _drop_gpu(self, rank: int) -> Decision:
+    def _is_wrong_again(self, failure: Failure) -> bool:
+        """Counts wrong results against the device. Unlike other failures, they are not forgiven by progress."""
+        if not failure.blames_device:
+            return False
+        self._wrong_results[failure.rank] += 1
+        return self._wrong_results[failure.rank] > 1
+
+    def _drop_gpu(self, failure: Failure) -> Decision:
         """Plans without that rank's GPU. Every node gives one up, so that they stay alike."""
-        node, lost = divmod(rank, self.plan.processes // self.group.size)
-        self.inputs, decision = without_gpu(self.inputs, self.plan, lost)
+        node, lost = divmod(failure.rank, self.plan.processes // self.group.size)
+        self.inputs, decision = without_gpu(self.inputs, self.plan, lost, failure.cause)
         if decision.action == "retry":
+            self._wrong_results.clear()  # The ranks get other devices.
             del self.gpu_ids[lost if node == self.group.placement.index else -1]
             if self.group.is_leader:  # The next launch looks at the machine afresh.
                 self.run.write_record(replace(self.run.record(), plan_key=""))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ftlaunch.failures.causes import CAUSES, Action
+from ftlaunch.failures.causes import CAUSES, Action, FaultyDeviceError
 from ftlaunch.failures.diagnosis import Diagnosis
 from ftlaunch.findings import Refusal
 from ftlaunch.planning.fallbacks import plan_again, raise_precision, shrink
@@ -22,6 +22,10 @@ class Failure(Diagnosis):
     log: str = ""
     is_final: bool = False
     """The worker itself refused to go on."""
+
+    @property
+    def blames_device(self) -> bool:
+        return self.cause == "silent_corruption" and FaultyDeviceError.__name__ in self.evidence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,11 +92,13 @@ def without_determinism(inputs: PlannerInputs, plan: Plan, failure: Failure) -> 
     return replace(plan, deterministic=False, reasons=[*plan.reasons, f"Determinism is off: {why}."]), why
 
 
-def without_gpu(inputs: PlannerInputs, plan: Plan, lost: int) -> tuple[PlannerInputs, Decision]:
+def without_gpu(
+    inputs: PlannerInputs, plan: Plan, lost: int, cause: str = "gpu_lost"
+) -> tuple[PlannerInputs, Decision]:
     """Plans again for the GPUs that are left. What earlier failures have changed stays changed."""
-    machine, config, fix = inputs.machine, inputs.config, CAUSES["gpu_lost"].fix
+    machine, config, fix = inputs.machine, inputs.config, CAUSES[cause].fix
     # Ranks that a launcher started cannot be taken back, and under device_map nothing tells which GPU it was.
-    if inputs.given_processes or len(machine.gpus) == 1 or plan.strategy == "device_map":
+    if inputs.given_processes or len(machine.gpus) < 2 or plan.device != "cuda" or plan.strategy == "device_map":
         return inputs, Decision(action="stop", plan=plan, remark="the run cannot do without it", fix=fix)
     smaller = replace(
         inputs,

@@ -1,6 +1,7 @@
 """What a recipe can see of its run: settings, data, its rank and the history."""
 
 import logging
+import socket
 from collections.abc import Iterable
 from typing import Any, Final, TypeVar
 
@@ -28,6 +29,15 @@ class Context:
         self.train_rows, self.eval_rows = Examples(self.run.data, "train"), Examples(self.run.data, "eval")
         trust = self.config.model.trust_remote_code
         self.tokenizer = AutoTokenizer.from_pretrained(self.run.tokenizer, trust_remote_code=trust)
+
+    @property
+    def device_name(self) -> str:
+        """Enough to find this rank's device in a rack."""
+        name = "the CPU" if self.device.type == "cpu" else "the GPU"
+        if self.device.type == "cuda" and self.plan.strategy != "device_map":
+            gpu = torch.cuda.get_device_properties(self.device)
+            name = f"{gpu.name}, GPU-{gpu.uuid},"
+        return f"rank {self.rank} ({name} of {socket.gethostname()})"
 
     def local_rows(self, examples: Examples, rows: Iterable[int]) -> list[int]:
         """This rank's share of `rows`. They are dealt out by length, so that ranks finish together."""

@@ -2,6 +2,8 @@
 
 import sys
 
+from transformers import set_seed
+
 from ftlaunch.common.system import keep_freed_memory
 from ftlaunch.common.user_code import load_object
 from ftlaunch.processes.heartbeat import HeartbeatWriter, Phase
@@ -24,6 +26,7 @@ def run_session(job: Job, heartbeat: HeartbeatWriter) -> ExitReason:
         heartbeat.beat(Phase.LOADING)
     sys.path.append(context.record.working_directory)  # for rewards and recipes named as modules
     arguments = common_arguments(job.config, job.plan, context.record.total_steps, str(job.scratch))
+    set_seed(job.config.train.seed)  # Users' code may draw when it is imported.
     parts, skips_weights = load_parts(context)
     if skips_weights:  # DDP would wait for their gradients.
         arguments["ddp_find_unused_parameters"] = True

@@ -51,6 +51,12 @@ def test_a_gpu_learns_what_the_cpu_does_through_a_fault(words, on_cpu, tmp_path,
     assert losses(run) == pytest.approx(losses(on_cpu), abs=tolerance)
 
 
+def test_a_wrong_gradient_changes_no_bit_also_where_it_overflows_fp16(words, calm, tmp_path):
+    run = train(tmp_path / "run", *words, "recovery.drill=silent_corruption@5")
+    assert failures(run) == [("silent_corruption", "retry")]
+    assert_same_weights(run, calm)
+
+
 def test_a_real_device_side_assert_stops_the_run(words, tmp_path):
     ftlaunch(*words, f"trainer={OWN_CODE}:OutOfRangeRecipe", f"run.dir={tmp_path / 'run'}", expect=1)
     assert failures(tmp_path / "run") == [("index_out_of_range", "stop")]

@@ -45,6 +45,13 @@ def test_a_launch_failure_poisons_its_process(simulated):
     assert "torch.AcceleratorError: CUDA error: unspecified launch failure" in done.stderr
 
 
+def test_a_straggler_is_named_with_the_reason_that_nvml_gives(exact, simulated, tmp_path):
+    words = [*exact, "train.max_steps=20", "recovery.drill=straggler@1"]
+    (warning,) = events(train(tmp_path / "run", *words, variables=simulated("2xa100", hot_gpu=1)), "warning")
+    assert (warning["code"], warning["rank"], warning["throttled"]) == ("straggler", 1, ["heat"])
+    assert "A100" in warning["message"] and "GPU-01" in warning["message"]
+
+
 def test_a_gpu_that_disappears_is_left_out(exact, on_cpu, simulated, tmp_path):
     machine = simulated("2xa100", fault=Fault("lost", launch=5, gpu=0))
     run = train(tmp_path / "run", *exact, WATCHED, variables=machine)

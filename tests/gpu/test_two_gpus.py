@@ -48,6 +48,14 @@ def test_the_crash_of_one_rank_changes_no_bit(gpu_job, tmp_path, how):
     assert_same_weights(run, train(tmp_path / "calm", *words))
 
 
+def test_a_gpu_that_is_wrong_twice_is_left_out(gpu_job, on_cpu, tmp_path):
+    words = [*gpu_job, TWO, "train.precision=fp32", "recovery.drill=silent_corruption@3,flipped_bit@5"]
+    run = train(tmp_path / "run", *words)
+    assert failures(run) == [("silent_corruption", "retry")] * 2
+    assert [len(event["pids"]) for event in events(run, "attempt")] == [2, 2, 1]
+    assert losses(run) == pytest.approx(losses(on_cpu), abs=1e-3)
+
+
 def test_full_training_with_shards_in_host_memory(gpu_job, tmp_path):
     full = [*gpu_job, "recipe=sft_full", "train.lr=1e-4", "train.precision=fp32"]
     offloaded = train(tmp_path / "run", *full, TWO, "hardware.offload=true", "recovery.drill=crash@5")

@@ -56,6 +56,8 @@ class Machine:
     """A vGPU may lack the calls behind torch's expandable segments."""
     is_like_windows: bool = False
     """torch has no NCCL or FlashAttention but has code for a V100, and a full GPU spills into host memory."""
+    hot_gpu: int = -1
+    """NVML reports this GPU as throttled. It is no slower for that."""
     fault: Fault | None = None
 
     def variables(self, state):
@@ -73,6 +75,7 @@ class Machine:
             "DRIVER_CUDA": self.driver_cuda,
             "VIRTUAL_MEMORY": int(self.has_virtual_memory),
             "WINDOWS": int(self.is_like_windows),
+            "HOT_GPU": self.hot_gpu,
             "FAULT": f"{fault.kind} {fault.kernel} {fault.launch} {fault.gpu} {fault.times}" if fault else "",
             "STATE": state,
         }

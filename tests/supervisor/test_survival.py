@@ -55,9 +55,11 @@ def halted(words, tmp_path_factory):
     )
 
 
-def test_a_killed_worker(calm, command, run):
+def test_a_killed_worker_whose_logs_were_deleted(calm, command, run):
     with started(*command) as process:
-        os.kill(wait_for_step(run, 7, process)[0], signal.SIGKILL)
+        (worker,) = wait_for_step(run, 7, process)
+        shutil.rmtree(run / "logs")
+        os.kill(worker, signal.SIGKILL)
         finish(process)
     assert failures(run) == [("crash", "retry")]
     assert events(run, "attempt")[1]["from_step"] >= 6

@@ -4,6 +4,7 @@
 #include "machine.h"
 
 enum { SUCCESS = 0, NOT_SUPPORTED = 3, GPU_IS_LOST = 15 };
+enum { HARDWARE_THERMAL_SLOWDOWN = 0x40 };
 
 int nvmlInit(void) { return SUCCESS; }
 int nvmlInit_v2(void) { return SUCCESS; }
@@ -35,6 +36,17 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char *address, long *handle) {
   unsigned gpu = 0;
   sscanf(address, "%*x:%x", &gpu);
   return nvmlDeviceGetHandleByIndex_v2(gpu, handle);
+}
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, long *handle) {
+  unsigned gpu = 0;
+  sscanf(uuid, "GPU-%2u", &gpu);
+  return nvmlDeviceGetHandleByIndex_v2(gpu, handle);
+}
+
+int nvmlDeviceGetCurrentClocksThrottleReasons(long handle, unsigned long long *reasons) {
+  *reasons = sim_number("SIM_HOT_GPU") == handle - 1 ? HARDWARE_THERMAL_SLOWDOWN : 0;
+  return SUCCESS;
 }
 
 int nvmlDeviceGetUUID(long handle, char *uuid, unsigned size) {
