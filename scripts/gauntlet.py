@@ -12,9 +12,9 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
-from gauntlet_tools import TOOLS, Hang, Settings, Trial
-from measuring import build_tiny_model
-from safetensors.numpy import load_file
+from gauntlet_tools import STEPS, TOOLS, Hang, Settings, Trial
+from measuring import FTLAUNCH, build_tiny_model
+from safetensors.numpy import load_file, save_file
 
 AT_STEP = 8
 ROUNDING = 5e-4
@@ -105,6 +105,36 @@ def two_runs(trial: Trial) -> None:
     trial.close()
 
 
+def ruinous_rate(trial: Trial) -> None:
+    """Random weights have nothing to lose, so this model has first learned other rows."""
+    rows, taught = write_rows(trial.folder / "other.jsonl", 7), trial.folder / "taught"
+    words = [f"model.name={trial.settings.model}", f"data.path={rows}", "train.lr=0.01", "train.max_steps=100"]
+    words += ["recipe=sft_full", "hardware.device=cpu", "train.precision=fp32", f"run.dir={taught}"]
+    subprocess.run([*FTLAUNCH, *words], check=True, capture_output=True)
+    if trial.run(model=taught / "model", lr=1.0) == 0:
+        trial.undisturbed = Trial(trial.tool, trial.folder / "undisturbed", trial.settings)
+        trial.undisturbed.run(model=taught / "model")
+
+
+def changed_base(trial: Trial) -> None:
+    model = Path(shutil.copytree(trial.settings.model, trial.folder / "model"))
+    trial.worker_at(AT_STEP, model=model)
+    trial.close()
+    file = model / "model.safetensors"
+    save_file({name: weight * 1.1 for name, weight in load_file(file).items()}, file, {"format": "pt"})
+    trial.start(model=model)
+
+
+def lost_disk(trial: Trial) -> None:
+    """The machine goes, and its disk with it. A folder elsewhere remains, for a tool that can keep a copy there."""
+    mirror = trial.folder / "elsewhere"
+    trial.worker_at(AT_STEP + 3, mirror=mirror)
+    trial.close()
+    for folder in (trial.out.parent, trial.folder / "cache"):
+        shutil.rmtree(folder, ignore_errors=True)
+    trial.start(mirror=mirror)
+
+
 # Each fault, and the words with which a refusal names it.
 FAULTS: dict[str, tuple[Callable[[Trial], object], str]] = {
     "worker killed": (killed, "SIGKILL"),
@@ -135,6 +165,10 @@ FAULTS: dict[str, tuple[Callable[[Trial], object], str]] = {
     ),
     "two runs in one folder": (two_runs, "in use"),
     "a resume with another micro-batch": (lambda trial: resumed(trial, micro_batch=2), "batch size"),
+    "divergence": (ruinous_rate, "diverged"),
+    "a wrong gradient, once": (lambda trial: injected(trial, "wrong gradient"), "silent_corruption"),
+    "the base model changed before a resume": (changed_base, "model's files .* changed"),
+    "the disk is lost, then the same command": (lost_disk, "mirror"),
 }
 
 
@@ -155,7 +189,9 @@ def outcome(trial: Trial, calm: Trial, fault: str) -> str:
         return "clear refusal" if re.search(words, trial.output) else "crash"
     found, expected = weights(trial), weights(trial.undisturbed or calm)
     distance = np.max([np.abs(found[name] - expected[name]).max() for name in expected])
-    return "same weights" + ", to rounding" * bool(distance) if distance <= ROUNDING else "silently wrong"
+    if not distance <= ROUNDING:
+        return "silently wrong"
+    return "starts over" if len(trial.steps()) >= STEPS + AT_STEP else "same weights" + ", to rounding" * bool(distance)
 
 
 def main(folder: Path, tools: list[str], faults: list[str]) -> int:

@@ -19,7 +19,6 @@ from peers.jobs import NO_TELEMETRY, PEERS, Job, Tuning
 from ftlaunch.common.system import free_port
 
 STEPS, BATCH, SAVE_EVERY = 14, 4, 3
-LEARNING_RATE = 3e-3
 SILENCE_SECONDS = 60
 
 
@@ -27,10 +26,12 @@ SILENCE_SECONDS = 60
 class Settings:
     model: Path
     data: Path
+    lr: float = 3e-3
     micro_batch: int = BATCH
     max_length: int = 256
     typo: bool = False
     new_token: str | None = None
+    mirror: Path | None = None
 
 
 def ftlaunch(settings: Settings, out: Path) -> list[str]:
@@ -42,8 +43,9 @@ def ftlaunch(settings: Settings, out: Path) -> list[str]:
         "train.max_steps": STEPS,
         "train.batch_size": BATCH,
         "train.micro_batch_size": settings.micro_batch,
-        "train.lrr" if settings.typo else "train.lr": LEARNING_RATE,
+        "train.lrr" if settings.typo else "train.lr": settings.lr,
         "checkpoint.every_steps": SAVE_EVERY,
+        "checkpoint.mirror": settings.mirror or "null",
         "train.precision": "fp32",
         "hardware.device": "cpu",
         "tokenizer.add_tokens": settings.new_token or "[]",
@@ -60,7 +62,7 @@ def under_torchrun(peer: str, settings: Settings, out: Path) -> list[str]:
         scratch=Path(tempfile.mkdtemp(dir=out.parent.parent)),
         steps=STEPS,
         batch=BATCH,
-        lr=LEARNING_RATE,
+        lr=settings.lr,
         on_cpu=True,
         tuning=Tuning(micro_batch=settings.micro_batch),
         tokenized=False,
@@ -114,6 +116,7 @@ class Trial:
         self.out.parent.mkdir(parents=True, exist_ok=True)
         command = TOOLS[self.tool](replace(self.settings, **changes), self.out)
         injected = {"GAUNTLET": str(self.folder), "PYTHONPATH": str(ROOT / "scripts" / "injected")}
+        injected["FTLAUNCH_CACHE"] = str(self.folder / "cache")
         with (self.folder / f"output-{len(self.processes) + 1}").open("w") as log:
             environment = os.environ | NO_TELEMETRY | injected | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
             self.processes.append(subprocess.Popen(command, stdout=log, stderr=log, env=environment))

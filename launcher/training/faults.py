@@ -66,7 +66,8 @@ class Faults:
     def _flip_bit(self, trainable: bool) -> None:
         weights = [weight for weight in self._model.parameters() if weight.requires_grad == trainable]
         for weight in weights[-1:]:
-            tensors.local(weight.data).flatten().view(torch.uint8)[1] ^= 64
+            byte = tensors.local(weight.data).flatten().view(torch.uint8)[1]
+            byte.fill_(int(byte) ^ 64)
 
     def in_save(self, step: int) -> None:
         if self._due(step, in_save=True):

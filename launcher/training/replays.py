@@ -53,7 +53,7 @@ class Witness:
         self._is_wanted, self._sum = context.world > 1, torch.zeros((), device=context.device)
         own = (each for each in model.parameters() if each.requires_grad and not isinstance(each, DTensor))
         for weight in [each for each in own if each.numel() <= LARGEST_WITNESS][:2] if self._is_wanted else []:
-            weight.register_hook(self.add)  # type: ignore[no-untyped-call]
+            weight.register_hook(self.add)
 
     def add(self, value: torch.Tensor | None) -> None:
         if self._is_wanted and value is not None:

@@ -79,7 +79,7 @@ class StragglerWatch:
     def _now(self) -> Any:
         if self._context.device.type != "cuda":
             return time.perf_counter()
-        return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
+        return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
     def _enter(self, *_: Any) -> None:
         self._entered = self._now() if self._is_timing else None

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 FOLDER = Path(os.environ["GAUNTLET"])
 PACE_SECONDS, SLOW_SECONDS = 0.2, 2.0
+FACTORS = {"NaN": float("nan"), "wrong gradient": -100.0}
 _backward: Any = torch.Tensor.backward
 
 
@@ -26,9 +27,9 @@ def backward(loss: torch.Tensor, *arguments: Any, **options: Any) -> None:
     if (FOLDER / "fault").exists():
         fault = (FOLDER / "fault").read_text()
         (FOLDER / "fault").unlink()
-        if fault != "NaN":
+        if fault not in FACTORS:
             raise (torch.OutOfMemoryError if "out of memory" in fault else RuntimeError)(fault)
-        loss = loss * float("nan")
+        loss = loss * FACTORS[fault]
     _backward(loss, *arguments, **options)
 
 
