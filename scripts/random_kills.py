@@ -6,7 +6,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -16,6 +18,7 @@ from ftlaunch.run.events import EventReader
 
 SUPERVISOR_SHARE = 0.15
 STEPS_PER_KILL = 12
+Start = Callable[[list[str]], subprocess.Popen[bytes]]
 
 
 def main() -> int:
@@ -27,23 +30,33 @@ def main() -> int:
     arguments = parser.parse_args()
     folder = arguments.folder or Path(tempfile.mkdtemp())
     model = arguments.model or build_tiny_model(folder / "tiny")
+    kills, is_identical = compare(model, folder, arguments.kills, arguments.seed, launch)
+    print(f"{kills} kills: {'bit-identical' if is_identical else 'DIFFERENT'}")
+    return int(not is_identical or kills < arguments.kills)
+
+
+def launch(words: list[str]) -> subprocess.Popen[bytes]:
+    return subprocess.Popen([*FTLAUNCH, *words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
+def compare(model: object, folder: Path, wanted: int, seed: int, start: Start) -> tuple[int, bool]:
+    """Returns how many kills there were, and whether they changed nothing."""
     command = [
-        *(*FTLAUNCH, f"model.name={model}", "hardware.device=cpu", "lora.dropout=0.1"),
-        *(f"train.max_steps={STEPS_PER_KILL * arguments.kills + 25}", "train.eval_every=5", "checkpoint.every_steps=2"),
+        *(f"model.name={model}", "hardware.device=cpu", "lora.dropout=0.1"),
+        *(f"train.max_steps={STEPS_PER_KILL * wanted + 25}", "train.eval_every=5", "checkpoint.every_steps=2"),
         *("recovery.max_restarts=50", "train.batch_size=2", "data.eval_size=2"),
     ]
-    subprocess.run([*command, f"run.dir={folder / 'calm'}"], check=True, capture_output=True)
-    kills = disturb([*command, f"run.dir={folder / 'run'}"], folder / "run", arguments.kills, arguments.seed)
+    start([*command, f"run.dir={folder / 'calm'}"]).communicate(timeout=3600)
+    kills = disturb(partial(start, [*command, f"run.dir={folder / 'run'}"]), folder / "run", wanted, seed)
     calm, disturbed = ((folder / name / "model" / "adapter_model.safetensors").read_bytes() for name in ("calm", "run"))
-    print(f"{kills} kills: {'bit-identical' if calm == disturbed else 'DIFFERENT'}")
-    return int(calm != disturbed or kills < arguments.kills)
+    return kills, calm == disturbed
 
 
-def disturb(command: list[str], run: Path, wanted: int, seed: int) -> int:
+def disturb(start: Callable[[], subprocess.Popen[bytes]], run: Path, wanted: int, seed: int) -> int:
     """Each kill comes a random number of events into an attempt, and a random moment later: in a step or a save."""
     dice, reader, kills = random.Random(seed), EventReader(run / "events.jsonl"), 0
     worker, countdown = None, 0
-    supervisor = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    supervisor = start()
     while supervisor.poll() is None:
         for event in reader.read():
             countdown -= 1
@@ -53,8 +66,8 @@ def disturb(command: list[str], run: Path, wanted: int, seed: int) -> int:
             time.sleep(dice.uniform(0, 0.03))
             if dice.random() < SUPERVISOR_SHARE:
                 supervisor.kill()
-                supervisor.wait()
-                supervisor = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+                supervisor.communicate()
+                supervisor = start()
             else:
                 with suppress(psutil.NoSuchProcess):
                     psutil.Process(worker).kill()

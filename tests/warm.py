@@ -21,7 +21,10 @@ from ftlaunch.processes.task import ChildTask
 
 PRELOAD = [
     "tests.warm",
+    "ftlaunch.commands.train",
     "ftlaunch.launch.main",
+    "ftlaunch.launch.sweep",
+    "ftlaunch.training.worker",
     "ftlaunch.launch.preflight",
     "ftlaunch.training.session",
     "ftlaunch.inference.chat",
@@ -91,6 +94,9 @@ def run(words, *, timeout, **options):
 
 
 def _command(request):
+    from ftlaunch.training import result
+
+    result.SAMPLE_TOKENS = 8  # Forty would take as long as a tiny run's training.
     os.environ.clear()
     os.environ.update(request["env"])
     os.chdir(request["cwd"])
@@ -100,9 +106,20 @@ def _command(request):
     on_stop_signals(signal.SIG_DFL)
     children._python = _fork_the_standby
     try:
+        if request["words"][:1] == ["torchrun"]:
+            return _torchrun(request["words"][1:])
         return cli.main(request["words"])
     except SystemExit as exit:  # argparse's
         return exit.code
+
+
+def _torchrun(words):
+    """torchrun's own agent, rendezvous and restarts. It forks its ranks, where it would start interpreters."""
+    from torch.distributed import run
+
+    place = words.index("--")
+    run.main([*words[:place], "--start-method=fork", "--run-path", __file__, *words[place + 1 :]])
+    return 0
 
 
 def _fork_the_standby(module, *arguments, **options):
@@ -149,3 +166,7 @@ class _ForkedStandby:
         self.stdin.close()
         self.stdout.close()
         self.poll(0)
+
+
+if __name__ == "__main__" and (status := cli.main(sys.argv[1:])):  # as a rank of torchrun
+    sys.exit(status)

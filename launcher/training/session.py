@@ -3,6 +3,7 @@
 import sys
 
 from transformers import set_seed
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from ftlaunch.common.system import keep_freed_memory
 from ftlaunch.common.user_code import load_object
@@ -16,6 +17,9 @@ from ftlaunch.training.loop import TrainingLoop
 from ftlaunch.training.recipe import Recipe
 from ftlaunch.training.result import write_model, write_samples
 from ftlaunch.training.step_runner import StepRunner
+
+# The first call compiles a thousand patterns. Made here, in the standby, it serves the checks and every worker.
+get_checkpoint_conversion_mapping("llama")
 
 
 def run_session(job: Job, heartbeat: HeartbeatWriter) -> ExitReason:

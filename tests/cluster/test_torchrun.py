@@ -22,16 +22,14 @@ from tests.driving import (
     wait_for_step,
 )
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-
 
 def one_node(*options):
-    return [*TORCHRUN, "--nproc-per-node=2", f"--master-port={free_port()}", *options, "-m", "ftlaunch"]
+    return ["torchrun", "--nproc-per-node=2", f"--master-port={free_port()}", *options, "--"]
 
 
 def two_nodes():
     rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
-    return [*TORCHRUN, "--nnodes=2", "--nproc-per-node=1", *rendezvous, "-m", "ftlaunch"]
+    return ["torchrun", "--nnodes=2", "--nproc-per-node=1", *rendezvous, "--"]
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +43,7 @@ def calm(words, tmp_path_factory):
 
 
 def test_it_adopts_its_ranks_and_survives_a_killed_worker_and_then_a_killed_rank(calm, words, tmp_path):
-    with started(*words, launcher=one_node("--max-restarts=1"), cwd=tmp_path) as process:
+    with started(*one_node("--max-restarts=1"), *words, cwd=tmp_path) as process:
         (run,) = wait_for(lambda: list(tmp_path.glob("runs/*")), process)
         os.kill(wait_for_step(run, 4, process)[1], signal.SIGKILL)
         wait_for_step(run, 7, process)
@@ -62,7 +60,7 @@ def test_it_adopts_its_ranks_and_survives_a_killed_worker_and_then_a_killed_rank
 def test_a_failure_on_one_node_restarts_both(calm, words, tmp_path):
     run, launcher = tmp_path / "run", two_nodes()
     with ExitStack() as stack:
-        agents = [stack.enter_context(started(*words, f"run.dir={run}", launcher=launcher)) for _ in range(2)]
+        agents = [stack.enter_context(started(*launcher, *words, f"run.dir={run}")) for _ in range(2)]
         os.kill(wait_for_step(run, 7, agents[0])[1], signal.SIGKILL)
         outputs = [finish(agent) for agent in agents]
     assert sum("held-out" in output for output in outputs) == 1

@@ -235,7 +235,10 @@ def test_a_really_full_disk(calm, words, tmp_path):
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
-def test_random_kills(tiny, tmp_path):
-    script = [sys.executable, ROOT / "scripts" / "random_kills.py", "--kills=5", f"--folder={tmp_path}"]
-    done = subprocess.run([*script, f"--model={tiny()}"], capture_output=True, text=True, cwd=ROOT)
-    assert "5 kills: bit-identical" in done.stdout, done.stdout + done.stderr
+def test_random_kills(tiny, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from random_kills import compare
+
+    from tests.warm import Launch
+
+    assert compare(tiny(), tmp_path, wanted=5, seed=0, start=Launch) == (5, True)
