@@ -44,6 +44,11 @@ class Run:
         return run_status(RunFolder(self.path)).status
 
     @property
+    def warnings(self) -> list[str]:
+        """What speaks against a finished run's result."""
+        return [each.message for each in run_status(RunFolder(self.path)).warnings]
+
+    @property
     def events(self) -> list[Event]:
         return RunFolder(self.path).events()
 
@@ -60,7 +65,7 @@ class TrainingFailed(Exception):
     """Recovery could not save the run. The message has the cause, the evidence and the fix."""
 
     def __init__(self, run: Run) -> None:
-        last = next((event for event in reversed(run.events) if event["event"] == "failure"), {})
+        last = next(reversed(RunFolder(run.path).events("failure")), {})
         super().__init__(f"{last.get('cause')}: {last.get('message')}\nfix: {last.get('fix')}")
         self.run = run
 

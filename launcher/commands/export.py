@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from ftlaunch.commands.options import Parser
+from ftlaunch.common.system import on_stop_signals
 from ftlaunch.common.terminal import say_labelled
 from ftlaunch.findings import Exit, refuse
 from ftlaunch.run.folder import RunFolder
@@ -33,16 +34,23 @@ def main(argv: list[str]) -> int:
     trained = TrainedRun.open(run, run.config(), arguments.step)
     if trained.checkpoint:
         say_labelled("using", f"the checkpoint of step {trained.checkpoint}")
+    on_stop_signals(_stop)
     divergence = export(trained, folder, arguments.dtype or run.plan().precision, converter, arguments.gguf_type)
     say_labelled("checked", f"its predictions match the tuned model's (divergence {divergence:.1g})")
     say_labelled("exported", str(arguments.folder))
     return Exit.DONE
 
 
+def _stop(number: int, _frame: object) -> None:
+    """Unwinds, so that the half-written folder is removed. The status is the one that a shell gives a signal."""
+    raise SystemExit(128 + number)
+
+
 def _check_target(run: RunFolder, folder: Path, overwrite: bool) -> None:
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
-    inputs = (run.model, run.base, Path(run.record().model.folder), Path.cwd())
+    results = run.path.glob("model-step-*")
+    inputs = (run.model, *results, run.base, Path(run.record().model.folder), Path.cwd())
     if not (folder / "config.json").is_file() or any(each.resolve().is_relative_to(folder) for each in inputs):
         raise refuse("export", f"{folder} exists, and is not an earlier export", "choose a new folder")
     if not overwrite:

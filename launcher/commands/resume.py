@@ -3,6 +3,9 @@
 from dataclasses import replace
 
 from ftlaunch.commands.options import Parser
+from ftlaunch.common.terminal import print_findings
+from ftlaunch.config.storing import lost_secrets
+from ftlaunch.findings import warning
 from ftlaunch.launch.main import launch
 from ftlaunch.launch.slurm_job import on_all_nodes
 from ftlaunch.run.folder import RunFolder
@@ -16,4 +19,9 @@ def main(argv: list[str]) -> int:
     run = RunFolder.open(arguments.run)
     config = run.config(arguments.overrides)
     config = replace(config, run=replace(config.run, dir=str(run.path)))
+    for key in (lost := lost_secrets(config)):
+        message = f"the secret in {key} was not stored, so the run goes on without it"
+        print_findings([warning("access", message, f"give {key} again, or set the variable that held the secret")])
+    if "checkpoint.mirror" in lost:
+        config = replace(config, checkpoint=replace(config.checkpoint, mirror=None))
     return on_all_nodes(["resume", *argv], lambda: launch(config))

@@ -27,8 +27,9 @@ def main(argv: list[str]) -> int:
         sys.stdout.write(_help())
     elif arguments.cfg:
         from ftlaunch.config.compose import config_to_yaml
+        from ftlaunch.config.storing import without_secrets
 
-        sys.stdout.write(config_to_yaml(config_from(arguments)))
+        sys.stdout.write(config_to_yaml(without_secrets(config_from(arguments))))
     else:
         return _train(arguments, argv)
     return Exit.DONE

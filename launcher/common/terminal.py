@@ -13,6 +13,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from ftlaunch.common.secrets import redacted
 from ftlaunch.findings import Finding, has_errors
 
 
@@ -42,12 +43,16 @@ def say(text: str | Text = "", *, console: Console = out, end: str = "\n") -> No
 
 
 def say_labelled(label: str, text: str) -> None:
-    say(Text.assemble((f"{label:<9} ", "bold"), printable(text)))
+    say(Text.assemble((f"{label:<9} ", "bold"), printable(redacted(text))))
+
+
+def _without_secrets(finding: Finding) -> Finding:
+    return dataclasses.replace(finding, message=redacted(finding.message), fix=redacted(finding.fix))
 
 
 def print_findings(findings: Iterable[Finding]) -> None:
     order = list(LEVEL_STYLES)
-    for finding in sorted(findings, key=lambda each: -order.index(each.level)):
+    for finding in sorted(map(_without_secrets, findings), key=lambda each: -order.index(each.level)):
         line = Text.assemble((f"{finding.level}: ", LEVEL_STYLES[finding.level]), printable(finding.message))
         if finding.fix:
             line.append_text(Text.assemble(("\n  fix: ", "bold"), printable(finding.fix)))
@@ -55,7 +60,7 @@ def print_findings(findings: Iterable[Finding]) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = [list(header), *([printable(cell) for cell in row] for row in rows)]
+    table = [list(header), *([printable(redacted(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for number, row in enumerate(table):
         line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
@@ -63,7 +68,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def findings_json(findings: Sequence[Finding]) -> dict[str, Any]:
-    return {"ok": not has_errors(findings), "findings": [dataclasses.asdict(finding) for finding in findings]}
+    return {"ok": not has_errors(findings), "findings": [dataclasses.asdict(_without_secrets(f)) for f in findings]}
 
 
 def print_json(value: Any) -> None:
@@ -71,10 +76,17 @@ def print_json(value: Any) -> None:
     sys.stdout.flush()
 
 
+def shell_word(word: str) -> str:
+    """Quotes a word for bash. Control characters are spelled out, so that it is safe to show and means the same."""
+    pieces = re.split(r"([\x01-\x08\x0b-\x1f\x7f-\x9f]+)", word)
+    spelled = ("$'" + "".join(f"\\x{byte:02x}" for byte in piece.encode()) + "'" for piece in pieces[1::2])
+    return "".join(shlex.quote(text) + next(spelled, "") for text in pieces[::2])
+
+
 def command_line(*words: object) -> str:
     """A command that can be pasted into this system's shell."""
     parts = [str(word) for word in words]
-    return subprocess.list2cmdline(parts) if os.name == "nt" else shlex.join(parts)
+    return subprocess.list2cmdline(parts) if os.name == "nt" else " ".join(map(shell_word, parts))
 
 
 def duration(seconds: float) -> str:

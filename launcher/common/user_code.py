@@ -2,12 +2,16 @@
 
 import importlib
 import importlib.util
+import site
 import sys
+import sysconfig
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ftlaunch.common.files import checksum
 from ftlaunch.findings import did_you_mean, refuse
 
 
@@ -18,7 +22,7 @@ def load_object(reference: str, what: str) -> Any:
     if location.endswith(".py") and not Path(location).is_file():
         raise refuse("config", f"the {what} {reference}: there is no file {location}", "correct the path")
     try:
-        module = _import(location)
+        module, _ = _import(location)
     except (Exception, SystemExit) as problem:
         message = f"the {what} {reference} cannot be imported: {type(problem).__name__}: {problem}"
         raise refuse("config", message, f"make `{location}` import without an error") from problem
@@ -33,8 +37,33 @@ def load_object(reference: str, what: str) -> Any:
     return getattr(module, name)
 
 
+def code_checksums(references: Iterable[str]) -> dict[str, str]:
+    """Of the user's files behind these references, as they were imported. What is built in has none."""
+    locations = (each.rpartition(":")[0] for each in references if ":" in each)
+    own = (each for each in locations if each.endswith(".py") or not each.startswith("ftlaunch."))
+    return {name: known for location in own for name, known in _import(location)[1].items()}
+
+
+def changed_files(before: dict[str, str], now: dict[str, str]) -> str:
+    return ", ".join(name for name in now if before.get(name, now[name]) != now[name])
+
+
 @cache
-def _import(location: str) -> ModuleType:
+def _import(location: str) -> tuple[ModuleType, dict[str, str]]:
+    """Also returns checksums of the module's file, and of the files that it imported and that are no library's."""
+    known = set(sys.modules)
+    module = _execute(location)
+    libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+    files = {}
+    for name in sorted({module.__name__, *sys.modules.keys() - known}):
+        file = str(getattr(sys.modules[name], "__dict__", {}).get("__file__"))
+        is_own = name == module.__name__ or not (file.startswith(libraries) or name.startswith("ftlaunch."))
+        if is_own and Path(file).is_file():
+            files[name.removeprefix("_user_").replace(".", "/") + ".py"] = checksum(Path(file))
+    return module, files
+
+
+def _execute(location: str) -> ModuleType:
     is_file = location.endswith(".py")
     # Last on the path, so that the user's files never shadow a library.
     sys.path.append(str(Path(location).resolve().parent if is_file else Path.cwd()))

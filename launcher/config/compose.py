@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from ftlaunch.config.keys import all_keys, flatten
 from ftlaunch.config.overrides import Setting, Tree, apply_override, merge, section_of, split_override
 from ftlaunch.config.schema import Config
+from ftlaunch.config.storing import with_secrets
 from ftlaunch.config.validate import build_config
 from ftlaunch.findings import did_you_mean, refuse
 
@@ -62,14 +63,14 @@ def load_config(words: Sequence[Setting] = (), config_dir: str | None = None, co
     tree["recipe"] = recipe
     for word in values:
         apply_override(tree, word)
-    return build_config(_interpolate(tree))
+    return with_secrets(build_config(_interpolate(tree)))
 
 
 def load_stored_config(path: Path, words: Sequence[str] = ()) -> Config:
     tree = read_yaml(path)
     for word in words:
         apply_override(tree, word)
-    return build_config(tree)
+    return with_secrets(build_config(tree))
 
 
 def config_to_yaml(config: Config) -> str:

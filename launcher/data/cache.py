@@ -1,7 +1,6 @@
-"""Keeps prepared data between launches. An entry is complete, or it does not exist."""
+"""Keeps prepared data between launches. An entry is whole, or it is made again."""
 
 import errno
-import json
 import os
 import shutil
 import sys
@@ -11,11 +10,10 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
-from ftlaunch.common.files import atomic_directory
+from ftlaunch.common.files import atomic_directory, digest_of, first_difference
 from ftlaunch.data.store import read_manifest
 from ftlaunch.data.tokenizer import LABEL_START
 from ftlaunch.findings import Refusal, refuse
@@ -52,8 +50,7 @@ def code_hash() -> str:
     return key_of([path.read_text(encoding="utf-8") for path in paths])
 
 
-def key_of(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+key_of = digest_of
 
 
 def cached(key: str, build: Callable[[Path], None]) -> Path:
@@ -98,7 +95,7 @@ def _evict(entries: Path) -> None:
 
 def _is_whole(folder: Path) -> bool:
     try:
-        read_manifest(folder)
+        expected = read_manifest(folder).get("xxh3_128")
     except Refusal:
         return False
-    return True
+    return bool(expected) and not first_difference(folder, expected or {})

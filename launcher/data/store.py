@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from ftlaunch.common.files import checksums
 from ftlaunch.findings import refuse
 
 FORMAT = 1
@@ -60,15 +61,14 @@ def read_manifest(folder: str | Path) -> dict[str, Any]:
                 raise ValueError(f"{name} has changed size")
     except (OSError, ValueError, KeyError, TypeError) as failure:
         message = f"the prepared data in {folder} cannot be used: {failure}"
-        raise refuse("data_store", message, "start a new run, which prepares it again") from None
+        raise refuse("data_store", message, "`ftlaunch resume RUN` prepares it again") from None
     return manifest
 
 
 def write_manifest(folder: Path, contents: dict[str, Any]) -> None:
     sizes = {path.name: path.stat().st_size for path in sorted(folder.iterdir())}
-    (folder / MANIFEST).write_text(
-        json.dumps({"format": FORMAT, "sizes": sizes, **contents}, indent=1), encoding="utf-8"
-    )
+    manifest = {"format": FORMAT, "sizes": sizes, "xxh3_128": checksums(folder, "*"), **contents}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
 
 
 def _mapped(path: Path, dtype: Any) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """Original against tuned, on the same rows. One model is in memory at a time."""
 
 import json
+import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,21 +10,23 @@ from typing import Any, TypeVar
 import torch
 from rich.progress import track
 
-from ftlaunch.common.files import atomic_write
+from ftlaunch.common.files import atomic_write, write_problem
 from ftlaunch.common.serialization import write_json
 from ftlaunch.common.terminal import err, say
+from ftlaunch.common.user_code import changed_files, code_checksums
 from ftlaunch.compute.sampling import Sampling
 from ftlaunch.compute.scoring import Scorer, padded_batch
 from ftlaunch.data.batches import split_by_budget
 from ftlaunch.data.prepare import prepare_eval_file
 from ftlaunch.data.store import IGNORE_INDEX, Examples, Row
-from ftlaunch.findings import Finding, refuse
+from ftlaunch.findings import Finding, refuse, warning
 from ftlaunch.inference.answers import generate_ids, to_text
 from ftlaunch.inference.measures import Measure, own_measure, text_measures
 from ftlaunch.inference.models import Side, TrainedRun
 from ftlaunch.model.internals import transformers_model
 from ftlaunch.model.loading import free_memory
 from ftlaunch.rewards.calls import RewardError, load_rewards, weighted_totals
+from ftlaunch.run.folder import RunFolder
 
 T = TypeVar("T")
 TOKENS_PER_PASS = 2048
@@ -59,6 +62,14 @@ class Evaluation:
         other = self._config.eval.forgetting_path
         self._other = self._prepare(other, detect=True) if other else None
         self._rewards = load_rewards(self._config) if self._config.task_spec.generates else []
+        if changed := changed_files(trained.result.code, code_checksums(each.spec for each in self._rewards)):
+            message = f"the code in {changed} has changed since training, so these rewards are not the ones trained on"
+            self.findings.append(warning("code_changed", message))
+        self._folder = trained.run.path
+        if problem := write_problem(self._folder):
+            self._folder = Path(tempfile.mkdtemp(prefix="ftlaunch-eval-"))
+            message = f"{trained.run.path} cannot be written to ({problem}), so the scores go to {self._folder}"
+            self.findings.append(warning("access", message))
         for spec in self._config.eval.metric:  # A broken metric is found before any weights load.
             own_measure(spec, [row.reference or "" for row in self._rows[:3]], self._rows[:3])
 
@@ -87,8 +98,8 @@ class Evaluation:
             result[side] = {"loss": None, "exact_match": None} | means
             result["intervals"][side] = {name: m.interval() for name, m in found.measures.items() if len(m.values) > 1}
         result["data"] = self._config.data.eval_path or "the held-out rows"
-        result["step"] = self._trained.checkpoint or self._trained.run.finished_at()
-        write_json(self._trained.run.path / "eval.json", {"format": 1, **result})
+        result |= {"step": self._trained.result.step, "weights": self._trained.result.weights}
+        write_json(RunFolder(self._folder).eval_file, {"format": 1, **result})
         return result
 
     def _measure(self, side: Side) -> _Side:
@@ -157,7 +168,7 @@ class Evaluation:
             fields = {"row": self._examples.origin(number), "prompt": prompt, "reference": row.reference, **answers}
             return json.dumps(fields, ensure_ascii=False) + "\n"
 
-        file = self._trained.run.path / "eval-answers.jsonl"
+        file = self._folder / "eval-answers.jsonl"
         atomic_write(file, "".join(line(number, row) for number, row in enumerate(self._rows)))
         return file
 

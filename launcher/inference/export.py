@@ -1,12 +1,13 @@
 """One merged model that plain transformers loads, checked against the tuned model before it gets its name."""
 
-import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ftlaunch.common.files import atomic_directory
+from ftlaunch.common.files import atomic_directory, checksums, copy_into
+from ftlaunch.common.serialization import write_json
 from ftlaunch.data.chat.saving import save_chat_template
 from ftlaunch.data.store import Examples
 from ftlaunch.findings import refuse
@@ -14,6 +15,7 @@ from ftlaunch.inference.gguf import write_gguf
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.model.loading import DTYPES, free_memory, load_weights
 from ftlaunch.run.card import model_card
+from ftlaunch.run.result import RESULT_FILE
 
 CHECKED_EXAMPLES, CHECKED_TOKENS = 3, 128
 LARGEST_DIVERGENCE = {"fp32": 1e-4, "bf16": 0.05, "fp16": 0.01}
@@ -39,9 +41,12 @@ def export(trained: TrainedRun, folder: Path, precision: str, converter: Path | 
         merged = model.merge_and_unload() if trained.config.lora.enabled else model
         merged.config.use_cache = True
         merged.save_pretrained(staging)
-        shutil.copytree(run.tokenizer, staging, dirs_exist_ok=True)
+        copy_into(run.tokenizer, staging)
         save_chat_template(staging, trained.config, run.data)
-        (staging / "README.md").write_text(model_card(run, merged=True), encoding="utf-8")
+        (staging / "README.md").write_text(model_card(run, trained.result, merged=True), encoding="utf-8")
+        write_json(
+            staging / RESULT_FILE, replace(trained.result, checksums=checksums(staging, "*.safetensors"), base=None)
+        )
         del model, merged
         free_memory()
 

@@ -11,6 +11,7 @@ import transformers
 from peft import PeftModel
 from transformers import AutoTokenizer
 
+from ftlaunch.common.terminal import command_line
 from ftlaunch.config.schema import Config
 from ftlaunch.data.store import Examples
 from ftlaunch.findings import refuse
@@ -20,10 +21,15 @@ from ftlaunch.model.embeddings import apply_vocabulary
 from ftlaunch.model.files import fetch_weights, relocate
 from ftlaunch.model.generation import start_like
 from ftlaunch.model.loading import add_adapter, freeze_all_but_text, load_weights
+from ftlaunch.model.stacking import LAST_STAGE
 from ftlaunch.model.tensors import adapted_layers, read_tensors
 from ftlaunch.planning.memory import weight_bytes
 from ftlaunch.run import checkpoints
+from ftlaunch.run.continuation import check_stored_settings
 from ftlaunch.run.folder import RunFolder, RunRecord
+from ftlaunch.run.integrity import own_base, require_whole_tokens, same_model
+from ftlaunch.run.outcome import describe_checkpoint, result_of
+from ftlaunch.run.result import Result, damage_of
 
 Side = Literal["original", "tuned"]
 
@@ -35,28 +41,48 @@ def quiet_libraries() -> None:
     transformers.logging.disable_progress_bar()
 
 
+def _newest_weights(run: RunFolder) -> Result:
+    """The result; or the newest checkpoint, if there is no result or the run has gone on from it."""
+    result = result_of(run)
+    step = None if result and run.is_finished() else checkpoints.newest_whole(run.checkpoints)
+    if step and not (result and result.last_step == step):
+        return describe_checkpoint(run, step)
+    if not result:
+        fix = f"see `{command_line('ftlaunch', 'status', run.path)}`"
+        raise refuse("run", f"{run.path} has neither a model nor a checkpoint yet", fix)
+    if damage := damage_of(run.model):
+        fix = f"`{command_line('ftlaunch', 'resume', run.path)}` writes it again; --step names a checkpoint to use"
+        raise refuse("result_damaged", f"{run.model} is damaged: {damage}", fix)
+    return result
+
+
 @dataclass(frozen=True)
 class TrainedRun:
     run: RunFolder
     config: Config
     record: RunRecord
     tokenizer: Any
-    checkpoint: int | None
-    """The step that the tuned weights come from; None for `model/`."""
+    result: Result
+    """Describes the tuned weights."""
+
+    @property
+    def checkpoint(self) -> int | None:
+        """The step that they come from; None for `model/`."""
+        return self.result.step if self.result.is_checkpoint else None
 
     @classmethod
     def open(cls, run: RunFolder, config: Config, step: int | None = None) -> Self:
         quiet_libraries()
+        check_stored_settings(run)
+        require_whole_tokens(run)
         record, steps = run.record(), checkpoints.saved_steps(run.checkpoints)
         if step is not None and (step not in steps or checkpoints.verify_checkpoint(run.checkpoints, step)):
             fix = f"choose from {', '.join(map(str, steps))}" if steps else "leave --step out"
             raise refuse("run", f"{run.path} has no whole checkpoint of step {step}", fix)
-        if step is None and not run.model.exists() and not (step := checkpoints.newest_whole(run.checkpoints)):
-            fix = f"see `ftlaunch status {run.path}`"
-            raise refuse("run", f"{run.path} has neither a model nor a checkpoint yet", fix)
+        result = describe_checkpoint(run, step) if step else _newest_weights(run)
         sys.path.append(record.working_directory)
         tokenizer = AutoTokenizer.from_pretrained(run.tokenizer, trust_remote_code=config.model.trust_remote_code)
-        return cls(run, config, record, tokenizer, step)
+        return cls(run, config, record, tokenizer, result)
 
     def record_for(self, side: Side) -> RunRecord:
         """The record to generate with: the original may not answer with tokens that were added for training."""
@@ -86,18 +112,19 @@ class TrainedRun:
                 model = add_adapter(model, config, token_ids, adapted_layers(checkpoint))
             read_tensors(checkpoint, model if config.lora.enabled else freeze_all_but_text(model))
         elif side == "tuned" and config.lora.enabled:
+            adapter = own if (own := self.run.model / LAST_STAGE).exists() else self.run.model
             with internals.adapting(model):
                 # peft would read it onto the first GPU, which may be someone else's.
-                model = PeftModel.from_pretrained(model, str(self.run.model), torch_device="cpu")
+                model = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
             internals.bring_inputs_to_token_rows(model)
         return (model if placement else model.to(device)).eval().requires_grad_(False)
 
     def _starting_weights(self) -> str:
-        if self.run.base.exists():
-            return str(self.run.base)
+        if base := own_base(self.run):
+            return str(base)
         files = relocate(self.record.model, self.config.model)
         fetch_weights(files)
-        return files.folder
+        return same_model(files, self.record.identity, self.run.path).folder
 
     def _dtype(self, device: torch.device) -> torch.dtype:
         if device.type != "cuda" or self.config.train.precision == "fp32":

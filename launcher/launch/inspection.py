@@ -14,6 +14,7 @@ from ftlaunch.hardware.checks import detect_hardware
 from ftlaunch.hardware.compatibility import check_machine
 from ftlaunch.hardware.machine import Machine, freest_first
 from ftlaunch.hardware.profile import read_profile
+from ftlaunch.model.identity import Identity
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.source import ModelFiles
 from ftlaunch.model.vocabulary import Vocabulary
@@ -48,6 +49,9 @@ INSPECT = ChildTask[[Config, Path, RunFolder | None], Inspection](
 )
 FETCH = ChildTask[[Config, ModelFiles], tuple[str, str]](
     "ftlaunch.launch.preflight:fetch", "fetching the weights", seconds=24 * 3600, idle_seconds=600
+)
+IDENTIFY = ChildTask[[Config, ModelFiles, Identity | None], Identity](
+    "ftlaunch.launch.preflight:identify_model", "fetching and checking the weights", seconds=24 * 3600, idle_seconds=600
 )
 
 

@@ -16,7 +16,8 @@ from ftlaunch.data.tokenizer import has_tokenizer, prepare_tokenizer
 from ftlaunch.findings import Finding, Refusal, error, note, refuse, warning
 from ftlaunch.launch.inspection import Inspection
 from ftlaunch.model.describe import describe_model, empty_model
-from ftlaunch.model.files import fetch_weights, fingerprint, locate_model, relocate
+from ftlaunch.model.files import fetch_weights, locate_model, relocate
+from ftlaunch.model.identity import Identity, find_same, fingerprint, identify
 from ftlaunch.model.layers import fused_expert_parameters, lora_targets
 from ftlaunch.model.probe import attends_both_ways, not_causal
 from ftlaunch.model.shape import ModelShape
@@ -24,6 +25,9 @@ from ftlaunch.model.source import ModelFiles
 from ftlaunch.planning.memory import GIB
 from ftlaunch.run.continuation import names_same_model
 from ftlaunch.run.folder import RunFolder
+from ftlaunch.run.integrity import damaged_tokens, same_model
+from ftlaunch.run.outcome import result_in
+from ftlaunch.run.result import RESULT_FILE, damage_of
 from ftlaunch.training.arguments import check_trainer_args
 from ftlaunch.training.recipe import Recipe
 
@@ -50,8 +54,7 @@ def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None) -> In
     recipe = checks.attempt(lambda: load_recipe(config))
     if recipe:
         checks.findings += check_recipe(recipe, config)
-    pinned = run.record().model if run and names_same_model(run, config) else None
-    files = checks.attempt(lambda: relocate(pinned, config.model) if pinned else locate_model(config.model))
+    files = checks.attempt(lambda: _model_of(run, config, checks) if run else _named_model(config))
     shape = files and checks.attempt(lambda: _describe(config, files, checks, is_new=not run))
     if not (files and shape):
         return Inspection(findings=checks.findings)
@@ -72,6 +75,26 @@ def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None) -> In
         checks.findings += recipe.check(config, Path(data.folder))
     gpu_gib = torch.cuda.max_memory_reserved() / GIB if torch.cuda.is_initialized() else 0.0
     return Inspection(checks.findings, files, shape, vocabulary, data, tokenizer_folder, gpu_gib)
+
+
+def _named_model(config: Config) -> ModelFiles:
+    """An adapter that ftlaunch made is put on the very model that it was trained on."""
+    files = locate_model(config.model)
+    if files.adapter and (result := result_in(Path(files.adapter))) and result.base:
+        return replace(
+            same_model(replace(files, adapter=None), result.base, Path(files.adapter)), adapter=files.adapter
+        )
+    return files
+
+
+def _model_of(run: RunFolder, config: Config, checks: _Collector) -> ModelFiles:
+    record = run.record()
+    named = relocate(record.model, config.model) if names_same_model(run, config) else locate_model(config.model)
+    own = find_same(named, record.identity) or named
+    if own != named:
+        message = f"{config.model.name} has changed, so the run keeps to the earlier result that it began with"
+        checks.findings.append(note("run_changed", message))
+    return own
 
 
 def load_recipe(config: Config) -> type[Recipe]:
@@ -115,12 +138,13 @@ def _describe(config: Config, files: ModelFiles, checks: _Collector, is_new: boo
 
 def _keeps_its_tokens(run: RunFolder, config: Config, checks: _Collector) -> bool:
     """Whether the run's inputs are unchanged. Prepared again after an upgrade, they might give other tokens."""
-    if not (run.data.exists() and run.tokenizer.exists()):
+    if damage := damaged_tokens(run):
+        checks.findings.append(note("data_store", f"the run's tokens are damaged ({damage}), so they are made again"))
         return False
     try:
         return hash_inputs(config, run.record().data.commits) == run.record().data.inputs
     except Refusal as refusal:
-        is_gone = config.data == run.config().data and all(each.code == "data_missing" for each in refusal.findings)
+        is_gone = config.data == run.settings().data and all(each.code == "data_missing" for each in refusal.findings)
         if is_gone:
             checks.findings.append(note("data_missing", f"{refusal}, so the run goes on with the tokens that it holds"))
         return is_gone
@@ -131,3 +155,15 @@ def fetch(config: Config, model: ModelFiles) -> tuple[str, str]:
     files = relocate(model, config.model)
     fetch_weights(files)
     return files.folder, fingerprint(files)
+
+
+def identify_model(config: Config, model: ModelFiles, known: Identity | None) -> Identity:
+    """Fetches the weights, and says which they are. An earlier result must be whole for a new run to build on it."""
+    files = relocate(model, config.model)
+    fetch_weights(files)
+    for folder in map(Path, filter(None, (None if files.revision else files.folder, files.adapter))):
+        # Of an adapter on the hub, only some files are here.
+        if not known and Path(config.model.name).is_dir() and result_in(folder) and (damage := damage_of(folder)):
+            fix = f"`ftlaunch resume` its run, or export it again; if you changed it yourself, delete its {RESULT_FILE}"
+            raise refuse("model", f"{folder} is damaged: {damage}", fix)
+    return identify(files, known)

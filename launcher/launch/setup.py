@@ -1,6 +1,5 @@
 """From a config to a run folder that is ready to train in: checked, planned and stored."""
 
-import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -9,25 +8,32 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+import psutil
 import xxhash
 
 from ftlaunch.common.files import atomic_write
 from ftlaunch.common.serialization import to_json
-from ftlaunch.common.system import flush_to_disk
-from ftlaunch.common.terminal import say_labelled
+from ftlaunch.common.terminal import command_line, print_findings, say_labelled
 from ftlaunch.config.compose import config_to_yaml
 from ftlaunch.config.schema import Config
+from ftlaunch.config.storing import without_secrets
 from ftlaunch.data.batches import total_steps
-from ftlaunch.findings import Finding, refuse
+from ftlaunch.findings import Finding, Refusal, refuse, warning
 from ftlaunch.hardware.machine import Machine
-from ftlaunch.launch.inspection import FETCH, Inspection, plan_after, planner_inputs, versions
+from ftlaunch.launch.inspection import IDENTIFY, Inspection, plan_after, planner_inputs, versions
+from ftlaunch.launch.repairs import lost_steps, repair, store_tokens
+from ftlaunch.model.identity import Identity
+from ftlaunch.model.source import ModelFiles
 from ftlaunch.planning.memory import GIB, optimizer_bytes, trainable_parameters
 from ftlaunch.planning.plan import Plan, PlannerInputs
 from ftlaunch.planning.planner import still_holds
 from ftlaunch.processes.children import Children
 from ftlaunch.run import continuation
 from ftlaunch.run.checkpoints import saved_steps
-from ftlaunch.run.folder import RUNS, RunFolder, RunRecord
+from ftlaunch.run.folder import RUN_MOVED, RUNS, RunFolder, RunRecord
+from ftlaunch.run.integrity import has_whole_base, token_checksums
+from ftlaunch.run.outcome import lineage_of
+from ftlaunch.run.result import damage_of
 
 # What `submit`, a shell's redirection or an interrupted start may have left in a folder that is not yet a run.
 HARMLESS = (".*", "*.log", "*.out", "*.err", "*.sbatch", "nohup*")
@@ -53,6 +59,8 @@ def claimed(run: RunFolder) -> Iterator[None]:
     if run.path.is_file():
         raise refuse("run", f"{run.path} is a file, not a run folder", "choose another run.dir")
     is_ours = run.exists() or (run.path / BEING_SET_UP).exists()
+    if not is_ours and run.has_lost_its_record():
+        raise run.missing("run.json")
     if not is_ours and (foreign := [each for each in run.path.glob("*") if not any(map(each.match, HARMLESS))]):
         raise refuse("run", f"{run.path} is not a run folder, and holds {foreign[0].name}", "choose another run.dir")
     run.path.mkdir(parents=True, exist_ok=True)
@@ -60,12 +68,24 @@ def claimed(run: RunFolder) -> Iterator[None]:
         try:
             yield
         finally:
+            if not (run.path / ".lock").exists() and not run.exists():
+                raise _moved(run) from None  # Whatever else went wrong followed from this.
             if not run.exists():
                 with suppress(OSError):
                     (run.path / ".lock").unlink()
                     run.path.rmdir()
                     if run.path.parent == RUNS:
                         RUNS.rmdir()
+
+
+def _moved(run: RunFolder) -> Refusal:
+    """The lock's file is still open, so the system knows where the folder is now."""
+    locks = (Path(file.path) for file in psutil.Process().open_files() if Path(file.path).name == ".lock")
+    if folder := next((lock.parent for lock in locks if RunFolder(lock.parent).exists()), None):
+        fix = f"`{command_line('ftlaunch', 'resume', folder)}` goes on from its last checkpoint"
+        return refuse(RUN_MOVED, f"{run.path} was moved to {folder} while the run was using it", fix)
+    fix = "if it was moved, `ftlaunch resume` with its new path goes on from its last checkpoint"
+    return refuse(RUN_MOVED, f"{run.path} was moved or deleted while the run was using it", fix)
 
 
 def set_up(
@@ -77,7 +97,7 @@ def set_up(
     findings: list[Finding],
     given_processes: int | None,
 ) -> tuple[RunRecord, Plan, list[Finding]] | None:
-    """Plans, fetches the weights and fills the run folder. Returns None, and touches nothing, if it has finished."""
+    """Plans, fetches the weights and fills the run folder. Returns None if it has finished."""
     inputs = planner_inputs(config, machine, inspection, findings, given_processes)
     assert inspection.model and inspection.vocabulary and inspection.data and inspection.tokenizer
     key = continuation.plan_key(config, machine, given_processes)
@@ -89,9 +109,10 @@ def set_up(
     if not any(Path(inspection.model.folder).glob("*.safetensors")) and inspection.model.revision:
         size = inputs.shape.parameters * inputs.shape.stored_bytes / GIB
         say_labelled("fetching", f"{inspection.model.name} ({size:.1f} GiB)")
+    identity = _identity(run, config, children, inspection.model)
     record = RunRecord(
         model=inspection.model,
-        model_fingerprint=children.run(FETCH(config, inspection.model))[1],
+        model_fingerprint=identity.sampled,
         shape=inputs.shape,
         vocabulary=inspection.vocabulary,
         data=inspection.data,
@@ -100,14 +121,28 @@ def set_up(
         working_directory=stored.working_directory if stored else str(Path.cwd()),
         plan_key=key,
         versions=versions(),
+        model_identity=identity,
+        origin=(stored and stored.origin) or lineage_of(inspection.model),
+        settings=without_secrets(replace(config, run=replace(config.run, dir=str(run.path.absolute())))),
     )
     if stored:
         continuation.check_contents(run, config, record)
-        if record.total_steps <= stored.total_steps and run.is_finished():
-            return None
+        findings = [*findings, *repair(run, inspection, children)]
+        if run.is_finished() and not continuation.asks_for_more(run, config, record.total_steps):
+            if not (damage := damage_of(run.model)):
+                print_findings(each for each in findings if each.code in ("data_store", "run_changed"))
+                return None
+            findings.append(warning("result_damaged", f"{run.model} is damaged ({damage}), so it is written again"))
+        findings += lost_steps(run)
     _check_disk(run, inputs, record.needs_base(plan) and not run.base.exists())
-    _store(run, config, record, plan, findings, inspection.tokenizer)
-    return record, plan, findings
+    return _store(run, record, plan, findings, inspection), plan, findings
+
+
+def _identity(run: RunFolder, config: Config, children: Children, model: ModelFiles) -> Identity:
+    stored = run.record() if run.exists() else None
+    if stored and continuation.names_same_model(run, config) and has_whole_base(run):
+        return stored.identity  # The run holds its starting weights, whatever has become of their source.
+    return children.run(IDENTIFY(config, model, stored.identity if stored else None))
 
 
 def _check_disk(run: RunFolder, inputs: PlannerInputs, with_base: bool) -> None:
@@ -123,28 +158,18 @@ def _check_disk(run: RunFolder, inputs: PlannerInputs, with_base: bool) -> None:
         raise refuse("disk_full", message, "free some space, choose another run.dir, or lower checkpoint.keep")
 
 
-def _store(
-    run: RunFolder, config: Config, record: RunRecord, plan: Plan, findings: list[Finding], tokenizer: Path
-) -> None:
+def _store(run: RunFolder, record: RunRecord, plan: Plan, findings: list[Finding], inspection: Inspection) -> RunRecord:
     """Fills the folder. `run.json` comes last: a folder is a run only once it is complete."""
+    assert record.settings
+    text = config_to_yaml(record.settings)
     (run.path / BEING_SET_UP).touch()
-    for source, target in ((Path(record.data.folder), run.data), (tokenizer, run.tokenizer)):
-        if not (run.exists() and target.exists()):
-            shutil.rmtree(target, ignore_errors=True)
-            shutil.copytree(source, target, copy_function=_link_or_copy)
+    if not run.exists():
+        store_tokens(run, inspection)
+    record = replace(record, token_checksums=(run.exists() and run.record().token_checksums) or token_checksums(run))
     run.logs.mkdir(exist_ok=True)
     run.checkpoints.mkdir(exist_ok=True)
-    atomic_write(
-        run.config_file, config_to_yaml(replace(config, run=replace(config.run, dir=str(run.path.absolute()))))
-    )
+    atomic_write(run.config_file, text)
     run.write_plan(plan, findings)
     run.write_record(record)
     (run.path / BEING_SET_UP).unlink()
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
-    flush_to_disk(Path(target))
+    return record

@@ -2,20 +2,25 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ftlaunch.cluster.placement import detect_placement
-from ftlaunch.common.terminal import print_findings, print_table, say
+from ftlaunch.common.files import atomic_write, digest_of
+from ftlaunch.common.terminal import print_findings, print_table, say, say_labelled
 from ftlaunch.config.overrides import expand_sweeps, split_override
 from ftlaunch.config.schema import Config
+from ftlaunch.config.storing import comparable
 from ftlaunch.findings import Exit, Refusal
 from ftlaunch.launch.main import launch
 from ftlaunch.report.progress import describe_evaluation
-from ftlaunch.run.events import by_step
+from ftlaunch.report.status import reservations
 from ftlaunch.run.folder import RUNS, RunFolder
+from ftlaunch.run.outcome import result_of
 
 OUTCOMES = {Exit.DONE: "finished", Exit.FAILED: "failed", Exit.REFUSED: "refused", Exit.STOPPED: "stopped"}
+Compose = Callable[[Sequence[str]], Config]
 
 
 @dataclass(frozen=True)
@@ -25,8 +30,12 @@ class Member:
     folder: Path
 
 
-def members_of(words: Sequence[str], compose: Callable[[Sequence[str]], Config]) -> list[Member]:
-    """Lists a sweep's runs. Their folders are numbered, so the same command with a `run.dir` continues it."""
+def _new_stem() -> str:
+    return f"sweep-{detect_placement().job or time.strftime('%Y%m%d-%H%M%S')}"
+
+
+def members_of(words: Sequence[str], compose: Compose, stem: str | None = None) -> list[Member]:
+    """Lists a sweep's runs. Their folders are numbered: in `run.dir`, or else under runs/ after `stem`."""
     combinations = expand_sweeps(list(words))
     shared = [word for word in combinations[0] if all(word in each for each in combinations)]
     try:
@@ -36,8 +45,7 @@ def members_of(words: Sequence[str], compose: Callable[[Sequence[str]], Config])
         if any("there is no" in finding.message for finding in refusal.findings):
             raise
         parent = next((text for key, text in map(split_override, shared) if key == "run.dir"), None)
-    stem = f"sweep-{detect_placement().job or time.strftime('%Y%m%d-%H%M%S')}"
-    members = []
+    stem, members = stem or _new_stem(), []
     for number, overrides in enumerate(combinations):
         folder = Path(parent) / str(number) if parent else RUNS / f"{stem}-{number}"
         varied = " ".join(word for word in overrides if word not in shared)
@@ -45,9 +53,23 @@ def members_of(words: Sequence[str], compose: Callable[[Sequence[str]], Config])
     return members
 
 
-def run_sweep(words: Sequence[str], compose: Callable[[Sequence[str]], Config]) -> Exit:
-    members, statuses = members_of(words, compose), []
-    speaks = detect_placement().index == 0
+def _bookmark(words: Sequence[str], compose: Compose) -> Path:
+    """The file that names this sweep's folders until it has come to its end."""
+    configs = []
+    for overrides in expand_sweeps(list(words)):
+        with suppress(Refusal):
+            configs.append(asdict(comparable(compose(overrides))))
+    return RUNS / f".sweep-{digest_of(configs)}"
+
+
+def run_sweep(words: Sequence[str], compose: Compose) -> Exit:
+    """Runs each member in turn. The same command continues a sweep that was stopped or killed."""
+    place, bookmark = detect_placement(), _bookmark(words, compose)
+    stem = bookmark.read_text(encoding="utf-8") if bookmark.exists() else _new_stem()
+    members, statuses, speaks = members_of(words, compose, stem), [], place.index == 0
+    if speaks and members[0].folder.name.startswith(stem):
+        RUNS.mkdir(exist_ok=True)
+        atomic_write(bookmark, stem)
     for number, member in enumerate(members, 1):
         if speaks:
             say(f"\n[{number}/{len(members)}] {member.varied}")
@@ -61,10 +83,15 @@ def run_sweep(words: Sequence[str], compose: Callable[[Sequence[str]], Config]) 
     if speaks:
         say()
         print_table(["run", "settings", "status", "held-out"], map(_row, members, statuses))
+        if Exit.STOPPED in statuses:
+            say_labelled("stopped", "the same command continues the whole sweep")
+        else:
+            bookmark.unlink(missing_ok=True)
     return statuses[0] if len(set(statuses)) == 1 else Exit.STOPPED if Exit.STOPPED in statuses else Exit.FAILED
 
 
 def _row(member: Member, status: Exit) -> list[str]:
-    evaluations = list(by_step(RunFolder(member.folder).events(), "eval").values())
-    result = describe_evaluation(evaluations[-1]) if evaluations and status == Exit.DONE else ""
-    return [str(member.folder), member.varied, OUTCOMES[status], result]
+    result = result_of(RunFolder(member.folder)) if status == Exit.DONE else None
+    figures = describe_evaluation(result.tuned) if result and result.tuned else ""
+    remark = reservations(result.step, result.last_step, result.warnings) if result else ""
+    return [str(member.folder), member.varied, OUTCOMES[status] + remark, figures]

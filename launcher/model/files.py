@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import xxhash
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, IncompleteSnapshotError
 
@@ -15,17 +14,14 @@ from ftlaunch.common.serialization import read_json
 from ftlaunch.config.schema import ModelConfig
 from ftlaunch.findings import Refusal, nearest, refuse
 from ftlaunch.model.hub_retries import BUSY_STATUSES, status_behind, with_retries
-from ftlaunch.model.source import ModelFiles
+from ftlaunch.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHT_FILES, ModelFiles, weight_files
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-ADAPTER_CONFIG = "adapter_config.json"
 # Without one of these, a model or its tokenizer may load all the same, and differently.
 DECIDING_FILES = [
     *("config.json", "generation_config.json", ADAPTER_CONFIG, "chat_template.*"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
 ]
-# In order of preference. transformers reads the older .bin files with `weights_only=True`.
-WEIGHT_FILES = [["model*.safetensors"], ["pytorch_model*.bin"]]
 
 
 def locate_model(model: ModelConfig) -> ModelFiles:
@@ -35,9 +31,12 @@ def locate_model(model: ModelConfig) -> ModelFiles:
     if not adapter_config.exists():
         return files
     if files.revision:
-        _download(files.name, files.revision, ["adapter_model.safetensors"])
+        _download(files.name, files.revision, [ADAPTER_WEIGHTS])
     adapter = read_json(adapter_config)
-    base = _locate(adapter["base_model_name_or_path"], adapter.get("revision"), model.trust_remote_code)
+    name, beside = adapter["base_model_name_or_path"], Path(files.folder).parent / "base"
+    if Path(name).name == beside.name and beside.with_name("run.json").exists() and beside.exists():
+        name = str(beside)  # The adapter's run may have moved, with its own starting weights.
+    base = _locate(name, adapter.get("revision"), model.trust_remote_code)
     return ModelFiles(name=base.name, revision=base.revision, folder=base.folder, adapter=files.folder)
 
 
@@ -48,13 +47,6 @@ def relocate(pinned: ModelFiles, model: ModelConfig) -> ModelFiles:
     return replace(pinned, folder=_locate(pinned.name, pinned.revision, model.trust_remote_code).folder)
 
 
-def weight_files(folder: str) -> list[Path]:
-    for patterns in WEIGHT_FILES:
-        if found := sorted(file for pattern in patterns for file in Path(folder).glob(pattern)):
-            return found
-    return []
-
-
 def fetch_weights(files: ModelFiles) -> None:
     """Downloads the weights, unless they are all here."""
     for patterns in WEIGHT_FILES:
@@ -63,19 +55,6 @@ def fetch_weights(files: ModelFiles) -> None:
     if not _has_all_weights(files.folder):
         fix = "name a model that has its model.safetensors files; GGUF and ONNX files cannot be trained"
         raise refuse("access", f"{files.name} has no complete set of weights", fix)
-
-
-def fingerprint(files: ModelFiles) -> str:
-    """Hashes the weights, to notice when they are replaced. Local files are sampled: they can be very large."""
-    digest = xxhash.xxh3_128((files.revision or "").encode())
-    local = [] if files.revision else [Path(files.folder) / "config.json", *weight_files(files.folder)]
-    for path in [*local, *(sorted(Path(files.adapter).glob("adapter_*")) if files.adapter else [])]:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for offset in range(0, size, max(2**16, size // 256)):
-                file.seek(offset)
-                digest.update(file.read(2**16))
-    return digest.hexdigest()
 
 
 def _has_all_weights(folder: str) -> bool:
@@ -101,11 +80,11 @@ def _locate(name: str, revision: str | None, with_code: bool) -> ModelFiles:
         is_cached = isinstance(cached, str)
         folder = Path(str(cached)).parent if is_cached else Path(_download(name, revision, patterns, DECIDING_FILES))
         return ModelFiles(name=name, revision=folder.name, folder=str(folder))
-    if (path / "events.jsonl").exists():
+    if (path / "run.json").exists() or (path / "events.jsonl").exists():
         path = path / "model"
     if not ((path / "config.json").exists() or (path / ADAPTER_CONFIG).exists()):
         raise refuse("access", f"{path} holds no config.json", "name a model's folder, or a finished run's model/")
-    return ModelFiles(name=str(path.resolve()), revision=None, folder=str(path.resolve()))
+    return ModelFiles.local(path.resolve())
 
 
 def _download(name: str, revision: str | None, patterns: list[str], needed: list[str] | None = None) -> str:

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ftlaunch.report.curves import Points
 from ftlaunch.run.history import History
 
 Point = tuple[float, float]
@@ -60,21 +61,19 @@ def ticks(low: float, high: float, count: int, least: float = 0.0) -> list[float
     ]
 
 
-def _stretches(points: Sequence[Point]) -> list[Sequence[Point]]:
+def _stretches(points: Points) -> list[Points]:
     size = max(1, math.ceil(len(points) / MOST_POINTS))
     return [points[start : start + size] for start in range(0, len(points), size)]
 
 
-def extremes(points: Sequence[Point]) -> list[Point]:
+def extremes(points: Points) -> list[Point]:
     """Fewer points with every spike kept."""
-    pairs = ({min(each, key=lambda p: p[1]), max(each, key=lambda p: p[1])} for each in _stretches(points))
-    return [point for pair in pairs for point in sorted(pair)]
+    kept = (each[sorted({each[:, 1].argmin(), each[:, 1].argmax()})] for each in _stretches(points))
+    return [(step, value) for pair in kept for step, value in pair.tolist()]
 
 
-def _smoothed(points: Sequence[Point]) -> list[Point]:
-    means = [
-        (statistics.fmean(x for x, _ in each), statistics.fmean(y for _, y in each)) for each in _stretches(points)
-    ]
+def _smoothed(points: Points) -> list[Point]:
+    means = [each.mean(axis=0).tolist() for each in _stretches(points)]
     reach, last = len(means) // SMOOTH_FROM, len(means) - 1
     # The window narrows towards both ends, so that a steep start is not flattened.
     radii = [min(reach, n, last - n) for n in range(len(means))]
@@ -96,11 +95,12 @@ def _short(value: float) -> str:
 
 
 def chart(
-    title: str, caption: str, points: Sequence[Point], held_out: Sequence[Point], history: History, *, wide: bool
+    title: str, caption: str, points: Points, held_out: Sequence[Point], history: History, *, wide: bool
 ) -> Chart:
     width = 960 if wide else 460
-    values = [value for _, value in (*points, *held_out)]
-    last = max([1, *(step for step, _ in (*points, *held_out)), *(failure["step"] for failure in history.failures)])
+    outline = extremes(points)
+    values = [value for _, value in (*outline, *held_out)]
+    last = max(1, int(points[-1, 0]), *(step for step, _ in held_out), *(each["step"] for each in history.failures))
     # Speed and memory start at zero, so that noise does not look like a trend.
     levels = ticks(min(values) if wide else 0, max(values), 6 if wide else 4)
     x, y = _scale(0, last, LEFT, width - RIGHT), _scale(levels[0], levels[-1], HEIGHT - BOTTOM, TOP)
@@ -114,8 +114,8 @@ def chart(
         title=title,
         caption=caption,
         width=width,
-        raw=path(extremes(points)) if is_smoothed else "",
-        line=path(_smoothed(points) if is_smoothed else points),
+        raw=path(outline) if is_smoothed else "",
+        line=path(_smoothed(points) if is_smoothed else points.tolist()),
         held_out=_thinned(
             [Mark(x(step), y(value), f"held out, step {step:,}: {value:.4g}") for step, value in held_out]
         ),

@@ -13,10 +13,11 @@ from ftlaunch.common.terminal import command_line, duration, printable
 from ftlaunch.config.keys import spelled
 from ftlaunch.failures.causes import CAUSES
 from ftlaunch.report.charts import Chart, chart
+from ftlaunch.report.curves import Curves
 from ftlaunch.report.status import RunStatus, counted, status_from
-from ftlaunch.run.events import Event
+from ftlaunch.run.events import Event, is_number
 from ftlaunch.run.folder import RunFolder
-from ftlaunch.run.history import History, history_of, is_number, settings_of, stored
+from ftlaunch.run.history import History, history_of, settings_of, stored
 
 MOST_LISTED = 50
 LONGEST_TEXT = 4000
@@ -28,14 +29,14 @@ def write_report(run: RunFolder) -> Path:
     # A launch writes its report after its end, while it still holds the lock.
     status = status_from(run, history, is_running=not history.ending and run.is_in_use())
     record = stored(run.path / "run.json")
-    evaluation = stored(run.path / "eval.json")
+    evaluation, curves = stored(run.eval_file), Curves(run)
     page = _template().render(
         name=run.path.absolute().name,
         status=status,
         started=history.started,
         resume=command_line("ftlaunch", "resume", run.path),
-        figures=list(_figures(status, history)),
-        charts=list(_charts(history)),
+        figures=list(_figures(status, history, curves)),
+        charts=list(_charts(history, curves)),
         failures=[_explained(failure) for failure in history.failures[-MOST_LISTED:]],
         remarks=history.remarks[-MOST_LISTED:],
         samples=[sample for sample in stored(run.samples_file, list) if isinstance(sample, dict)],
@@ -77,45 +78,38 @@ def _date(time: float) -> str:
     return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M} UTC"
 
 
-def _series(events: dict[int, Event], name: str) -> list[tuple[int, float]]:
-    return [(step, events[step][name]) for step in sorted(events) if is_number(events[step].get(name))]
+def _held_out(history: History, name: str) -> list[tuple[int, float]]:
+    return [(step, event[name]) for step, event in sorted(history.evaluations.items()) if is_number(event.get(name))]
 
 
-def _figures(status: RunStatus, history: History) -> Iterator[tuple[str, str, str]]:
+def _figures(status: RunStatus, history: History, curves: Curves) -> Iterator[tuple[str, str, str]]:
     """A label, a figure and a line beneath it."""
     total = f"of {status.total_steps:,} " if status.total_steps else ""
-    yield "Steps", f"{status.step:,}", f"{total}in {duration(status.seconds)}"
+    kept = status.result_step or status.step
+    trained = f"kept, of {status.step:,} trained " if kept != status.step else total
+    yield "Steps", f"{kept:,}", f"{trained}in {duration(status.seconds)}"
     measure = "loss" if status.reward is None else "reward"
-    held_out = _series(history.evaluations, measure)
-    if points := held_out or _series(history.steps, measure):
-        since = f"from {points[0][1]:.3f}" if len(points) > 1 else f"at step {points[0][0]:,}"
+    held_out = [point for point in _held_out(history, measure) if not status.result_step or point[0] <= kept]
+    if len(points := held_out or curves[measure]):
+        since = f"from {points[0][1]:.3f}" if len(points) > 1 else f"at step {points[0][0]:,.0f}"
         yield f"{'Held-out' if held_out else 'Training'} {measure}", f"{points[-1][1]:.3f}", since
-    tokens = sum(count for _, count in _series(history.steps, "tokens"))
-    if seconds := sum(event["seconds"] for event in history.steps.values()):
-        yield "Tokens per second", f"{tokens / seconds:,.0f}", f"{tokens:,} tokens"
-    if memory := _series(history.steps, "memory_gib"):
-        yield "Peak memory", f"{max(size for _, size in memory):.1f} GiB", "of the first process"
+    tokens = curves["tokens"][:, 1].sum()
+    if seconds := curves["seconds"][:, 1].sum():
+        yield "Tokens per second", f"{tokens / seconds:,.0f}", f"{tokens:,.0f} tokens"
+    if len(memory := curves["memory_gib"]):
+        yield "Peak memory", f"{memory[:, 1].max():.1f} GiB", "of the first process"
     causes = counted([failure["cause"] for failure in history.failures])
     yield "Lost to failures", duration(status.lost_seconds), causes or "there were none"
 
 
-def _charts(history: History) -> Iterator[Chart]:
-    steps = history.steps
-    rewards = _series(steps, "reward")
-    if rewards:
-        yield chart("Reward", "mean of a step", rewards, _series(history.evaluations, "reward"), history, wide=True)
+def _charts(history: History, curves: Curves) -> Iterator[Chart]:
+    if has_rewards := bool(len(rewards := curves["reward"])):
+        yield chart("Reward", "mean of a step", rewards, _held_out(history, "reward"), history, wide=True)
     # Where there are rewards, the held-out loss is only the reward with its sign turned.
-    losses, held_out = _series(steps, "loss"), [] if rewards else _series(history.evaluations, "loss")
-    if losses:
-        yield chart("Loss", "by step", losses, held_out, history, wide=True)
-    speeds = [
-        (step, tokens / steps[step]["seconds"]) for step, tokens in _series(steps, "tokens") if steps[step]["seconds"]
-    ]
-    for title, caption, points in (
-        ("Speed", "tokens per second", speeds),
-        ("Memory", "GiB", _series(steps, "memory_gib")),
-    ):
-        if points:
+    if len(losses := curves["loss"]):
+        yield chart("Loss", "by step", losses, [] if has_rewards else _held_out(history, "loss"), history, wide=True)
+    for title, caption, name in (("Speed", "tokens per second", "speed"), ("Memory", "GiB", "memory_gib")):
+        if len(points := curves[name]):
             yield chart(title, caption, points, [], history, wide=False)
 
 

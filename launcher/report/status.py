@@ -9,8 +9,11 @@ from typing import Any, Literal
 
 from ftlaunch.common.terminal import command_line, duration, print_table, say_labelled
 from ftlaunch.findings import Refusal
+from ftlaunch.run.events import is_number
 from ftlaunch.run.folder import RunFolder
-from ftlaunch.run.history import History, history_of, is_number, settings_of
+from ftlaunch.run.history import History, history_of, settings_of
+from ftlaunch.run.outcome import result_of
+from ftlaunch.run.result import Remark, Result, visible_damage
 
 State = Literal["running", "stopped", "dead", "failed", "finished", "damaged"]
 ENDINGS: dict[str | None, State] = {"finished": "finished", "failed": "failed", "stopped": "stopped"}
@@ -39,6 +42,9 @@ class RunStatus:
     model: str | None = None
     recipe: str | None = None
     problem: str | None = None
+    result_step: int | None = None
+    """The step whose weights a finished run has kept. `eval_loss` and `warnings` are then theirs."""
+    warnings: list[Remark] = field(default_factory=list)
 
 
 def find_runs(folder: Path) -> list[RunFolder]:
@@ -58,24 +64,31 @@ def run_status(run: RunFolder) -> RunStatus:
 def status_from(run: RunFolder, history: History, is_running: bool) -> RunStatus:
     state = "running" if is_running else ENDINGS.get(history.ending, "dead")
     total, problem = _total_steps(run)
+    if state == "dead" and not history.attempts and run.is_finished():
+        state = "finished"  # Its history is lost.
+    result = _result(run) if state == "finished" else None
+    if result and (damage := visible_damage(run.model)):
+        problem = f"{run.model}: {damage}; `{command_line('ftlaunch', 'resume', run.path)}` writes it again"
     if problem and not is_running:
         state = "damaged"
-    recent = [history.steps[step] for step in sorted(history.steps) if step <= history.step][-RECENT_STEPS:]
+    step = result.last_step if result else history.step
+    evaluations = [result.tuned] if result else [history.evaluations[each] for each in sorted(history.evaluations)]
+    recent = [history.steps[each] for each in sorted(history.steps) if each <= step][-RECENT_STEPS:]
     pace = statistics.fmean(event["seconds"] for event in recent) if recent else 0
     tokens = [event["tokens"] for event in recent if is_number(event.get("tokens"))]
-    settings = settings_of(run)
+    settings, is_over = settings_of(run), state == "finished" or bool(result)
     return RunStatus(
         run=str(run.path),
         status=state,
-        step=history.step,
+        step=step,
         total_steps=total,
         saved_step=max(history.checkpoints, default=None),
         loss=_latest(recent, "loss"),
-        eval_loss=_latest([history.evaluations[step] for step in sorted(history.evaluations)], "loss"),
+        eval_loss=_latest(evaluations, "loss"),
         reward=_latest(recent, "reward"),
         tokens_per_second=round(statistics.fmean(tokens) / pace, 1) if tokens and pace else None,
         seconds=round(history.seconds, 1),
-        seconds_left=round(pace * max(0, total - history.step), 1) if total and pace and state != "finished" else None,
+        seconds_left=round(pace * max(0, total - step), 1) if total and pace and not is_over else None,
         lost_seconds=round(history.lost_seconds, 1),
         restarts=len(history.restarts),
         restart_causes=history.restarts,
@@ -87,7 +100,23 @@ def status_from(run: RunFolder, history: History, is_running: bool) -> RunStatus
         model=str(settings["model.name"]) if "model.name" in settings else None,
         recipe=str(settings["recipe"]) if "recipe" in settings else None,
         problem=problem,
+        result_step=result.step if result else None,
+        warnings=result.warnings if result else [],
     )
+
+
+def _result(run: RunFolder) -> Result | None:
+    try:
+        return result_of(run)
+    except Refusal:  # `_total_steps` names the damage.
+        return None
+
+
+def reservations(kept: int | None, last: int, warnings: list[Remark]) -> str:
+    """What a table adds to `finished`."""
+    parts = [f"kept step {kept:,}"] if kept not in (None, last) else []
+    parts += dict.fromkeys(each.code for each in warnings)
+    return f" ({', '.join(parts)})" if parts else ""
 
 
 def _total_steps(run: RunFolder) -> tuple[int | None, str | None]:
@@ -119,7 +148,11 @@ def _ago(then: float | None) -> str:
 
 def print_status(status: RunStatus) -> None:
     meaning = {"dead": ": nothing runs it, and it recorded no end", "damaged": f": {status.problem}"}
-    figures = {"loss": status.loss, "held-out loss": status.eval_loss, "reward": status.reward}
+    # Where there are rewards, the held-out loss is only the reward with its sign turned.
+    name, sign = ("loss", 1) if status.reward is None else ("reward", -1)
+    held_out = "" if status.eval_loss is None else f"held-out {name} {sign * status.eval_loss + 0:.3f}"
+    figures = {"loss": status.loss, "reward": status.reward}
+    latest = [f"{name} {value:.3f}" for name, value in figures.items() if value is not None]
     progress = [f"step {_progress(status)} after {duration(status.seconds)}"]
     if status.seconds_left is not None:
         progress.append(f"{duration(status.seconds_left)} left")
@@ -130,7 +163,8 @@ def print_status(status: RunStatus) -> None:
         "status": status.status + meaning.get(status.status, ""),
         "model": ", ".join(filter(None, (status.model, status.recipe))),
         "progress": ", ".join(progress),
-        "latest": ", ".join(f"{name} {value:.3f}" for name, value in figures.items() if value is not None),
+        "latest": ", ".join(filter(None, (*latest, "" if status.result_step else held_out))),
+        "result": f"the weights of step {status.result_step:,}, {held_out}".rstrip(", ") if status.result_step else "",
         "saved": f"step {status.saved_step:,}" if status.saved_step else "",
         "updated": _ago(status.updated) if status.updated else "",
         "restarts": f"{status.restarts} ({counted(status.restart_causes)})" if status.restarts else "",
@@ -145,6 +179,8 @@ def print_status(status: RunStatus) -> None:
     for label, text in lines.items():
         if text:
             say_labelled(label, text)
+    for each in status.warnings:
+        say_labelled("warning", each.message)
 
 
 def print_status_table(runs: list[RunFolder]) -> None:
@@ -157,6 +193,7 @@ def print_status_table(runs: list[RunFolder]) -> None:
         return [
             status.run,
             status.status
+            + reservations(status.result_step, status.step, status.warnings)
             + (f" ({status.failures[-1]['cause']})" if status.status == "failed" and status.failures else ""),
             _progress(status),
             *("-" if value is None else f"{value:.3f}" for value in figures),

@@ -1,6 +1,5 @@
 """The few lines before and after training."""
 
-from ftlaunch.common.serialization import read_json
 from ftlaunch.common.terminal import command_line, duration, say, say_labelled
 from ftlaunch.config.schema import Config
 from ftlaunch.data.batches import total_steps
@@ -8,8 +7,9 @@ from ftlaunch.data.summary import DataSummary
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.planning.plan import Plan
 from ftlaunch.report.progress import describe_evaluation
-from ftlaunch.run.events import by_step, of_kind
 from ftlaunch.run.folder import RunFolder
+from ftlaunch.run.history import history_of, stored
+from ftlaunch.run.outcome import result_of
 
 
 def _count(parameters: int) -> str:
@@ -38,17 +38,18 @@ def _one_line(text: object, width: int = 100) -> str:
 
 
 def show_result(run: RunFolder) -> None:
-    events = run.events()
-    evaluations, attempts = list(by_step(events, "eval").values()), of_kind(events, "attempt")
-    ending = of_kind(events, "end")[-1]
-    facts = [f"{ending['step']:,} steps in {duration(ending['time'] - attempts[0]['time'])}"]
-    if failures := len(of_kind(events, "failure")):
-        facts.append(f"{failures} failure(s) survived")
-    if len(evaluations) > 1:
-        first, last = map(describe_evaluation, (evaluations[0], evaluations[-1]))
+    history, result = history_of(run), result_of(run)
+    facts = [f"{history.step:,} steps in {duration(history.seconds)}"]
+    if result and result.step != result.last_step:
+        facts.append(f"kept the weights of step {result.step:,}")
+    if history.failures:
+        facts.append(f"{len(history.failures)} failure(s) survived")
+    if result and result.original and result.tuned:
+        first, last = map(describe_evaluation, (result.original, result.tuned))
         facts.append(f"held-out {first} -> {last.partition(' ')[2]}")
+    facts += [f"warning: {each.message}" for each in (result.warnings if result else [])]
     say_labelled("finished", "; ".join(facts))
-    samples = read_json(run.samples_file) if run.samples_file.exists() else []
+    samples = stored(run.samples_file, list)
     for sample in samples[:1]:
         say()
         for label, key in (("prompt", "prompt"), ("before", "original"), ("after", "tuned")):

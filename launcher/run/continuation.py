@@ -7,6 +7,7 @@ import xxhash
 from ftlaunch.common.serialization import to_json
 from ftlaunch.config.keys import flatten
 from ftlaunch.config.schema import Config
+from ftlaunch.config.storing import comparable
 from ftlaunch.findings import Refusal, refuse
 from ftlaunch.hardware.machine import Machine
 from ftlaunch.run.checkpoints import last_step
@@ -37,7 +38,7 @@ def _settings(config: Config) -> dict[str, object]:
 
 
 def changes_between(old: Config, new: Config) -> dict[str, str]:
-    before, after = _settings(old), _settings(new)
+    before, after = _settings(comparable(old)), _settings(comparable(new))
     changed = (key for key in before | after if before.get(key) != after.get(key))
     return {key: f"{key} was {before.get(key)!r}, is now {after.get(key)!r}" for key in changed}
 
@@ -47,21 +48,40 @@ def _different_run(run: RunFolder, difference: str) -> Refusal:
     return refuse("run_changed", f"{run.path} holds a different run: {difference}", fix)
 
 
+def _learning_changes(run: RunFolder, config: Config) -> str:
+    changes = changes_between(run.settings(), config)
+    return "; ".join(text for key, text in changes.items() if not key.startswith(EXECUTION_KEYS + LOCATION_KEYS))
+
+
+def check_stored_settings(run: RunFolder) -> None:
+    """Refuses a `config.yaml` that was edited to describe other training than the run has had."""
+    if edited := _learning_changes(run, run.config()):
+        fix = "undo that edit; to train with it, copy the file and start a new run.dir with --config-name"
+        raise refuse("run_changed", f"{run.config_file} was edited: {edited}", fix)
+
+
 def check_settings(run: RunFolder, config: Config) -> None:
-    changes = changes_between(run.config(), config)
-    if learning := [text for key, text in changes.items() if not key.startswith(EXECUTION_KEYS + LOCATION_KEYS)]:
-        raise _different_run(run, "; ".join(learning))
+    if learning := _learning_changes(run, config):
+        check_stored_settings(run)
+        raise _different_run(run, learning)
+
+
+def asks_for_more(run: RunFolder, config: Config, total_steps: int) -> bool:
+    """Whether a finished run is to go on: it is made longer, or it stopped early and is given more patience."""
+    planned, before, now = run.record().total_steps, run.settings().train.patience, config.train.patience
+    stopped_early = (run.finished_at() or planned) < min(planned, total_steps)
+    return total_steps > planned or bool(stopped_early and before and (not now or now > before))
 
 
 def names_same_model(run: RunFolder, config: Config) -> bool:
     """Whether `config` names the run's model. The run then keeps its commit, wherever the branch has moved."""
-    before = run.config().model
+    before = run.settings().model
     return config.model.name == before.name and config.model.revision in (before.revision, run.record().model.revision)
 
 
 def check_contents(run: RunFolder, config: Config, new: RunRecord) -> None:
-    old, changes = run.record(), changes_between(run.config(), config)
-    if old.model_fingerprint != new.model_fingerprint:
+    old, changes = run.record(), changes_between(run.settings(), config)
+    if old.identity.sampled != new.identity.sampled or old.identity.whole not in ("", new.identity.whole):
         named = changes.get("model.name") or changes.get("model.revision")
         raise _different_run(run, named or f"the model's files in {new.model.name} have changed")
     if old.data.fingerprint != new.data.fingerprint:

@@ -1,16 +1,38 @@
 """`events.jsonl`: the run's history, one JSON object per line, append-only."""
 
 import json
+import math
 import os
+import re
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ftlaunch.common.secrets import redacted
+
 Event = dict[str, Any]
+BLOCK_BYTES = 2**16
+NEEDED_NUMBERS = {
+    "attempt": ("from_step",),
+    "step": ("step", "seconds"),
+    "eval": ("step", "loss"),
+    "checkpoint": ("step",),
+    "end": ("step",),
+    "upload": ("step",),
+}
+NEEDED_TEXTS = {"end": "status", "upload": "repo", "warning": "message", "note": "message", "refresh": "message"}
+OWN_WORDS = ("status", "cause", "action", "code")
+"""Fields that programs read, which must not change because a password happens to be the same word."""
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
 
 
 def append_event(path: Path, event: str, **fields: Any) -> None:
+    fields |= {name: redacted(text) for name, text in fields.items() if isinstance(text, str) and name not in OWN_WORDS}
     line = json.dumps({"time": round(time.time(), 3), "event": event, **fields}) + "\n"
     with path.open("ab", buffering=0) as file:
         start = file.tell()
@@ -23,33 +45,70 @@ def append_event(path: Path, event: str, **fields: Any) -> None:
 def drop_torn_line(path: Path) -> None:
     """Removes the half line that a power cut can leave, to which the next event would be glued."""
     with suppress(FileNotFoundError):
-        data = path.read_bytes()
-        if data and not data.endswith(b"\n"):
-            os.truncate(path, data.rfind(b"\n") + 1)
+        whole = sum(map(len, EventReader(path).blocks()))
+        if whole < path.stat().st_size:
+            os.truncate(path, whole)
+
+
+def objects_in(block: bytes) -> list[dict[str, Any]]:
+    """The lines that are JSON objects, whatever their fields."""
+    try:
+        values = json.loads(b"[%b]" % block.rstrip().replace(b"\n", b","))  # Three times as fast as line by line.
+    except ValueError:
+        values = []
+        for line in block.splitlines():
+            with suppress(ValueError):
+                values.append(json.loads(line))
+    return [value for value in values if isinstance(value, dict)]
+
+
+def events_in(block: bytes) -> list[Event]:
+    """Leaves out damaged lines, so that no reader has to doubt an event's own fields."""
+    return list(filter(_is_whole, objects_in(block)))
+
+
+def _is_whole(event: dict[str, Any]) -> bool:
+    kind = event.get("event")
+    return (
+        isinstance(kind, str)
+        and all(is_number(event.get(name)) for name in ("time", *NEEDED_NUMBERS.get(kind, ())))
+        and isinstance(event.get(NEEDED_TEXTS.get(kind, "event")), str)
+    )
+
+
+def lines_of_kind(block: bytes, kinds: str) -> bytes:
+    """The lines whose kind matches the pattern `kinds`, found without parsing the others."""
+    found = (match.start() for match in re.finditer(f'"event": ?"(?:{kinds})'.encode(), block))
+    return b"".join(block[block.rfind(b"\n", 0, at) + 1 : block.index(b"\n", at) + 1] for at in found)
 
 
 class EventReader:
-    """Each call of `read` returns the events written since the last."""
+    """Each call reads on from where the last one ended."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offset = 0
 
-    def read(self) -> list[Event]:
+    def blocks(self) -> Iterator[bytes]:
+        """Whole lines, a few hundred at a time."""
         try:
-            with self._path.open("rb") as file:
-                file.seek(self._offset)
-                data = file.read()
+            file = self._path.open("rb")
         except FileNotFoundError:
-            return []
-        whole = data[: data.rfind(b"\n") + 1]
-        self._offset += len(whole)
-        events = []
-        for line in whole.splitlines():
-            with suppress(ValueError):
-                if isinstance(event := json.loads(line), dict) and "event" in event:
-                    events.append(event)
-        return events
+            return
+        with file:
+            file.seek(self._offset)
+            while data := file.read(BLOCK_BYTES) + file.readline():
+                if whole := data[: data.rfind(b"\n") + 1]:
+                    self._offset += len(whole)
+                    yield whole
+                if whole != data:
+                    return
+
+    def read(self, *kinds: str) -> list[Event]:
+        """All events, or those of these kinds."""
+        pattern = "|".join(f'{kind}"' for kind in kinds)
+        blocks = (lines_of_kind(block, pattern) if kinds else block for block in self.blocks())
+        return [event for block in blocks for event in events_in(block)]
 
 
 def of_kind(events: list[Event], kind: str) -> list[Event]:

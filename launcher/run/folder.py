@@ -12,17 +12,22 @@ from ftlaunch.common.serialization import from_json, read_json, write_json
 from ftlaunch.common.terminal import findings_json
 from ftlaunch.config.schema import Config
 from ftlaunch.data.summary import DataSummary
-from ftlaunch.findings import Finding, did_you_mean, refuse
+from ftlaunch.findings import Finding, Refusal, did_you_mean, refuse
 from ftlaunch.hardware.machine import Machine
+from ftlaunch.model.identity import Identity
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.source import ModelFiles
 from ftlaunch.model.vocabulary import Vocabulary
 from ftlaunch.planning.plan import Plan, PlannerInputs, workload_of
-from ftlaunch.run.events import Event, EventReader, append_event, of_kind
+from ftlaunch.run.checkpoints import last_step
+from ftlaunch.run.events import Event, EventReader, append_event
+from ftlaunch.run.result import Lineage, read_result
 
 T = TypeVar("T")
 FORMAT = 1
 RUNS = Path("runs")
+RUN_MOVED = "run_moved"
+"""The code of the one refusal that can come after training has begun."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +46,17 @@ class RunRecord:
     plan_key: str = ""
     """Stands for the machine and the settings that `plan.json` was made for."""
     versions: dict[str, str] = field(default_factory=dict)
+    # 0.1.0 stored none of the following.
+    model_identity: Identity | None = None
+    origin: Lineage | None = None
+    """How the starting weights were made."""
+    settings: Config | None = None
+    """What the last launch ran with, without secrets. Users may edit `config.yaml`."""
+    token_checksums: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def identity(self) -> Identity:
+        return self.model_identity or Identity(self.model_fingerprint)
 
     def planner_inputs(self, config: Config, given_processes: int | None = None) -> PlannerInputs:
         workload = workload_of(config, self.shape, self.data)
@@ -68,6 +84,7 @@ class RunFolder:
         """The starting weights, where they differ from the named model's: see `training/base_copy.py`."""
         self.samples_file = self.path / "samples.json"
         """A list of `{"prompt", "reference", "original", "tuned"}`."""
+        self.eval_file, self.code_file = self.path / "eval.json", self.path / "code.json"
 
     @classmethod
     def open(cls, path: str | Path) -> Self:
@@ -76,6 +93,8 @@ class RunFolder:
         for run in (cls(path), cls(path.parent)) if path.name == "model" else (cls(path),):
             if run.exists():
                 return run
+        if cls(path).has_lost_its_record():
+            raise cls(path).missing("run.json")
         if (path / "job.sbatch").exists() or (path / ".lock").exists():
             raise refuse("run", f"{path} has not begun to train", "it is queued, in its checks, or was refused there")
         siblings = [str(record.parent) for folder in (path.parent, RUNS) for record in folder.glob("*/run.json")]
@@ -84,10 +103,22 @@ class RunFolder:
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
 
+    def has_lost_its_record(self) -> bool:
+        has_trained = self.events_file.exists() or any(self.checkpoints.glob("step-*"))
+        return has_trained and self.config_file.exists() and not self.exists()
+
+    def missing(self, name: str) -> Refusal:
+        still = f"; {self.model} loads without it, in peft or transformers" if self.model.exists() else ""
+        return refuse("run", f"{self.path / name} is missing", f"restore it from a copy{still}")
+
     def config(self, overrides: Sequence[str] = ()) -> Config:
         from ftlaunch.config.compose import load_stored_config  # Hydra takes 0.2 s to import.
 
         return load_stored_config(self.config_file, overrides)
+
+    def settings(self) -> Config:
+        """The config that the run was trained with, for describing and comparing it."""
+        return self.record().settings or self.config()
 
     def record(self) -> RunRecord:
         return self._read("run.json", RunRecord)
@@ -101,6 +132,8 @@ class RunFolder:
             if stored["format"] > FORMAT:
                 raise refuse("run", f"{self.path} was written by a newer ftlaunch", "upgrade ftlaunch")
             return from_json(kind, stored)
+        except FileNotFoundError:
+            raise self.missing(name) from None
         except (ValueError, TypeError, KeyError) as problem:
             raise refuse("run", f"{self.path / name} is damaged: {problem}", "restore it from a copy") from None
 
@@ -112,21 +145,26 @@ class RunFolder:
         file = self.path / "plan.json"
         write_json(file, read_json(file) | asdict(plan) if findings is None else plan_json(plan, findings))
 
-    def events(self) -> list[Event]:
-        return EventReader(self.events_file).read()
+    def events(self, *kinds: str) -> list[Event]:
+        """All events; or, much faster in a long run, those of these kinds."""
+        return EventReader(self.events_file).read(*kinds)
 
     def log_event(self, event: str, **fields: Any) -> None:
         append_event(self.events_file, event, **fields)
 
     def finished_at(self) -> int | None:
         """The step at which the run last finished."""
-        steps = [event["step"] for event in of_kind(self.events(), "end") if event["status"] == "finished"]
+        if result := read_result(self.model):
+            return result.last_step
+        steps = [event["step"] for event in self.events("end") if event["status"] == "finished"]
         return steps[-1] if steps else None
 
     def is_finished(self) -> bool:
-        """False again once a finished run has been made longer."""
-        marks = [event for event in self.events() if event["event"] in ("attempt", "end")]
-        return bool(marks) and marks[-1].get("status") == "finished" and self.model.exists()
+        """False again once a finished run has been made longer. Without a history, the result speaks for itself."""
+        if marks := self.events("attempt", "end"):
+            return marks[-1].get("status") == "finished" and self.model.exists()
+        result = read_result(self.model)
+        return result is not None and result.last_step >= last_step(self.checkpoints)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

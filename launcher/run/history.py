@@ -1,6 +1,7 @@
 """What a run's events add up to. It reads whatever is there: a damaged run is the one most in need of a look."""
 
 import math
+from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,22 +10,11 @@ import yaml
 
 from ftlaunch.common.serialization import read_json
 from ftlaunch.config.keys import flatten
-from ftlaunch.run.events import Event
+from ftlaunch.run.events import Event, EventReader, events_in, is_number, lines_of_kind
 from ftlaunch.run.folder import RunFolder
 
 INTERRUPTED = "interrupted"
 """The cause of a restart that follows no recorded failure: the supervisor itself died."""
-NEEDED_NUMBERS = {
-    "attempt": ("from_step",),
-    "step": ("step", "seconds"),
-    "eval": ("step",),
-    "checkpoint": ("step",),
-    "end": ("step",),
-}
-
-
-def is_number(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
 
 
 def stored(file: Path, kind: type[Any] = dict) -> Any:
@@ -38,18 +28,21 @@ def stored(file: Path, kind: type[Any] = dict) -> Any:
 
 def settings_of(run: RunFolder) -> dict[str, Any]:
     """By dotted key. `RunFolder.config` would import Hydra, and refuse a damaged file."""
-    return flatten(stored(run.config_file))
+    recorded = stored(run.path / "run.json").get("settings")
+    return flatten(recorded if isinstance(recorded, dict) else stored(run.config_file))
 
 
 @dataclass
 class History:
     steps: dict[int, Event] = field(default_factory=dict)
-    """Steps repeat after a rollback, and the last one counts."""
+    """Those that no later attempt has gone back on. Of a long history, `catch_up` reads only some and the last."""
     evaluations: dict[int, Event] = field(default_factory=dict)
     checkpoints: set[int] = field(default_factory=set)
     failures: list[Event] = field(default_factory=list)
     """Each with `lost_seconds` added: from its last progress until the run got further than it had been."""
     remarks: list[Event] = field(default_factory=list)
+    earlier_remarks: int = 0
+    """How many of them came before the last attempt."""
     restarts: list[str] = field(default_factory=list)
     """The cause of each. Continuing a run that was stopped on request, or had finished, is no restart."""
     ending: str | None = None
@@ -61,15 +54,34 @@ class History:
     seconds: float = 0.0
     """Without the time in which nothing ran."""
     lost_seconds: float = 0.0
+    attempts: int = 0
 
     def __post_init__(self) -> None:
-        self._has_begun = self._is_behind = False
+        self._is_behind = False
         self._cause: str | None = None
 
+    def catch_up(self, reader: EventReader, until: float = math.inf) -> None:
+        """Adds the stored events up to a time. Where steps only follow each other, the last stands for them all."""
+        waiting: deque[bytes] = deque()
+        for block in reader.blocks():
+            waiting.append(block)
+            if len(waiting) > 2:
+                self._add_block(self._abridged(waiting.popleft()), until)
+        self._add_block(b"".join(waiting), until)
+
+    def _abridged(self, block: bytes) -> bytes:
+        others, last = lines_of_kind(block, '(?!step")'), block[block.rfind(b"\n", 0, -1) + 1 :]
+        if self._is_behind or lines_of_kind(others, "attempt|failure|end"):
+            return block
+        return others if others.endswith(last) else others + last
+
+    def _add_block(self, block: bytes, until: float) -> None:
+        for event in events_in(block):
+            if event["time"] <= until:
+                self.add(event)
+
     def add(self, event: Event) -> None:
-        kind = str(event["event"])
-        if not all(is_number(event.get(name)) for name in ("time", *NEEDED_NUMBERS.get(kind, ()))):
-            return
+        kind = event["event"]
         if kind == "failure":
             self._add_failure(event)
         self._count_time(event)
@@ -97,12 +109,17 @@ class History:
         self.failures.append(event | {"cause": self._cause, "step": step, "lost_seconds": 0.0})
 
     def _add_attempt(self, event: Event) -> None:
-        if self._has_begun and self.ending in (None, "failed"):
+        if self.attempts and self.ending in (None, "failed"):
             self.restarts.append(self._cause or INTERRUPTED)
             if not self._cause:
                 message = "the run was ended from outside, with no chance to say so or to save"
                 self._add_failure({"time": event["time"], "cause": INTERRUPTED, "action": "retry", "message": message})
-        self._has_begun, self._cause, self.ending, self.step = True, None, None, event["from_step"]
+        self._cause, self.ending, self.step = None, None, event["from_step"]
+        self.attempts, self.earlier_remarks = self.attempts + 1, len(self.remarks)
+        self.checkpoints = {step for step in self.checkpoints if step <= self.step}
+        for events in (self.steps, self.evaluations):
+            for step in [step for step in events if step > self.step]:
+                del events[step]
 
     def _count_time(self, event: Event) -> None:
         was_down = self.ending or (event["event"] == "attempt" and not self._cause)
@@ -117,8 +134,7 @@ class History:
         self.updated = event["time"]
 
 
-def history_of(run: RunFolder) -> History:
+def history_of(run: RunFolder, until: float = math.inf) -> History:
     history = History()
-    for event in run.events():
-        history.add(event)
+    history.catch_up(EventReader(run.events_file), until)
     return history

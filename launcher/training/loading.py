@@ -25,13 +25,15 @@ from ftlaunch.planning.memory import GIB
 from ftlaunch.planning.plan import Plan
 from ftlaunch.run import checkpoints
 from ftlaunch.training.context import Context
+from ftlaunch.training.inputs import note_changed_code, starting_weights
 from ftlaunch.training.recipe import Parts
 
 
 def load_parts(context: Context) -> tuple[Parts, bool]:
     """Loads what a recipe is built from, and says whether a pass may leave trainable weights without a gradient."""
     config, step = context.config, context.job.from_step
-    model, token_ids = _load(context, trainable=not config.lora.enabled)
+    folder = starting_weights(context).folder
+    model, token_ids = _load(context, folder, trainable=not config.lora.enabled)
     freeze_all_but_text(model.requires_grad_(False) if config.lora.enabled else model)
     probe = _probe(context, model) if step == 0 or context.plan.strategy == "ddp" else None
     layers = None
@@ -41,14 +43,15 @@ def load_parts(context: Context) -> tuple[Parts, bool]:
         model = _adapt(context, model, token_ids, layers)
 
     def load_reference() -> Scorer:
-        return _scorer(context, _load(context, trainable=False)[0].requires_grad_(False))
+        return _scorer(context, _load(context, folder, trainable=False)[0].requires_grad_(False))
 
+    note_changed_code(context)
     return Parts(context, model, _scorer(context, model), load_reference), bool(probe and probe.may_skip(layers))
 
 
-def _load(context: Context, *, trainable: bool) -> tuple[Any, list[int]]:
+def _load(context: Context, folder: str, *, trainable: bool) -> tuple[Any, list[int]]:
     plan = context.plan
-    model = load_for_training(context.job.weights, context.config, plan, context.device, trainable=trainable)
+    model = load_for_training(folder, context.config, plan, context.device, trainable=trainable)
     if plan.quantization != "none" and context.job.from_step == 0:
         size = model.get_memory_footprint() / GIB
         layers = len(quantized_layers(model))

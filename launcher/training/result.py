@@ -3,19 +3,30 @@
 import logging
 import shutil
 from contextlib import nullcontext
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 from torch.distributed.tensor import DTensor
 
-from ftlaunch.common.files import atomic_directory
-from ftlaunch.common.serialization import read_json, write_json
+from ftlaunch.common.files import atomic_directory, checksums, copy_into
+from ftlaunch.common.serialization import write_json
 from ftlaunch.common.system import rename
 from ftlaunch.compute.sampling import Sampling
 from ftlaunch.data.chat.saving import save_chat_template
 from ftlaunch.inference.answers import answer
 from ftlaunch.model import internals, tensors
+from ftlaunch.model.identity import Identity, find_same
+from ftlaunch.model.source import ModelFiles
+from ftlaunch.model.stacking import EARLIER, LAST_STAGE, stack
 from ftlaunch.processes.heartbeat import Phase
 from ftlaunch.run.card import model_card
+from ftlaunch.run.folder import RunFolder
+from ftlaunch.run.history import history_of, stored
+from ftlaunch.run.integrity import stored_identity
+from ftlaunch.run.outcome import describe_result
+from ftlaunch.run.result import RESULT_FILE, Result, damage_of, read_result
 from ftlaunch.training.context import Context
 
 SAMPLES, SAMPLE_TOKENS = 3, 40
@@ -30,20 +41,36 @@ def write_model(context: Context, model: Any) -> None:
     weights = _gather_shards(context, model) if context.plan.strategy == "fsdp" and not is_adapter else None
     if context.rank != 0:
         return
+    result = describe_result(run, history_of(run))
     with atomic_directory(run.model) as staging:
+        base, needs_own_base = None, False
         if is_adapter:
-            _write_adapter(context, model, str(staging))
+            base, needs_own_base = _write_adapter(context, model, staging)
         else:
             model.config.use_cache = True
             model.save_pretrained(staging, state_dict=weights)
-        shutil.copytree(run.tokenizer, staging, dirs_exist_ok=True)
+        copy_into(run.tokenizer, staging)
         save_chat_template(staging, context.config, run.data)
         internals.transformers_model(model).generation_config.save_pretrained(staging)
-        (staging / "README.md").write_text(model_card(run, merged=False), encoding="utf-8")
-        # A finished run that was made longer keeps its earlier result.
-        earlier = run.path / f"model-step-{run.finished_at() or 0:06d}"
-        if run.model.exists() and run.finished_at() and not earlier.exists():
-            rename(run.model, earlier)
+        result = replace(
+            result, checksums=checksums(staging, "**/*.safetensors"), base=base and replace(base, stamp="")
+        )
+        write_json(staging / RESULT_FILE, result)
+        card = model_card(run, result, merged=False, needs_own_base=needs_own_base)
+        (staging / "README.md").write_text(card, encoding="utf-8")
+        _set_earlier_result_aside(run, result)
+
+
+def _set_earlier_result_aside(run: RunFolder, result: Result) -> None:
+    """Whatever `model/` holds gets another name, unless it is this very result, written just before a crash."""
+    if not run.model.exists():
+        return
+    earlier, is_damaged = read_result(run.model), damage_of(run.model)
+    if earlier and (earlier.last_step, earlier.checksums) == (result.last_step, result.checksums) and not is_damaged:
+        return
+    stem = f"{'damaged-' if is_damaged else ''}model-step-{run.finished_at() or 0:06d}"
+    names = (run.path / (f"{stem}-{number}" if number > 1 else stem) for number in count(1))
+    rename(run.model, next(name for name in names if not name.exists()))
 
 
 def _gather_shards(context: Context, model: Any) -> dict[str, Any]:
@@ -59,17 +86,34 @@ def _gather_shards(context: Context, model: Any) -> dict[str, Any]:
     return {name: gathered[id(shard)] for name, shard in shards.items()}
 
 
-def _write_adapter(context: Context, model: Any, folder: str) -> None:
-    record, has_own_base = context.record, context.run.base.exists()
+def _write_adapter(context: Context, model: Any, folder: Path) -> tuple[Identity | None, bool]:
+    """Returns the identity of the model that the adapter names, and whether that is the run's own `base/`."""
+    run, record = context.run, context.record
+    if not run.base.exists():
+        _save_adapter(context, model, folder, find_same(record.model, record.identity) or record.model)
+        return record.identity, False
+    own, earlier = ModelFiles.local(run.base), run.base / EARLIER
+    if first := stored_identity(earlier):
+        _save_adapter(context, model, folder / LAST_STAGE, own)
+        files = find_same(replace(record.model, adapter=None), first)
+        if files and stack(earlier, folder / LAST_STAGE, folder, files.name, files.revision):
+            (folder / LAST_STAGE / "README.md").unlink(missing_ok=True)
+            return first, False
+        shutil.rmtree(folder / LAST_STAGE)
+    _save_adapter(context, model, folder, own)
+    return stored_identity(run.base), True
+
+
+def _save_adapter(context: Context, model: Any, folder: Path, base: ModelFiles) -> None:
     settings = model.peft_config["default"]
-    settings.base_model_name_or_path = str(context.run.base) if has_own_base else record.model.name
+    settings.base_model_name_or_path, settings.revision = base.name, base.revision
     settings.target_modules = sorted(settings.target_modules)  # a set, whose order differs between processes
-    settings.revision = None if has_own_base else record.model.revision
     whole = {name: value for name, value in model.state_dict().items() if not isinstance(value, DTensor)}
     # A tied head shares the embedding's new rows. Saved twice, they would make peft warn at every load.
     for name in [name for name in whole.keys() - tensors.trainable(model).keys() if "trainable_tokens_delta" in name]:
         del whole[name]
-    model.save_pretrained(folder, state_dict=whole, save_embedding_layers=record.vocabulary.grows and not has_own_base)
+    has_grown = context.record.vocabulary.grows and not context.run.base.exists()
+    model.save_pretrained(str(folder), state_dict=whole, save_embedding_layers=has_grown)
 
 
 def write_samples(context: Context, model: Any, *, trained: bool) -> None:
@@ -82,7 +126,7 @@ def write_samples(context: Context, model: Any, *, trained: bool) -> None:
     spread = range(0, len(examples), max(1, len(examples) // SAMPLES))[:SAMPLES]  # The file may be sorted.
     rows = [row for number in spread if (row := examples.row(number)).prompt_ids]
     prompts = [row.prompt_ids for row in rows]
-    samples = read_json(file) if file.exists() else [{} for _ in rows]
+    samples = stored(file, list) or [{} for _ in rows]
     sides = ["original"] * (has_adapter or not trained) + ["tuned"] * trained
     try:
         for side in sides:

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
 
 from ftlaunch.cli import main
@@ -142,7 +143,7 @@ def test_rewards_and_evaluation_are_shown_and_a_long_run_stays_small(written):
 
 
 def test_downsampling_keeps_a_spike():
-    kept = extremes([(n, 9.0 if n == 54_321 else 1.0) for n in range(100_000)])
+    kept = extremes(np.array([(n, 9.0 if n == 54_321 else 1.0) for n in range(100_000)]))
     assert (54_321, 9.0) in kept and len(kept) <= 600
 
 

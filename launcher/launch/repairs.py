@@ -1,0 +1,53 @@
+"""What a launch puts right in a run that it continues, and what it says has been lost."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ftlaunch.common.files import atomic_directory, copy_into
+from ftlaunch.findings import Finding, note, warning
+from ftlaunch.launch.inspection import Inspection
+from ftlaunch.processes.children import Children
+from ftlaunch.run.checkpoints import last_step
+from ftlaunch.run.folder import RunFolder
+from ftlaunch.run.history import history_of
+from ftlaunch.run.integrity import damaged_tokens, has_whole_base, token_checksums
+from ftlaunch.supervisor.loop import WRITE_BASE
+
+
+def store_tokens(run: RunFolder, inspection: Inspection) -> None:
+    assert inspection.data and inspection.tokenizer
+    for source, target in ((inspection.data.folder, run.data), (inspection.tokenizer, run.tokenizer)):
+        with atomic_directory(target) as staging:
+            copy_into(Path(source), staging, _link_or_copy)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def repair(run: RunFolder, inspection: Inspection, children: Children) -> Iterator[Finding]:
+    """Replaces damaged tokens and starting weights. What they are made from has been found unchanged."""
+    record = run.record()
+    assert inspection.data and inspection.model
+    if Path(inspection.data.folder) != run.data and damaged_tokens(run):
+        store_tokens(run, inspection)
+        run.write_record(record := replace(record, token_checksums=token_checksums(run)))
+    if (run.base.exists() or (record.model.adapter and run.model.exists())) and not has_whole_base(run):
+        run.write_record(replace(record, model=inspection.model))
+        children.run(WRITE_BASE(run))
+        yield note("run_changed", f"the starting weights in {run.base} were missing or damaged, and are written again")
+
+
+def lost_steps(run: RunFolder) -> Iterator[Finding]:
+    """Warns where training will begin further back than the run had been saved."""
+    reached, saved = max([run.finished_at() or 0, *history_of(run).checkpoints]), last_step(run.checkpoints)
+    if saved < reached:
+        kept = f"; what {run.model} holds is kept beside the new result" if run.model.exists() else ""
+        message = f"the checkpoint of step {reached} is gone, so training starts again from step {saved}{kept}"
+        fix = f"to go on from those weights instead, start a new run with model.name={run.model}" if kept else ""
+        yield warning("checkpoint_missing", message, fix)

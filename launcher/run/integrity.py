@@ -1,0 +1,65 @@
+"""Holds a run's tokens and starting weights to what its record says of them, wherever they are used."""
+
+from pathlib import Path
+
+from ftlaunch.common.files import checksums, first_difference
+from ftlaunch.common.serialization import from_json
+from ftlaunch.common.terminal import command_line
+from ftlaunch.data.store import read_manifest
+from ftlaunch.findings import Refusal, refuse
+from ftlaunch.model.identity import Identity, find_same, is_same
+from ftlaunch.model.source import ModelFiles
+from ftlaunch.run.folder import RunFolder
+from ftlaunch.run.history import stored
+
+BASE_IDENTITY = "identity.json"
+
+
+def token_checksums(run: RunFolder) -> dict[str, str]:
+    return checksums(run.path, f"{run.data.name}/*", f"{run.tokenizer.name}/**/*")
+
+
+def damaged_tokens(run: RunFolder) -> str | None:
+    """What is wrong with `data/` or `tokenizer/`. Of a run of 0.1.0, only the tokens' sizes are known."""
+    if expected := run.record().token_checksums:
+        return first_difference(run.path, expected)
+    try:
+        read_manifest(run.data)
+    except Refusal:
+        return "data/ is incomplete"
+    return None if run.tokenizer.exists() else "tokenizer/ is missing"
+
+
+def require_whole_tokens(run: RunFolder) -> None:
+    if damage := damaged_tokens(run):
+        fix = f"`{command_line('ftlaunch', 'resume', run.path)}` prepares them again"
+        raise refuse("data_store", f"the tokens of {run.path} are damaged: {damage}", fix)
+
+
+def stored_identity(folder: Path) -> Identity | None:
+    """That of `base/`, or of the model under the adapter that is merged into it. 0.1.0 stored neither."""
+    known = stored(folder / BASE_IDENTITY)
+    return from_json(Identity, known) if "sampled" in known else None
+
+
+def has_whole_base(run: RunFolder) -> bool:
+    known = stored_identity(run.base)
+    return is_same(ModelFiles.local(run.base), known) if known else (run.base / "config.json").exists()
+
+
+def own_base(run: RunFolder) -> Path | None:
+    """`base/`, if the run starts from that and not from the named model."""
+    if not (run.base.exists() or run.record().model.adapter):
+        return None
+    if not has_whole_base(run):
+        fix = f"`{command_line('ftlaunch', 'resume', run.path)}` writes them again"
+        raise refuse("run_changed", f"the starting weights in {run.base} are missing or damaged", fix)
+    return run.base
+
+
+def same_model(files: ModelFiles, known: Identity, user: Path) -> ModelFiles:
+    """The files that `user` was trained on, at `files` or where they were set aside."""
+    if found := find_same(files, known):
+        return found
+    message = f"the model in {files.folder} has changed since {user} was trained on it"
+    raise refuse("run_changed", message, "put the earlier files back there, or train again from the new ones")

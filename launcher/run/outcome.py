@@ -1,0 +1,91 @@
+"""Works out what a run has come to: the record of its result or of a checkpoint, and the runs that led up to it."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ftlaunch.common.files import checksums
+from ftlaunch.common.secrets import redacted
+from ftlaunch.findings import Refusal
+from ftlaunch.model.identity import Identity
+from ftlaunch.model.source import ModelFiles
+from ftlaunch.run import checkpoints
+from ftlaunch.run.events import Event, is_number
+from ftlaunch.run.folder import RunFolder
+from ftlaunch.run.history import History, history_of, stored
+from ftlaunch.run.result import Figures, Lineage, Remark, Result, Stage, read_result
+
+OF_THE_RESULT = ("not_learning", "overfitting", "worse_than_original")
+"""Warnings that the attempt which finishes a run gives about its result."""
+OF_THE_RUN = ("lower_lr", "diverged", "code_changed")
+
+
+def result_of(run: RunFolder) -> Result | None:
+    """The record of `model/`. 0.1.0 wrote none, so the history up to its end stands in."""
+    if (result := read_result(run.model)) or not run.model.exists():
+        return result
+    ends = [event for event in run.events("end") if event["status"] == "finished"]
+    if not ends:
+        return None
+    record = run.record()
+    base = None if run.base.exists() else Identity(record.model_fingerprint)
+    return replace(describe_result(run, history_of(run, until=ends[-1]["time"])), base=base)
+
+
+def describe_result(run: RunFolder, history: History) -> Result:
+    """The weights that the attempt at the end of `history` has finished with."""
+    remarks = history.remarks[history.earlier_remarks :]
+    last = history.step or checkpoints.last_step(run.checkpoints)
+    step = next((each["best_step"] for each in reversed(remarks) if is_number(each.get("best_step"))), last)
+    own = [each for each in _remarks(remarks) if each.code in OF_THE_RESULT]
+    result = _describe(run, history, step)
+    return replace(result, last_step=last, warnings=result.warnings + own)
+
+
+def describe_checkpoint(run: RunFolder, step: int) -> Result:
+    manifest = checksums(checkpoints.folder_of(run.checkpoints, step), checkpoints.MANIFEST)
+    return replace(_describe(run, history_of(run), step), is_checkpoint=True, checksums=manifest)
+
+
+def _describe(run: RunFolder, history: History, step: int) -> Result:
+    config, record = run.settings(), run.record()
+    rewards = [Path(reward).name for reward in config.grpo.rewards] if config.task_spec.generates else []
+    stage = Stage(recipe=config.recipe, data=redacted(record.data.description), steps=step, rewards=rewards)
+    origin = record.origin or lineage_of(record.model)
+    # An earlier result remembers what a lost history does not.
+    earlier = read_result(run.model) or Result(step=0, last_step=0, total_steps=0, lineage=origin)
+    lasting = [each for each in (*earlier.warnings, *_remarks(history.remarks)) if each.code in OF_THE_RUN]
+    return Result(
+        step=step,
+        last_step=step,
+        total_steps=record.total_steps,
+        original=_figures(history, 0) or earlier.original,
+        tuned=_figures(history, step) or (earlier.tuned if earlier.step == step else {}),
+        warnings=list(dict.fromkeys(lasting)),
+        lineage=replace(origin, stages=[*origin.stages, stage]),
+        code=stored(run.code_file),
+    )
+
+
+def _remarks(events: list[Event]) -> list[Remark]:
+    return [Remark(code=str(event.get("code")), message=event["message"]) for event in events]
+
+
+def _figures(history: History, step: int) -> Figures:
+    event = history.evaluations.get(step, {})
+    return {name: value for name, value in event.items() if name not in ("time", "step") and is_number(value)}
+
+
+def result_in(folder: Path) -> Result | None:
+    """The record of any model's folder, if ftlaunch made that model."""
+    if folder.name == "model" and (run := RunFolder(folder.parent)).exists():
+        with suppress(Refusal):
+            return result_of(run)
+    return read_result(folder)
+
+
+def lineage_of(files: ModelFiles) -> Lineage:
+    if result := result_in(Path(files.adapter or files.folder)):
+        return result.lineage
+    stages = [Stage(recipe=f"the adapter {Path(files.adapter).name}")] if files.adapter else []
+    return Lineage(base=files.name if files.revision else Path(files.name).name, revision=files.revision, stages=stages)

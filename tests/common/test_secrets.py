@@ -1,0 +1,95 @@
+import os
+import subprocess
+
+import pytest
+
+from ftlaunch.common.secrets import redacted
+from ftlaunch.common.terminal import printable, shell_word
+from ftlaunch.config.compose import config_to_yaml, load_config, load_stored_config
+from ftlaunch.config.storing import without_secrets
+from ftlaunch.run.continuation import changes_between
+from tests.driving import ftlaunch
+
+SECRETS = {"JUDGE_API_KEY": "first-0123456789", "HF_TOKEN": "second-0123456789"}
+RECIPE = """
+import logging, os
+from ftlaunch.recipes.sft import SftRecipe
+
+class Talkative(SftRecipe):
+    def local_batch(self, step, rows):
+        if step == 2 and (key := os.getenv("JUDGE_API_KEY")):
+            print(key)
+            logging.warning(key)
+            self.context.event("note", message=key)
+            raise ValueError(f"the judge refused {key}")
+        return super().local_batch(step, rows)
+"""
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "export WANDB_API_KEY=0123456789",
+        "AWS_SECRET_ACCESS_KEY='a 0123456789' aws s3 ls",
+        "wandb login 01234567890123456789",
+        "hf auth login --token 0123456789",
+        "s3://name:ab/0123456789@bucket/job",
+        "https://host/job?X-Amz-Signature=0123456789&a=b",
+        "Authorization: Bearer 0123456789",
+        "Incorrect key: sk-proj-01234567890123456789",
+    ],
+)
+def test_a_secret_is_known_by_its_shape(text):
+    assert "0123456789" not in redacted(text) and "***" in redacted(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "set tokenizer.pad_token=<pad>, or MAX_TOKENS=100000000",
+        'export HF_TOKEN="$(cat ~/token)" KEY=$OTHER',
+        "http://host:8080/models/a@main",
+        "runs/task-classification-of-support-tickets",
+    ],
+)
+def test_other_text_stays(text, monkeypatch):
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "classification")
+    assert redacted(text) == text
+
+
+def test_a_stored_config_gets_its_secrets_back_from_the_environment(monkeypatch, tmp_path):
+    monkeypatch.setenv("STORE_PASSWORD", tmp_path.name)
+    words = ["checkpoint.mirror=s3://me:${oc.env:STORE_PASSWORD}@bucket", "data.system=Say: Bearer of news"]
+    config = load_config([*words, f"run.dir={tmp_path}"])
+    (file := tmp_path / "config.yaml").write_text(config_to_yaml(without_secrets(config)))
+    assert load_stored_config(file) == config
+    monkeypatch.setenv("STORE_PASSWORD", "a new password")
+    assert (
+        changes_between(without_secrets(load_stored_config(file)), load_config([*words, f"run.dir={tmp_path}"])) == {}
+    )
+    monkeypatch.delenv("STORE_PASSWORD")
+    stored = load_stored_config(file)
+    assert (stored.checkpoint.mirror, stored.run.dir) == ("s3://me:<$STORE_PASSWORD>@bucket", str(tmp_path))
+
+
+def test_nothing_of_a_run_holds_a_secret_and_it_resumes_without_them(job, tmp_path):
+    (tmp_path / "talkative.py").write_text(RECIPE)
+    words = [*job, f"trainer={tmp_path / 'talkative.py'}:Talkative", "train.max_steps=2", "recovery.max_restarts=0"]
+    words += ["track.project=${oc.env:HF_TOKEN}", "slurm.setup=['export WANDB_API_KEY=third-0123456789']"]
+    words += ["data.system=Be \x1b[31mred"]
+    run = tmp_path / "run"
+    launch = ftlaunch(*words, f"run.dir={run}", variables=SECRETS, expect=1)
+    assert "the judge refused ***" in launch.stderr
+    shown = launch.stdout + launch.stderr + ftlaunch(*words, "--cfg", "job", variables=SECRETS).stdout
+    shown += ftlaunch("submit", *words, "--dry-run", variables=SECRETS, cwd=tmp_path).stdout
+    assert "the secret in track.project was not stored" in ftlaunch("resume", run).stderr
+    stored = [file for file in run.rglob("*") if file.is_file() and b"-0123456789" in file.read_bytes()]
+    assert stored == [] and "-0123456789" not in shown
+    assert "\x1b" not in shown + (run / "model" / "README.md").read_text()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs bash")
+def test_a_word_with_control_characters_is_safe_to_show_and_means_the_same():
+    word = "a\x1b[2J 'b'\r\x9b$HOME\n"
+    assert printable(quoted := shell_word(word)) == quoted
+    assert subprocess.run(["bash", "-c", f"printf %s {quoted}"], capture_output=True).stdout == word.encode()
