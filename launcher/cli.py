@@ -1,6 +1,5 @@
 """The `ftlaunch` command: picks the subcommand, and is the one place where a refusal becomes an exit status."""
 
-import errno
 import importlib
 import io
 import os
@@ -31,9 +30,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except (Refusal, OSError) as problem:
+        from ftlaunch.failures.diagnosis import refusal_from
         from ftlaunch.run.folder import RUN_MOVED
 
-        findings = _refusal(problem).findings
+        findings = refusal_from(problem).findings
         if file := os.environ.get(FINDINGS_VARIABLE):
             write_json(Path(file), findings_json(findings)["findings"])
         if "--json" in words:
@@ -41,15 +41,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             print_findings(findings)
         return Exit.FAILED if any(finding.code == RUN_MOVED for finding in findings) else Exit.REFUSED
-
-
-def _refusal(problem: Refusal | OSError) -> Refusal:
-    from ftlaunch.failures.diagnosis import refusal_from
-
-    if isinstance(problem, OSError) and problem.filename and problem.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
-        fix = "change its permissions, or work on a copy in a folder of your own"
-        return refuse("access", f"cannot use {problem.filename}: {problem.strerror}", fix)
-    return refusal_from(problem)
 
 
 def _dispatch(words: list[str]) -> int:

@@ -43,7 +43,7 @@ def export(trained: TrainedRun, folder: Path, precision: str, converter: Path | 
         merged.save_pretrained(staging)
         copy_into(run.tokenizer, staging)
         save_chat_template(staging, trained.config, run.data)
-        (staging / "README.md").write_text(model_card(run, trained.result, merged=True), encoding="utf-8")
+        (staging / "README.md").write_text(model_card(run, trained.result), encoding="utf-8")
         write_json(
             staging / RESULT_FILE, replace(trained.result, checksums=checksums(staging, "*.safetensors"), base=None)
         )

@@ -27,8 +27,9 @@ from ftlaunch.planning.memory import weight_bytes
 from ftlaunch.run import checkpoints
 from ftlaunch.run.continuation import check_stored_settings
 from ftlaunch.run.folder import RunFolder, RunRecord
+from ftlaunch.run.history import History
 from ftlaunch.run.integrity import own_base, require_whole_tokens, same_model
-from ftlaunch.run.outcome import describe_checkpoint, result_of
+from ftlaunch.run.outcome import describe_checkpoint, describe_result, result_of
 from ftlaunch.run.result import Result, damage_of
 
 Side = Literal["original", "tuned"]
@@ -47,13 +48,13 @@ def _newest_weights(run: RunFolder) -> Result:
     step = None if result and run.is_finished() else checkpoints.newest_whole(run.checkpoints)
     if step and not (result and result.last_step == step):
         return describe_checkpoint(run, step)
-    if not result:
+    if not run.model.exists():
         fix = f"see `{command_line('ftlaunch', 'status', run.path)}`"
         raise refuse("run", f"{run.path} has neither a model nor a checkpoint yet", fix)
     if damage := damage_of(run.model):
         fix = f"`{command_line('ftlaunch', 'resume', run.path)}` writes it again; --step names a checkpoint to use"
         raise refuse("result_damaged", f"{run.model} is damaged: {damage}", fix)
-    return result
+    return result or describe_result(run, History(step=run.record().total_steps))
 
 
 @dataclass(frozen=True)

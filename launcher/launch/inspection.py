@@ -47,7 +47,7 @@ class Inspection:
 INSPECT = ChildTask[[Config, Path, RunFolder | None], Inspection](
     "ftlaunch.launch.preflight:inspect", "checking the model and the data", seconds=24 * 3600, idle_seconds=600
 )
-FETCH = ChildTask[[Config, ModelFiles], tuple[str, str]](
+FETCH = ChildTask[[Config, ModelFiles], str](
     "ftlaunch.launch.preflight:fetch", "fetching the weights", seconds=24 * 3600, idle_seconds=600
 )
 IDENTIFY = ChildTask[[Config, ModelFiles, Identity | None], Identity](

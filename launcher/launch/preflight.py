@@ -17,7 +17,7 @@ from ftlaunch.findings import Finding, Refusal, error, note, refuse, warning
 from ftlaunch.launch.inspection import Inspection
 from ftlaunch.model.describe import describe_model, empty_model
 from ftlaunch.model.files import fetch_weights, locate_model, relocate
-from ftlaunch.model.identity import Identity, find_same, fingerprint, identify
+from ftlaunch.model.identity import Identity, find_same, identify
 from ftlaunch.model.layers import fused_expert_parameters, lora_targets
 from ftlaunch.model.probe import attends_both_ways, not_causal
 from ftlaunch.model.shape import ModelShape
@@ -150,17 +150,16 @@ def _keeps_its_tokens(run: RunFolder, config: Config, checks: _Collector) -> boo
         return is_gone
 
 
-def fetch(config: Config, model: ModelFiles) -> tuple[str, str]:
-    """Makes sure that the weights are on this node. Returns their folder and their fingerprint."""
+def fetch(config: Config, model: ModelFiles) -> str:
+    """Makes sure that the weights are on this node. Returns their folder."""
     files = relocate(model, config.model)
     fetch_weights(files)
-    return files.folder, fingerprint(files)
+    return files.folder
 
 
 def identify_model(config: Config, model: ModelFiles, known: Identity | None) -> Identity:
     """Fetches the weights, and says which they are. An earlier result must be whole for a new run to build on it."""
-    files = relocate(model, config.model)
-    fetch_weights(files)
+    files = replace(model, folder=fetch(config, model))
     for folder in map(Path, filter(None, (None if files.revision else files.folder, files.adapter))):
         # Of an adapter on the hub, only some files are here.
         if not known and Path(config.model.name).is_dir() and result_in(folder) and (damage := damage_of(folder)):

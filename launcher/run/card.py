@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 import yaml
 
 from ftlaunch.common.secrets import redacted
 from ftlaunch.common.terminal import printable
+from ftlaunch.model.source import ModelFiles
 from ftlaunch.run.events import is_number
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import stored
-from ftlaunch.run.result import Result
+from ftlaunch.run.result import Result, read_result
 
 Row = tuple[object, ...]
 
@@ -27,18 +29,21 @@ def _section(title: str, header: tuple[str, ...], rows: list[Row]) -> str:
     return f"\n{title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines) if rows else ""
 
 
-def model_card(run: RunFolder, result: Result, *, merged: bool, needs_own_base: bool = False) -> str:
+def model_card(run: RunFolder, result: Result, adapter_for: ModelFiles | None = None) -> str:
+    """`adapter_for` is the model that an adapter names; None for full weights."""
     config, record, plan = run.settings(), run.record(), run.plan()
     lineage, lora = result.lineage, config.lora
+    earlier = adapter_for and _earlier_result(adapter_for)
+    base, is_on_hub = (adapter_for.name, adapter_for.revision) if adapter_for else (lineage.base, lineage.revision)
     metadata: dict[str, object] = {
-        "library_name": "peft" if lora.enabled and not merged else "transformers",
+        "library_name": "peft" if adapter_for else "transformers",
         "tags": ["ftlaunch", config.task],
-        **({"base_model": lineage.base} if lineage.revision else {}),
+        **({"base_model": base} if is_on_hub else {}),
     }
     facts: dict[str, object] = {
         "Base model": lineage.base,
         "Revision": lineage.revision,
-        "Needs": needs_own_base and "base/ of its run folder; `ftlaunch export` writes a model that stands alone",
+        "Adapter for": earlier and f"{earlier}, which it needs; ftlaunch export writes a model that stands alone",
         "Data": record.data.description,
         "Examples": f"{record.data.train:,} trained on, {record.data.eval:,} held out",
         "Prompt": config.data.prompt,
@@ -65,6 +70,13 @@ def model_card(run: RunFolder, result: Result, *, merged: bool, needs_own_base: 
         + _section("## Stages", ("Stage", "Recipe", "Data", "Steps", "Rewards"), stages if len(stages) > 1 else [])
         + _section("## Results", ("Measure", "Original", "Tuned"), list(_scores(run, result)))
     )
+
+
+def _earlier_result(model: ModelFiles) -> str:
+    """Its name, if ftlaunch has made this model."""
+    folder = Path(model.folder)
+    is_ours = read_result(folder) or RunFolder(folder.parent).exists()
+    return "/".join(Path(model.name).parts[-2:]) if is_ours else ""
 
 
 def _which_weights(result: Result) -> str:

@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
+
 from ftlaunch.common.secrets import redacted
 
 Event = dict[str, Any]
@@ -53,7 +55,7 @@ def drop_torn_line(path: Path) -> None:
 def objects_in(block: bytes) -> list[dict[str, Any]]:
     """The lines that are JSON objects, whatever their fields."""
     try:
-        values = json.loads(b"[%b]" % block.rstrip().replace(b"\n", b","))  # Three times as fast as line by line.
+        values = from_json(b"[%b]" % block.rstrip().replace(b"\n", b","))  # Much faster than line by line.
     except ValueError:
         values = []
         for line in block.splitlines():

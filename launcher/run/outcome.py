@@ -1,5 +1,6 @@
 """Works out what a run has come to: the record of its result or of a checkpoint, and the runs that led up to it."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from ftlaunch.run.history import History, history_of, stored
 from ftlaunch.run.result import Figures, Lineage, Remark, Result, Stage, read_result
 
 OF_THE_RESULT = ("not_learning", "overfitting", "worse_than_original")
-"""Warnings that the attempt which finishes a run gives about its result."""
+"""Warnings that the attempt which finishes a run gives about its result, at its last step."""
 OF_THE_RUN = ("lower_lr", "diverged", "code_changed")
 
 
@@ -37,9 +38,11 @@ def describe_result(run: RunFolder, history: History) -> Result:
     remarks = history.remarks[history.earlier_remarks :]
     last = history.step or checkpoints.last_step(run.checkpoints)
     step = next((each["best_step"] for each in reversed(remarks) if is_number(each.get("best_step"))), last)
-    own = [each for each in _remarks(remarks) if each.code in OF_THE_RESULT]
+    verdicts = {
+        each["code"]: each for each in remarks if each.get("code") in OF_THE_RESULT and each.get("step") == last
+    }
     result = _describe(run, history, step)
-    return replace(result, last_step=last, warnings=result.warnings + own)
+    return replace(result, last_step=last, warnings=result.warnings + _remarks(verdicts.values()))
 
 
 def describe_checkpoint(run: RunFolder, step: int) -> Result:
@@ -67,7 +70,7 @@ def _describe(run: RunFolder, history: History, step: int) -> Result:
     )
 
 
-def _remarks(events: list[Event]) -> list[Remark]:
+def _remarks(events: Iterable[Event]) -> list[Remark]:
     return [Remark(code=str(event.get("code")), message=event["message"]) for event in events]
 
 

@@ -43,9 +43,9 @@ def write_model(context: Context, model: Any) -> None:
         return
     result = describe_result(run, history_of(run))
     with atomic_directory(run.model) as staging:
-        base, needs_own_base = None, False
+        base, identity = None, None
         if is_adapter:
-            base, needs_own_base = _write_adapter(context, model, staging)
+            base, identity = _write_adapter(context, model, staging)
         else:
             model.config.use_cache = True
             model.save_pretrained(staging, state_dict=weights)
@@ -53,11 +53,10 @@ def write_model(context: Context, model: Any) -> None:
         save_chat_template(staging, context.config, run.data)
         internals.transformers_model(model).generation_config.save_pretrained(staging)
         result = replace(
-            result, checksums=checksums(staging, "**/*.safetensors"), base=base and replace(base, stamp="")
+            result, checksums=checksums(staging, "**/*.safetensors"), base=identity and replace(identity, stamp="")
         )
         write_json(staging / RESULT_FILE, result)
-        card = model_card(run, result, merged=False, needs_own_base=needs_own_base)
-        (staging / "README.md").write_text(card, encoding="utf-8")
+        (staging / "README.md").write_text(model_card(run, result, base), encoding="utf-8")
         _set_earlier_result_aside(run, result)
 
 
@@ -86,22 +85,23 @@ def _gather_shards(context: Context, model: Any) -> dict[str, Any]:
     return {name: gathered[id(shard)] for name, shard in shards.items()}
 
 
-def _write_adapter(context: Context, model: Any, folder: Path) -> tuple[Identity | None, bool]:
-    """Returns the identity of the model that the adapter names, and whether that is the run's own `base/`."""
+def _write_adapter(context: Context, model: Any, folder: Path) -> tuple[ModelFiles, Identity | None]:
+    """Writes the adapter for the earliest model that it can be put on, and returns that model."""
     run, record = context.run, context.record
     if not run.base.exists():
-        _save_adapter(context, model, folder, find_same(record.model, record.identity) or record.model)
-        return record.identity, False
+        named = find_same(record.model, record.identity) or record.model
+        _save_adapter(context, model, folder, named)
+        return named, record.identity
     own, earlier = ModelFiles.local(run.base), run.base / EARLIER
     if first := stored_identity(earlier):
         _save_adapter(context, model, folder / LAST_STAGE, own)
         files = find_same(replace(record.model, adapter=None), first)
         if files and stack(earlier, folder / LAST_STAGE, folder, files.name, files.revision):
             (folder / LAST_STAGE / "README.md").unlink(missing_ok=True)
-            return first, False
+            return files, first
         shutil.rmtree(folder / LAST_STAGE)
     _save_adapter(context, model, folder, own)
-    return stored_identity(run.base), True
+    return own, stored_identity(run.base)
 
 
 def _save_adapter(context: Context, model: Any, folder: Path, base: ModelFiles) -> None:

@@ -35,13 +35,19 @@ def evaluation(step, loss):
     return {"event": "eval", "step": step, "loss": loss}
 
 
-def remark(code, kind="warning"):
-    return {"event": kind, "code": code, "message": code}
+def remark(code, kind="warning", step=4):
+    return {"event": kind, "code": code, "message": code, "step": step}
 
 
 def test_an_attempt_voids_what_came_after_its_start(run):
     first = [attempt(0), evaluation(0, 5), *steps(1, 6, 9.0), evaluation(6, 9), remark("overfitting")]
-    second = [attempt(2), *steps(3, 4), remark("loss_spike"), remark("not_learning")]
+    second = [
+        attempt(2),
+        *steps(3, 4),
+        remark("loss_spike"),
+        remark("worse_than_original", step=3),
+        remark("not_learning"),
+    ]
     write(run, *first, remark("diverged"), remark("lower_lr", "note"), *second)
     assert Curves(run)["loss"].tolist() == [[1, 9], [2, 9], [3, 1], [4, 1]]
     assert run_status(run).eval_loss == 5

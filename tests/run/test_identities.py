@@ -1,5 +1,6 @@
 """What a run depends on and what it makes each have one recorded identity, which is checked wherever it is used."""
 
+import errno
 import json
 import os
 import shutil
@@ -16,6 +17,7 @@ from safetensors.torch import load_file
 import ftlaunch as api
 from ftlaunch.cli import main
 from ftlaunch.common.terminal import findings_json
+from ftlaunch.failures.diagnosis import refusal_from
 from ftlaunch.findings import Refusal
 from ftlaunch.inference import evaluation
 from ftlaunch.inference.export import export
@@ -82,6 +84,7 @@ def test_an_adapter_keeps_to_its_base_when_that_run_goes_on(job, tmp_path):
     assert "keeps to the earlier result" in ftlaunch("resume", second, "train.max_steps=3").stderr
     base = json.loads((second / "model" / "adapter_config.json").read_text())["base_model_name_or_path"]
     assert base == str(first / "model-step-000002")
+    assert "Adapter for | ` first/model-step-000002" in (second / "model" / "README.md").read_text()
 
     overwrite(Path(base) / "model.safetensors")
     with pytest.raises(Refusal, match="has changed since"):
@@ -150,6 +153,9 @@ def test_a_result_outlives_its_history_and_its_checkpoints(run, on_cpu):
     status = run_status(RunFolder(run))
     assert (status.status, status.step, status.eval_loss) == ("finished", 10, events(on_cpu, "eval")[-1]["loss"])
     shutil.rmtree(run / "checkpoints")
+    (run / "model" / "ftlaunch.json").rename(run / "record")
+    assert opened(run).checkpoint is None  # 0.1.0 wrote no record.
+    (run / "record").rename(run / "model" / "ftlaunch.json")
     assert "training starts again from step 0" in ftlaunch("resume", run, "train.max_steps=11").stderr
     kept, original = (folder / "adapter_model.safetensors" for folder in (run / "model-step-000010", on_cpu / "model"))
     assert kept.read_bytes() == original.read_bytes()
@@ -199,6 +205,11 @@ def test_a_run_folder_that_moves_in_mid_run_is_named(job, tmp_path):
     assert "FileNotFoundError" not in done.stderr and not (tmp_path / "run").exists()
 
 
+def test_a_file_that_may_not_be_written_is_no_gated_model():
+    (finding,) = refusal_from(OSError(errno.EROFS, "Read-only file system", "run/.lock")).findings
+    assert "run/.lock" in finding.message and "permissions" in finding.fix and "gated" not in finding.fix
+
+
 def test_scores_come_also_from_a_run_folder_that_cannot_be_written(run, monkeypatch, tmp_path):
     # Permissions would not stop root.
     monkeypatch.setattr(evaluation, "write_problem", lambda _: "Read-only file system")
@@ -210,8 +221,8 @@ def test_scores_come_also_from_a_run_folder_that_cannot_be_written(run, monkeypa
     assert "Read-only" in str(findings_json(scoring.findings)) and not (run / "eval.json").exists()
 
     shutil.copy(Path(scores["answers"]).with_name("eval.json"), run)
-    assert "on 4 rows" in model_card(trained.run, trained.result, merged=True)
-    assert "on 4 rows" not in model_card(trained.run, replace(trained.result, checksums={"a": "b"}), merged=True)
+    assert "on 4 rows" in model_card(trained.run, trained.result)
+    assert "on 4 rows" not in model_card(trained.run, replace(trained.result, checksums={"a": "b"}))
 
 
 def test_everything_describes_the_kept_weights_of_a_sweep_that_was_stopped(job, tmp_path, capsys):
