@@ -80,10 +80,9 @@ def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None) -> In
 def _named_model(config: Config) -> ModelFiles:
     """An adapter that ftlaunch made is put on the very model that it was trained on."""
     files = locate_model(config.model)
-    if files.adapter and (result := result_in(Path(files.adapter))) and result.base:
-        return replace(
-            same_model(replace(files, adapter=None), result.base, Path(files.adapter)), adapter=files.adapter
-        )
+    if files.adapter and not files.revision and (result := result_in(Path(files.adapter))) and result.base:
+        base = same_model(replace(files, adapter=None), result.base, Path(files.adapter))
+        return replace(base, adapter=files.adapter)
     return files
 
 

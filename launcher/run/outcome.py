@@ -29,7 +29,7 @@ def result_of(run: RunFolder) -> Result | None:
     if not ends:
         return None
     record = run.record()
-    base = None if run.base.exists() else Identity(record.model_fingerprint)
+    base = None if run.base.exists() or record.model.revision else Identity(record.model_fingerprint)
     return replace(describe_result(run, history_of(run, until=ends[-1]["time"])), base=base)
 
 
@@ -38,9 +38,8 @@ def describe_result(run: RunFolder, history: History) -> Result:
     remarks = history.remarks[history.earlier_remarks :]
     last = history.step or checkpoints.last_step(run.checkpoints)
     step = next((each["best_step"] for each in reversed(remarks) if is_number(each.get("best_step"))), last)
-    verdicts = {
-        each["code"]: each for each in remarks if each.get("code") in OF_THE_RESULT and each.get("step") == last
-    }
+    at_the_end = (each for each in remarks if each.get("step") == last)
+    verdicts = {each["code"]: each for each in at_the_end if each.get("code") in OF_THE_RESULT}
     result = _describe(run, history, step)
     return replace(result, last_step=last, warnings=result.warnings + _remarks(verdicts.values()))
 

@@ -60,7 +60,7 @@ class Result:
     checksums: dict[str, str] = field(default_factory=dict)
     """Of the weights' files. Users may edit the others."""
     base: Identity | None = None
-    """Of the model that `adapter_config.json` names."""
+    """Of the model that `adapter_config.json` names, unless a commit on the hub says which it is."""
 
     @property
     def weights(self) -> str:

@@ -52,9 +52,8 @@ def write_model(context: Context, model: Any) -> None:
         copy_into(run.tokenizer, staging)
         save_chat_template(staging, context.config, run.data)
         internals.transformers_model(model).generation_config.save_pretrained(staging)
-        result = replace(
-            result, checksums=checksums(staging, "**/*.safetensors"), base=identity and replace(identity, stamp="")
-        )
+        local = replace(identity, stamp="") if base and identity and not base.revision else None
+        result = replace(result, checksums=checksums(staging, "**/*.safetensors"), base=local)
         write_json(staging / RESULT_FILE, result)
         (staging / "README.md").write_text(model_card(run, result, base), encoding="utf-8")
         _set_earlier_result_aside(run, result)

@@ -82,6 +82,11 @@ def test_nothing_of_a_run_holds_a_secret_and_it_resumes_without_them(job, tmp_pa
     assert "the judge refused ***" in launch.stderr
     shown = launch.stdout + launch.stderr + ftlaunch(*words, "--cfg", "job", variables=SECRETS).stdout
     shown += ftlaunch("submit", *words, "--dry-run", variables=SECRETS, cwd=tmp_path).stdout
+    (sbatch := tmp_path / "sbatch").write_text("#!/bin/sh\ncat $2 > submitted; echo 7")  # a stand-in
+    sbatch.chmod(0o755)
+    path = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "SLURM_CONF": os.devnull}
+    ftlaunch("submit", *words, f"run.dir={run}", variables=SECRETS | path, cwd=tmp_path)
+    assert "WANDB_API_KEY=third-0123456789" in (tmp_path / "submitted").read_text() and (run / "job.sbatch").exists()
     assert "the secret in track.project was not stored" in ftlaunch("resume", run).stderr
     stored = [file for file in run.rglob("*") if file.is_file() and b"-0123456789" in file.read_bytes()]
     assert stored == [] and "-0123456789" not in shown

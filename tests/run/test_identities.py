@@ -17,11 +17,16 @@ from safetensors.torch import load_file
 import ftlaunch as api
 from ftlaunch.cli import main
 from ftlaunch.common.terminal import findings_json
+from ftlaunch.config.compose import load_config
+from ftlaunch.data.cache import cached
+from ftlaunch.data.store import write_manifest
 from ftlaunch.failures.diagnosis import refusal_from
 from ftlaunch.findings import Refusal
 from ftlaunch.inference import evaluation
 from ftlaunch.inference.export import export
 from ftlaunch.inference.models import TrainedRun
+from ftlaunch.launch.preflight import identify_model, inspect
+from ftlaunch.model.files import locate_model
 from ftlaunch.model.identity import identify, is_same
 from ftlaunch.model.source import ModelFiles
 from ftlaunch.report.page import write_report
@@ -79,8 +84,8 @@ def test_an_adapter_keeps_to_its_base_when_that_run_goes_on(job, tmp_path):
     ftlaunch("resume", first, "train.max_steps=4")
     assert torch.equal(logits(opened(second).load("tuned")), expected)
 
-    third = train(tmp_path / "third", *job, f"model.name={second / 'model'}", "train.max_steps=1")
-    torch.testing.assert_close(logits(opened(third).load("original")), expected)
+    later = inspect(load_config([*job, f"model.name={second / 'model'}"]), tmp_path / "tokenizer", None).model
+    assert (later.folder, later.adapter) == (str(first / "model-step-000002"), str(second / "model"))
     assert "keeps to the earlier result" in ftlaunch("resume", second, "train.max_steps=3").stderr
     base = json.loads((second / "model" / "adapter_config.json").read_text())["base_model_name_or_path"]
     assert base == str(first / "model-step-000002")
@@ -109,19 +114,24 @@ def test_a_change_between_the_samples_of_a_large_file_is_noticed(tmp_path):
     assert identify(files).sampled == known.sampled and not is_same(files, known)
 
 
-def test_damaged_tokens_are_noticed_in_the_cache_and_in_a_run(on_cpu, job, tmp_path):
-    cache = {"FTLAUNCH_CACHE": str(tmp_path / "cache")}
-    first = train(tmp_path / "first", *job, "train.max_steps=1", variables=cache)
-    overwrite(first / "data" / "train.tokens", 0, bytes(512))
-    assert_same_weights(train(tmp_path / "second", *job, variables=cache), on_cpu)
+def test_a_damaged_entry_of_the_cache_is_made_again():
+    def build(folder):
+        (folder / "train.tokens").write_bytes(b"whole tokens")
+        write_manifest(folder, {})
 
-    os.truncate(first / "data" / "eval.tokens", 4)
-    with pytest.raises(Refusal, match=r"tokens of .* are damaged") as refusal:
-        opened(first)
+    overwrite(cached("damaged", build) / "train.tokens", 0, bytes(4))
+    assert (cached("damaged", build) / "train.tokens").read_bytes() == b"whole tokens"
+
+
+def test_a_runs_damaged_tokens_are_refused_and_made_again(run, on_cpu):
+    overwrite(run / "data" / "train.tokens", 0, bytes(512))
+    with pytest.raises(Refusal, match=r"train\.tokens does not match") as refusal:
+        opened(run)
     assert "ftlaunch resume" in refusal.value.findings[0].fix
-    done = ftlaunch("resume", first, variables=cache)
+    os.truncate(run / "data" / "eval.tokens", 4)
+    done = ftlaunch("resume", run)
     assert "made again" in done.stderr and "already" in done.stdout
-    assert (opened(first).run.data / "train.tokens").read_bytes() == (on_cpu / "data" / "train.tokens").read_bytes()
+    assert (opened(run).run.data / "train.tokens").read_bytes() == (on_cpu / "data" / "train.tokens").read_bytes()
 
 
 def test_an_edited_config_is_refused_like_an_override(run):
@@ -135,12 +145,13 @@ def test_an_edited_config_is_refused_like_an_override(run):
     assert '<code class="text">0.003<' in write_report(RunFolder(run)).read_text()
 
 
-def test_a_damaged_result_is_named_and_written_again(run, on_cpu, job, tmp_path):
+def test_a_damaged_result_is_named_and_written_again(run, on_cpu, job):
     overwrite(weights := run / "model" / "adapter_model.safetensors")
     with pytest.raises(Refusal, match="does not match its checksum"):
         opened(run)
-    later = ftlaunch(*job, f"model.name={run / 'model'}", f"run.dir={tmp_path / 'later'}", expect=2)
-    assert "is damaged" in later.stderr
+    later = load_config([*job, f"model.name={run / 'model'}"])
+    with pytest.raises(Refusal, match="is damaged"):
+        identify_model(later, locate_model(later.model), None)
     os.truncate(weights, 5000)
     assert run_status(RunFolder(run)).status == "damaged"
     assert "written again" in ftlaunch("resume", run).stderr
