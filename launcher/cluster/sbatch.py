@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ftlaunch.common.terminal import shell_word
 from ftlaunch.config.schema import Config, SlurmConfig
 from ftlaunch.findings import Exit, Finding, error
 
@@ -66,7 +67,7 @@ def batch_script(config: Config, arguments: Sequence[str]) -> str:
     own = [f"--{name}={value}" for name, value in options.items() if value is not None]
     directives = "\n".join(map(_directive, [*own, "--requeue", *slurm.extra]))
     setup = "".join(f"{line}\n" for line in slurm.setup)
-    command = " \\\n  ".join([f"{shlex.quote(sys.executable)} -P -m ftlaunch", *map(shlex.quote, arguments)])
+    command = " \\\n  ".join([f"{shlex.quote(sys.executable)} -P -m ftlaunch", *map(shell_word, arguments)])
     return f"""#!/bin/bash
 {directives}
 

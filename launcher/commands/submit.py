@@ -13,7 +13,8 @@ from functools import partial
 from ftlaunch.cluster.sbatch import batch_script, check_slurm
 from ftlaunch.commands.options import Parser, config_from
 from ftlaunch.common.files import atomic_write
-from ftlaunch.common.terminal import command_line, print_findings, say_labelled
+from ftlaunch.common.secrets import redacted
+from ftlaunch.common.terminal import command_line, print_findings, printable, say_labelled
 from ftlaunch.config.overrides import split_override
 from ftlaunch.config.paths import with_absolute_paths
 from ftlaunch.findings import Exit, Refusal, has_errors, refuse
@@ -71,7 +72,7 @@ def _submit(arguments: argparse.Namespace, overrides: Sequence[str]) -> None:
         words.append(f"model.revision={checked.model.revision}")
     script = batch_script(config, [*words, f"run.dir={run.path}"])
     if arguments.dry_run:
-        sys.stdout.write(script)
+        sys.stdout.write(printable(redacted(script)))
         if not config.run.dir:
             with suppress(OSError):
                 run.path.rmdir()
@@ -80,8 +81,10 @@ def _submit(arguments: argparse.Namespace, overrides: Sequence[str]) -> None:
     with claimed(run):
         if run.exists():
             continuation.check_settings(run, config)
-        atomic_write(run.path / "job.sbatch", script)
-    queued = subprocess.run(["sbatch", "--parsable", run.path / "job.sbatch"], capture_output=True, text=True)
+        atomic_write(run.path / "job.sbatch", shareable := redacted(script))
+    # SLURM keeps its own copy of the script, so one with secrets need not lie in the run folder.
+    file = [run.path / "job.sbatch"] if shareable == script else []
+    queued = subprocess.run(["sbatch", "--parsable", *file], input=script, capture_output=True, text=True)
     if queued.returncode:
         fix = "correct the slurm.* settings; `sinfo` lists what exists"
         raise refuse("slurm", " ".join(queued.stderr.split()), fix)

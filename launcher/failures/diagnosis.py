@@ -1,5 +1,6 @@
 """Names the cause in a log, an exception or an exit status."""
 
+import errno
 import math
 import re
 import signal
@@ -180,6 +181,9 @@ def refusal_from(problem: Exception) -> Refusal:
     """Turns any error before training into findings."""
     if isinstance(problem, Refusal):
         return problem
+    if isinstance(problem, OSError) and problem.filename and problem.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
+        fix = "change its permissions, or work on a copy in a folder of your own"
+        return refuse("access", f"cannot use {problem.filename}: {problem.strerror}", fix)
     diagnosis = diagnose_exception(problem)
     is_path_trouble = isinstance(problem, OSError) and diagnosis.cause == "unknown"
     fix = "check the path" if is_path_trouble else diagnosis.fix or CAUSES[diagnosis.cause].fix

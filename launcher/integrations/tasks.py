@@ -11,7 +11,6 @@ from ftlaunch.config.schema import Config, HubConfig
 from ftlaunch.findings import Finding, Refusal, error, has_errors, warning
 from ftlaunch.processes.children import Children
 from ftlaunch.processes.task import ChildTask
-from ftlaunch.run.events import of_kind
 from ftlaunch.run.folder import RunFolder
 
 CHECK_HUB = ChildTask[[HubConfig], list[Finding]]("ftlaunch.integrations.hub:check_access", "asking the hub", 60)
@@ -58,7 +57,7 @@ def tracking(children: Children, run: RunFolder, names: Sequence[str]) -> Iterat
 
 def push(children: Children, run: RunFolder, config: Config) -> None:
     """Uploads a finished run's `model/`, unless that has been done."""
-    sent = {(event["repo"], event["step"]) for event in of_kind(run.events(), "upload")}
+    sent = {(event["repo"], event["step"]) for event in run.events("upload")}
     if not config.hub.repo or (config.hub.repo, run.finished_at()) in sent:
         return
     say_labelled("uploading", config.hub.repo)

@@ -20,6 +20,7 @@ from ftlaunch.report.page import write_report
 from ftlaunch.report.progress import Progress
 from ftlaunch.report.summary import show_plan, show_result
 from ftlaunch.run import continuation
+from ftlaunch.run.checkpoints import last_step
 from ftlaunch.run.folder import RunFolder, RunRecord
 from ftlaunch.supervisor.loop import PreparedRun, Supervisor
 
@@ -119,7 +120,7 @@ def _prepare(run: RunFolder, config: Config, children: Children, group: Group) -
     record, plan = stored[0]
 
     def find_weights() -> str:
-        return record.model.folder if group.is_leader else children.run(FETCH(config, record.model))[0]
+        return record.model.folder if group.is_leader else children.run(FETCH(config, record.model))
 
     node = place.index // place.local_size
     return PreparedRun(
@@ -138,5 +139,5 @@ def _conclude(run: RunFolder, status: Exit) -> None:
         show_result(run)
     else:
         if status == Exit.STOPPED:
-            say_labelled("stopped", f"with step {run.events()[-1].get('step', 0)} saved")
+            say_labelled("stopped", f"with step {last_step(run.checkpoints)} saved")
         say_labelled("continue", command_line("ftlaunch", "resume", run.path))

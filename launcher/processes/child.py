@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from ftlaunch.common.cgroup import oom_kill_count
+from ftlaunch.common.files import write_problem
 from ftlaunch.common.serialization import from_json, read_json
 from ftlaunch.common.system import kill_tree
 from ftlaunch.common.terminal import duration, err, say
@@ -86,6 +87,9 @@ class Child(Generic[R]):
         outcome, status = self.outcome(), self.poll() or 0
         if outcome and outcome.findings:
             return Diagnosis(outcome.findings[0].code, outcome.findings[0].message, fix=outcome.findings[0].fix)
+        if problem := write_problem(scratch := self.outcome_file.parent):
+            evidence = f"the temporary folder {scratch.parent} cannot be written to: {problem}"
+            return Diagnosis("disk_full", evidence, fix="free some space there, or set TMPDIR to another folder")
         logged = diagnose_lines(self._log_tail())
         if outcome:
             lines = outcome.error.splitlines()

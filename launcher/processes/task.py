@@ -15,6 +15,7 @@ from typing import Any, Generic, NoReturn, ParamSpec, TypeVar, get_args
 
 from pydantic import validate_call
 
+from ftlaunch.common.secrets import redact_output, redacted
 from ftlaunch.common.serialization import to_json
 from ftlaunch.common.system import die_with
 from ftlaunch.findings import Finding, Refusal
@@ -63,13 +64,14 @@ def run_task(function: str, arguments: list[Any], environment: dict[str, str], l
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     faulthandler.enable()
+    redact_output()
     try:
         module, _, name = function.partition(":")
         outcome = Outcome(result=validate_call(getattr(importlib.import_module(module), name))(*arguments))
     except Refusal as refusal:
         outcome = Outcome(error=str(refusal) or "refused", findings=refusal.findings)
     except BaseException:
-        outcome = Outcome(error=traceback.format_exc())
+        outcome = Outcome(error=redacted(traceback.format_exc()))
         with suppress(OSError):
             print(outcome.error, file=sys.stderr)
     try:

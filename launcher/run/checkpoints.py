@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ftlaunch.common.files import checksum
+from ftlaunch.common.files import checksum, give_usual_mode
 from ftlaunch.common.serialization import read_json, write_json
 from ftlaunch.common.system import flush_to_disk, rename
 
@@ -36,6 +36,7 @@ def last_step(checkpoints: Path) -> int:
 
 def seal(path: Path) -> dict[str, str]:
     """Flushes a file that was staged, and returns its line of the manifest."""
+    give_usual_mode(path)
     flush_to_disk(path)
     return {path.name: checksum(path)}
 

@@ -90,9 +90,8 @@ class Supervisor:
         if self.group.is_leader:
             drop_torn_line(self.run.events_file)
             self._reserve.write_bytes(bytes(RESERVE_BYTES))  # Given up at the end, so a full disk can be recorded.
-            for event in self._reader.read():
-                self._history.add(event)
-                self._attempt += event["event"] == "attempt"
+            self._history.catch_up(self._reader)
+            self._attempt = self._history.attempts
         try:
             status = self._attempt_until_over()
         except NodeLost as lost:
