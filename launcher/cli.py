@@ -31,15 +31,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return INTERRUPTED
     except (Refusal, OSError) as problem:
         from ftlaunch.failures.diagnosis import refusal_from
+        from ftlaunch.run.folder import RUN_MOVED
 
         findings = refusal_from(problem).findings
         if file := os.environ.get(FINDINGS_VARIABLE):
-            write_json(Path(file), findings)
+            write_json(Path(file), findings_json(findings)["findings"])
         if "--json" in words:
             print_json(findings_json(findings))
         else:
             print_findings(findings)
-        return Exit.REFUSED
+        return Exit.FAILED if any(finding.code == RUN_MOVED for finding in findings) else Exit.REFUSED
 
 
 def _dispatch(words: list[str]) -> int:

@@ -2,6 +2,9 @@
 
 import sys
 
+from transformers import set_seed
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
 from ftlaunch.common.system import keep_freed_memory
 from ftlaunch.common.user_code import load_object
 from ftlaunch.processes.heartbeat import HeartbeatWriter, Phase
@@ -15,6 +18,9 @@ from ftlaunch.training.recipe import Recipe
 from ftlaunch.training.result import write_model, write_samples
 from ftlaunch.training.step_runner import StepRunner
 
+# The first call compiles a thousand patterns. Made here, in the standby, it serves the checks and every worker.
+get_checkpoint_conversion_mapping("llama")
+
 
 def run_session(job: Job, heartbeat: HeartbeatWriter) -> ExitReason:
     context = Context(job, heartbeat, set_up_device(job.plan, job.local_rank))
@@ -24,6 +30,7 @@ def run_session(job: Job, heartbeat: HeartbeatWriter) -> ExitReason:
         heartbeat.beat(Phase.LOADING)
     sys.path.append(context.record.working_directory)  # for rewards and recipes named as modules
     arguments = common_arguments(job.config, job.plan, context.record.total_steps, str(job.scratch))
+    set_seed(job.config.train.seed)  # Users' code may draw when it is imported.
     parts, skips_weights = load_parts(context)
     if skips_weights:  # DDP would wait for their gradients.
         arguments["ddp_find_unused_parameters"] = True

@@ -55,9 +55,11 @@ def halted(words, tmp_path_factory):
     )
 
 
-def test_a_killed_worker(calm, command, run):
+def test_a_killed_worker_whose_logs_were_deleted(calm, command, run):
     with started(*command) as process:
-        os.kill(wait_for_step(run, 7, process)[0], signal.SIGKILL)
+        (worker,) = wait_for_step(run, 7, process)
+        shutil.rmtree(run / "logs")
+        os.kill(worker, signal.SIGKILL)
         finish(process)
     assert failures(run) == [("crash", "retry")]
     assert events(run, "attempt")[1]["from_step"] >= 6
@@ -233,7 +235,10 @@ def test_a_really_full_disk(calm, words, tmp_path):
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
-def test_random_kills(tiny, tmp_path):
-    script = [sys.executable, ROOT / "scripts" / "random_kills.py", "--kills=5", f"--folder={tmp_path}"]
-    done = subprocess.run([*script, f"--model={tiny()}"], capture_output=True, text=True, cwd=ROOT)
-    assert "5 kills: bit-identical" in done.stdout, done.stdout + done.stderr
+def test_random_kills(tiny, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from random_kills import compare
+
+    from tests.warm import Launch
+
+    assert compare(tiny(), tmp_path, wanted=5, seed=0, start=Launch) == (5, True)
