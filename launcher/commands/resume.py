@@ -7,6 +7,7 @@ from ftlaunch.common.terminal import print_findings
 from ftlaunch.config.storing import lost_secrets
 from ftlaunch.findings import warning
 from ftlaunch.launch.main import launch
+from ftlaunch.launch.mirroring import config_from_mirror
 from ftlaunch.launch.slurm_job import on_all_nodes
 from ftlaunch.run.folder import RunFolder
 
@@ -16,6 +17,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("run", metavar="RUN")
     parser.add_overrides()
     arguments = parser.parse(argv)
+    if mirrored := config_from_mirror(arguments.run, arguments.overrides):
+        return on_all_nodes(["resume", *argv], lambda: launch(mirrored))
     run = RunFolder.open(arguments.run)
     config = run.config(arguments.overrides)
     config = replace(config, run=replace(config.run, dir=str(run.path)))

@@ -14,6 +14,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from ftlaunch.common.yaml_limits import check_config_file
 from ftlaunch.config.keys import all_keys, flatten
 from ftlaunch.config.overrides import Setting, Tree, apply_override, merge, section_of, split_override
 from ftlaunch.config.schema import Config
@@ -84,6 +85,7 @@ def group_options(group: str, folders: Sequence[Path] = (PACKAGED,)) -> dict[str
 
 def read_yaml(path: Path) -> Tree:
     try:
+        check_config_file(path)
         tree = yaml.load(path.read_bytes(), _Loader) or {}
     except (yaml.YAMLError, OSError, RecursionError) as problem:
         detail = " ".join(str(problem).replace('in "<byte string>", ', "at ").split())

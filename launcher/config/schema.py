@@ -148,7 +148,7 @@ class SlurmConfig:
     memory: str | None = setting(None, "memory per node, such as `64G`")
     extra: list[str] = setting([], "more sbatch directives, such as `--qos=high`", verbatim=True)
     setup: list[str] = setting([], "shell lines to run first, such as `module load cuda`", verbatim=True)
-    signal_seconds: int = setting(180, "checkpoint this long before the time limit", min=1, max=65535)
+    signal_seconds: int | Auto = setting("auto", "warning before the time limit; auto: time to save", min=1, max=65535)
     max_requeues: int = setting(20, "how often the job may requeue itself", min=0)
 
 

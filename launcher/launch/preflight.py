@@ -11,8 +11,9 @@ from transformers import Trainer
 
 from ftlaunch.common.user_code import load_object
 from ftlaunch.config.schema import Config, LoraSettings
-from ftlaunch.data.prepare import hash_inputs, prepare_data
-from ftlaunch.data.tokenizer import has_tokenizer, prepare_tokenizer
+from ftlaunch.data.prepare import hash_inputs
+from ftlaunch.data.raw_text import prepare_tokenizer_and_data
+from ftlaunch.data.tokenizer import has_tokenizer
 from ftlaunch.findings import Finding, Refusal, error, note, refuse, warning
 from ftlaunch.launch.inspection import Inspection
 from ftlaunch.model.describe import describe_model, empty_model
@@ -64,13 +65,14 @@ def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None) -> In
         vocabulary, data = run.record().vocabulary, replace(run.record().data, folder=str(run.data))
     elif config.hardware.profile and not has_tokenizer(files.tokenizer_folder):
         checks.findings.append(note("tokenizer", "with no tokenizer, every example is taken to fill data.max_length"))
-    elif prepared := checks.attempt(lambda: prepare_tokenizer(config, files.tokenizer_folder, shape)):
-        tokenizer, vocabulary, findings = prepared
+    elif prepared := checks.attempt(
+        lambda: prepare_tokenizer_and_data(
+            config, files.tokenizer_folder, shape, run.record().vocabulary if run else None
+        )
+    ):
+        tokenizer, vocabulary, data, findings = prepared
         checks.findings += findings
         tokenizer.save_pretrained(tokenizer_folder)
-        if outcome := checks.attempt(lambda: prepare_data(config, tokenizer, prepared[1], shape)):
-            data, findings = outcome
-            checks.findings += findings
     if recipe and data and recipe.task in (None, config.task):
         checks.findings += recipe.check(config, Path(data.folder))
     gpu_gib = torch.cuda.max_memory_reserved() / GIB if torch.cuda.is_initialized() else 0.0

@@ -20,13 +20,15 @@ from ftlaunch.config.storing import without_secrets
 from ftlaunch.data.batches import total_steps
 from ftlaunch.findings import Finding, Refusal, refuse, warning
 from ftlaunch.hardware.machine import Machine
+from ftlaunch.integrations.mirror.location import folder_name
 from ftlaunch.launch.inspection import IDENTIFY, Inspection, plan_after, planner_inputs, versions
 from ftlaunch.launch.repairs import lost_steps, repair, store_tokens
 from ftlaunch.model.identity import Identity
 from ftlaunch.model.source import ModelFiles
-from ftlaunch.planning.memory import GIB, optimizer_bytes, trainable_parameters
+from ftlaunch.planning.memory import GIB, trainable_parameters
 from ftlaunch.planning.plan import Plan, PlannerInputs
 from ftlaunch.planning.planner import still_holds
+from ftlaunch.planning.saving import checkpoint_gib
 from ftlaunch.processes.children import Children
 from ftlaunch.run import continuation
 from ftlaunch.run.checkpoints import saved_steps
@@ -43,6 +45,8 @@ BEING_SET_UP = ".setting-up"
 def new_run_path(config: Config, job: str | None = None) -> Path:
     if config.run.dir:
         return Path(config.run.dir).expanduser()
+    if config.checkpoint.mirror:
+        return RUNS / folder_name(config)
     if job:  # One job may run several commands, and after a requeue each must find its own folder.
         return RUNS / f"{config.recipe}-{job}-{xxhash.xxh32_hexdigest(to_json(config).encode())[:4]}"
     stem = f"{config.recipe}-{time.strftime('%Y%m%d-%H%M%S')}"
@@ -146,10 +150,11 @@ def _identity(run: RunFolder, config: Config, children: Children, model: ModelFi
 
 
 def _check_disk(run: RunFolder, inputs: PlannerInputs, with_base: bool) -> None:
-    trainable, keep = trainable_parameters(inputs), inputs.config.checkpoint.keep
-    # A new checkpoint is whole before the oldest goes.
-    copies = max(1, keep + 1 + inputs.config.train.keep_best - len(saved_steps(run.checkpoints)))
-    needed = copies * trainable * (4 + optimizer_bytes(inputs)) + 4 * trainable + 2**20
+    config, shape = inputs.config, inputs.shape
+    # A new checkpoint is whole before the oldest goes, and a mirror holds on to the one that it is sending.
+    copies = config.checkpoint.keep + 1 + config.train.keep_best + bool(config.checkpoint.mirror)
+    copies = max(1, copies - len(saved_steps(run.checkpoints)))
+    needed = copies * checkpoint_gib(config, shape) * GIB + 4 * trainable_parameters(config, shape) + 2**20
     needed += with_base * inputs.shape.parameters * 4
     if needed > (free := shutil.disk_usage(run.path).free):
         message = (

@@ -39,17 +39,19 @@ def members_of(words: Sequence[str], compose: Compose, stem: str | None = None) 
     combinations = expand_sweeps(list(words))
     shared = [word for word in combinations[0] if all(word in each for each in combinations)]
     try:
-        parent = compose(shared).run.dir
+        parent, mirror = (config := compose(shared)).run.dir, config.checkpoint.mirror
     except Refusal as refusal:
         # A key that only a swept one makes valid is no mistake; an unknown one is a mistake in every run.
         if any("there is no" in finding.message for finding in refusal.findings):
             raise
-        parent = next((text for key, text in map(split_override, shared) if key == "run.dir"), None)
+        parent, mirror = map(dict(map(split_override, shared)).get, ("run.dir", "checkpoint.mirror"))
     stem, members = stem or _new_stem(), []
     for number, overrides in enumerate(combinations):
         folder = Path(parent) / str(number) if parent else RUNS / f"{stem}-{number}"
         varied = " ".join(word for word in overrides if word not in shared)
-        members.append(Member([*overrides, f"run.dir={folder}"], varied, folder))
+        is_shared = mirror and "checkpoint.mirror=" not in varied
+        own = [f"checkpoint.mirror={str(mirror).rstrip('/')}/{number}"] if is_shared else []
+        members.append(Member([*overrides, *own, f"run.dir={folder}"], varied, folder))
     return members
 
 

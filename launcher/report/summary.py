@@ -20,7 +20,7 @@ def show_plan(config: Config, shape: ModelShape, data: DataSummary | None, plan:
     trained = f"LoRA r={config.lora.r} ({_count(shape.adapter_parameters)})" if config.lora.enabled else "all weights"
     say_labelled("model", f"{config.model.name} ({_count(shape.parameters)}), {config.recipe}: {trained}")
     if data:
-        say_labelled("data", f"{data.description}; {data.train:,} to train on, {data.eval:,} held out")
+        say_labelled("data", f"{data.description}; {data.train:,} to train on, {data.held_out}")
         steps = total_steps(config, data.train)
         say_labelled("train", f"{steps:,} steps of {config.batch_size}, lr {config.train.lr:g}")
     how = [

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ftlaunch.common.files import atomic_write, checksum, give_usual_mode
+from ftlaunch.common.files import atomic_write, checksum
 from ftlaunch.common.serialization import read_json, write_json
 from ftlaunch.common.system import flush_to_disk, rename
 
@@ -38,7 +38,6 @@ def last_step(checkpoints: Path) -> int:
 
 def seal(path: Path) -> dict[str, str]:
     """Flushes a file that was staged, and returns its line of the manifest."""
-    give_usual_mode(path)
     flush_to_disk(path)
     return {path.name: checksum(path)}
 

@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import threading
 from collections.abc import Iterable
 from typing import Any, Final, TypeVar
 
@@ -23,7 +24,7 @@ class Context:
         self.config, self.rank, self.world = job.config, job.rank, job.plan.processes
         self.plan: Final = job.plan
         """As the attempt began. `Recipe.plan` also follows what running out of memory has changed since."""
-        self.run = job.run
+        self.run, self._events_lock = job.run, threading.Lock()
         self.record = self.run.record()
         self.planner_inputs = self.record.planner_inputs(self.config)
         self.train_rows, self.eval_rows = Examples(self.run.data, "train"), Examples(self.run.data, "eval")
@@ -56,5 +57,6 @@ class Context:
     def event(self, event: str, **fields: Any) -> None:
         """Adds an event to the run's history. Only the first rank's counts."""
         if self.rank == 0:
-            self.run.log_event(event, **fields)
+            with self._events_lock:  # The thread that saves has events too.
+                self.run.log_event(event, **fields)
         log.info("%s %s", event, "" if event == "failure" else fields)

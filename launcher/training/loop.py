@@ -71,12 +71,12 @@ class TrainingLoop:
             context.event("note", message=message)
             state.best_step = state.best_loss = None
 
-    def _save(self, step: int) -> None:
+    def _save(self, step: int, in_background: bool = False) -> None:
         self._runner.check_weights()  # No checkpoint is written after a flipped bit.
         state = self._saver.state
         state.recent = {"learning": asdict(self._watch.state), "steps": asdict(self._runner.replays.recent)}
         state.sound_step = self._watch.state.sound_step(step)
-        self._saver.save(step)
+        self._saver.save(step, in_background=in_background)
 
     def _step(self, step: int) -> None:
         began, lr = time.perf_counter(), self._runner.trainer.lr_scheduler.get_last_lr()[0]
@@ -103,6 +103,7 @@ class TrainingLoop:
             context.event("warning", code="diverged", message=found.message, fix=found.fix, step=step)
             return
         goes_on = choice == "lower_lr" and len(cuts.cuts) < MOST_LR_CUTS
+        self._saver.wait()  # A checkpoint that is still being written is withdrawn too.
         if context.rank == 0:
             checkpoints.discard_after(context.run.checkpoints, found.sound_step)
         context.all_gather(None)
@@ -141,7 +142,7 @@ class TrainingLoop:
         stops, growths, saves = zip(*wishes, strict=True)
         growth = next((each for each in growths if each), None)
         if any(stops) or growth or any(saves):
-            self._save(step)
+            self._save(step, in_background=not (any(stops) or growth))
         if any(stops):
             raise StopTraining("stopped")
         if growth:

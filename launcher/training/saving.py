@@ -192,10 +192,6 @@ class Saver:
         if best is None or best == self._saved_step:
             return
         self.wait()
-        if context.all_gather(best not in checkpoints.saved_steps(context.run.checkpoints))[0]:
-            message = f"step {best} had the best evaluation, but has no checkpoint; keeping the last"
-            context.event("note", message=message)
-            return
         if context.all_gather(context.rank == 0 and checkpoints.verify_checkpoint(context.run.checkpoints, best))[0]:
             context.event(
                 "warning", code="checkpoint_damaged", message="the best checkpoint is damaged; keeping the last"

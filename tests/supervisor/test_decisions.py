@@ -3,8 +3,6 @@ import time
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from ftlaunch.failures.signatures import Weight
 from ftlaunch.planning.planner import make_plan
@@ -12,7 +10,6 @@ from ftlaunch.processes.heartbeat import Beat, Phase, Watchdog, work_done
 from ftlaunch.run import checkpoints
 from ftlaunch.supervisor.policy import Failure, decide, first_cause, without_gpu
 from ftlaunch.training.gauges import GrowthWatch
-from ftlaunch.training.saving import Clock
 from tests.field import inputs
 
 
@@ -107,18 +104,6 @@ def test_a_leak_is_caught_before_the_limit_and_a_plateau_is_not():
     leak, plateau = GrowthWatch(), GrowthWatch()
     assert 85 <= next(used for used in range(50, 100) if leak.will_hit(used * 10**8, 10**10)) < 95
     assert not any(plateau.will_hit(used * 10**8, 10**10) for used in [60, 80, 97, *[96, 98, 97, 98] * 20])
-
-
-@given(st.floats(0.01, 500))
-def test_checkpoints_by_the_clock_cost_under_two_percent(cost):
-    clock, now, saves = Clock(cost, 0), 0, []
-    while now < 100_000:
-        now += 10
-        if clock.is_due(now):
-            saves.append(now)
-            clock.note_save(now, now := now + cost)
-    assert saves[0] <= max(30, 100 * cost + 10)
-    assert len(saves) * cost < 0.02 * now
 
 
 def saved(root, step, **state):

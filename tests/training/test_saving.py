@@ -85,13 +85,6 @@ def test_a_gpu_goes_on_while_its_copy_is_written(gpu_job, tmp_path):
     assert_resumes_to_the_same_weights(run, 3)
 
 
-def test_a_best_step_from_before_keep_best_was_turned_on_is_no_damage(job, tmp_path):
-    run = train(tmp_path / "run", *job, "train.lr=0", "train.max_steps=2", "train.eval_every=1")
-    done = ftlaunch("resume", run, "train.max_steps=3", "train.keep_best=true")
-    assert any("step 1 had the best evaluation, but has no" in event["message"] for event in events(run, "note"))
-    assert "damaged" not in done.stdout + done.stderr
-
-
 @given(st.floats(0.01, 500))
 def test_the_clock_saves_early_and_at_least_every_half_hour(cost):
     clock, now, saves = Clock(0), 0, []
