@@ -5,6 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from ftlaunch.commands import COMMANDS
@@ -36,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         findings = refusal_from(problem).findings
         if file := os.environ.get(FINDINGS_VARIABLE):
             write_json(Path(file), findings_json(findings)["findings"])
-        if "--json" in words:
+        if "--json" in takewhile(lambda word: word != "--", words):  # What follows is the user's own command.
             print_json(findings_json(findings))
         else:
             print_findings(findings)

@@ -54,8 +54,8 @@ def ftlaunch(settings: Settings, out: Path) -> list[str]:
     return [*FTLAUNCH, *(f"{key}={value}" for key, value in values.items())]
 
 
-def under_torchrun(peer: str, settings: Settings, out: Path) -> list[str]:
-    job = Job(
+def peer_job(settings: Settings, out: Path, save_every: int | None) -> Job:
+    return Job(
         model=str(settings.model),
         data=settings.data,
         out=out,
@@ -67,10 +67,19 @@ def under_torchrun(peer: str, settings: Settings, out: Path) -> list[str]:
         tuning=Tuning(micro_batch=settings.micro_batch),
         tokenized=False,
         max_length=settings.max_length,
-        save_every=SAVE_EVERY,
+        save_every=save_every,
         lr_key="learning_rat" if settings.typo else "learning_rate",
     )
-    program = PEERS[peer](job)
+
+
+def under_ftlaunch_run(settings: Settings, out: Path) -> list[str]:
+    """trl's script, with none of its settings for saving and resuming."""
+    own = [f"run.dir={out / 'supervision'}", f"checkpoint.every_steps={SAVE_EVERY}", "hardware.device=cpu"]
+    return [*FTLAUNCH, "run", *own, "--", python_of("trl"), *PEERS["trl"](peer_job(settings, out, None))]
+
+
+def under_torchrun(peer: str, settings: Settings, out: Path) -> list[str]:
+    program = PEERS[peer](peer_job(settings, out, SAVE_EVERY))
     if peer == "llamafactory":  # This is what its own command hands to torchrun.
         program = ["-m", "llamafactory.launcher", program[-1]]
     return [
@@ -85,6 +94,7 @@ def under_torchrun(peer: str, settings: Settings, out: Path) -> list[str]:
 
 TOOLS: dict[str, Callable[[Settings, Path], list[str]]] = {
     "ftlaunch": ftlaunch,
+    "trl under ftlaunch run": under_ftlaunch_run,
     "trl": partial(under_torchrun, "trl"),
     "LLaMA-Factory": partial(under_torchrun, "llamafactory"),
 }

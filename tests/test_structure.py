@@ -23,7 +23,7 @@ LAYERS = {package: int(layer) for layer, packages in ROWS for package in re.find
 def imports_of(file):
     for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{file} has a relative import"
+            assert not node.level or "attach" in file.parts, f"{file} has a relative import"
             yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -45,6 +45,12 @@ def test_each_package_imports_only_lower_layers():
         if package_of(target) != package_of(module) and LAYERS[package_of(target)] >= LAYERS[package_of(module)]
     ]
     assert upward == []
+
+
+def test_what_attaches_to_a_script_imports_no_ftlaunch():
+    attached = [file for name, file in FILES.items() if package_of(name) == "attach"]
+    assert len(attached) > 5
+    assert [name for file in attached for name in imports_of(file) if name.split(".")[0] == "ftlaunch"] == []
 
 
 def test_no_module_imports_itself_through_others():

@@ -2,6 +2,7 @@
 
 COMMANDS = {
     "train": "check, plan and train (the default); the same command again continues an unfinished run.dir",
+    "run": "supervise your own training command: ftlaunch run -- python train.py",
     "plan": "run every check and show the plan with its reasons; loads no weights",
     "data": "show what the model will see and learn",
     "doctor": "test this machine",

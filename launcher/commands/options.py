@@ -42,3 +42,10 @@ def config_from(arguments: argparse.Namespace, overrides: Sequence[str] | None =
 
     words = arguments.overrides if overrides is None else overrides
     return load_config(words, arguments.config_dir, arguments.config_name)
+
+
+def split_command(argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Our own words, and the user's command after `--`."""
+    words = list(argv)
+    place = words.index("--") if "--" in words else len(words)
+    return words[:place], words[place + 1 :]

@@ -10,5 +10,5 @@ from ftlaunch.run.folder import RunFolder
 def main(argv: list[str]) -> int:
     parser = Parser("report", __doc__)
     parser.add_argument("run", metavar="RUN", help="a run folder")
-    say(str(write_report(RunFolder.open(parser.parse(argv).run))))
+    say(str(write_report(RunFolder.open(parser.parse(argv).run, or_command=True))))
     return Exit.DONE

@@ -6,6 +6,7 @@ from ftlaunch.commands.options import Parser
 from ftlaunch.common.terminal import print_findings
 from ftlaunch.config.storing import lost_secrets
 from ftlaunch.findings import warning
+from ftlaunch.launch.command import resume_command
 from ftlaunch.launch.main import launch
 from ftlaunch.launch.mirroring import config_from_mirror
 from ftlaunch.launch.slurm_job import on_all_nodes
@@ -19,9 +20,11 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse(argv)
     if mirrored := config_from_mirror(arguments.run, arguments.overrides):
         return on_all_nodes(["resume", *argv], lambda: launch(mirrored))
-    run = RunFolder.open(arguments.run)
+    run = RunFolder.open(arguments.run, or_command=True)
     config = run.config(arguments.overrides)
     config = replace(config, run=replace(config.run, dir=str(run.path)))
+    if run.is_command():
+        return resume_command(run, config)
     for key in (lost := lost_secrets(config)):
         message = f"the secret in {key} was not stored, so the run goes on without it"
         print_findings([warning("access", message, f"give {key} again, or set the variable that held the secret")])

@@ -1,4 +1,7 @@
-"""Checks the config and the data, fetches the weights, and submits the run to SLURM."""
+"""Checks the config and the data, fetches the weights, and submits the run to SLURM.
+
+With `-- COMMAND` at the end, it submits `ftlaunch run` for a command of your own.
+"""
 
 import argparse
 import re
@@ -9,17 +12,20 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from ftlaunch.cluster.sbatch import batch_script, check_signal, check_slurm
-from ftlaunch.commands.options import Parser, config_from
+from ftlaunch.commands.options import Parser, config_from, split_command
 from ftlaunch.common.files import atomic_write
 from ftlaunch.common.secrets import redacted
 from ftlaunch.common.terminal import command_line, print_findings, printable, say_labelled
 from ftlaunch.config.overrides import split_override
 from ftlaunch.config.paths import with_absolute_paths
-from ftlaunch.findings import Exit, Refusal, has_errors, refuse
+from ftlaunch.config.schema import Config
+from ftlaunch.findings import Exit, Refusal, error, has_errors, refuse
 from ftlaunch.integrations.mirror.location import with_checked_mirror
 from ftlaunch.launch import inspection
+from ftlaunch.launch.command import check_command, command_run_path
 from ftlaunch.launch.setup import claimed, new_run_path
 from ftlaunch.launch.sweep import members_of
 from ftlaunch.planning.planner import make_plan
@@ -35,9 +41,13 @@ def main(argv: list[str]) -> int:
     parser.add_config()
     parser.add_argument("--dry-run", action="store_true", help="print the batch script; fetch and submit nothing")
     parser.add_argument("--multirun", "-m", action="store_true", help="one job for each combination")
-    arguments = parser.parse(argv)
+    own, command = split_command(argv)
+    arguments = parser.parse(own)
     if not (arguments.dry_run or shutil.which("sbatch")):
         raise refuse("slurm", "there is no sbatch on this machine", "submit from a login node, or add --dry-run")
+    if "--" in argv:
+        _submit_command(arguments, command)
+        return Exit.DONE
     jobs = [arguments.overrides]
     if arguments.multirun:
         jobs = [member.overrides for member in members_of(arguments.overrides, partial(config_from, arguments))]
@@ -71,20 +81,41 @@ def _submit(arguments: argparse.Namespace, overrides: Sequence[str]) -> None:
             children.run(inspection.FETCH(config, checked.model))
 
     run = RunFolder(new_run_path(config))
-    words = [word for word in overrides if not NOT_FOR_THE_JOB.fullmatch(split_override(word)[0])]
-    for flag, value in (("--config-dir", arguments.config_dir), ("--config-name", arguments.config_name)):
-        words += [f"{flag}={value}"] if value else []
+    words = _words_for_the_job(arguments, overrides)
     if checked.model.revision and not checked.model.adapter:  # With a commit, the job need not ask the hub.
         words.append(f"model.revision={checked.model.revision}")
-    script = batch_script(config, [*words, f"run.dir={run.path}"], saving)
-    if arguments.dry_run:
+    _queue(config, run, batch_script(config, [*words, f"run.dir={run.path}"], saving), arguments.dry_run)
+
+
+def _submit_command(arguments: argparse.Namespace, command: list[str]) -> None:
+    config = config_from(arguments)
+    # With `slurm.setup`, the program may exist only inside the job.
+    findings = [*check_slurm(config.slurm), *check_command(config, command, None if config.slurm.setup else Path.cwd())]
+    if config.slurm.nodes > 1 or arguments.multirun:
+        message = "a command of your own is submitted as one job on one node"
+        findings.append(error("slurm", message, "leave out slurm.nodes and --multirun"))
+    if findings:
+        raise Refusal(*findings)
+    run = RunFolder(command_run_path(config))
+    words = ["run", *_words_for_the_job(arguments, arguments.overrides), f"run.dir={run.path}", "--", *command]
+    _queue(config, run, batch_script(config, words), arguments.dry_run, is_command=True)
+
+
+def _words_for_the_job(arguments: argparse.Namespace, overrides: Sequence[str]) -> list[str]:
+    words = [word for word in overrides if not NOT_FOR_THE_JOB.fullmatch(split_override(word)[0])]
+    flags = (("--config-dir", arguments.config_dir), ("--config-name", arguments.config_name))
+    return words + [f"{flag}={value}" for flag, value in flags if value]
+
+
+def _queue(config: Config, run: RunFolder, script: str, dry_run: bool, is_command: bool = False) -> None:
+    if dry_run:
         sys.stdout.write(printable(redacted(script)))
         if not config.run.dir:
             with suppress(OSError):
                 run.path.rmdir()
                 run.path.parent.rmdir()
         return
-    with claimed(run):
+    with claimed(run, is_command=is_command):
         if run.exists():
             continuation.check_settings(run, config)
         atomic_write(run.path / "job.sbatch", shareable := redacted(script))

@@ -21,7 +21,7 @@ CAN_FORK = sys.platform == "linux"
 INTERRUPT = getattr(signal, "CTRL_BREAK_EVENT", signal.SIGINT)
 """What asks a `detached` child to stop."""
 RENAME_SECONDS = 10
-PR_SET_PDEATHSIG = 1
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
@@ -72,9 +72,30 @@ def die_with(parent: int) -> None:
     def watch() -> None:
         with suppress(psutil.NoSuchProcess):
             psutil.Process(parent).wait()
+        kill_descendants(os.getpid())
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def adopt_orphans() -> None:
+    """After `die_with`: makes this process the parent of all that its children leave, and takes them with it."""
+    if sys.platform != "linux":
+        return
+
+    def end(*_: object) -> None:
+        kill_descendants(os.getpid())
+        os._exit(1)
+
+    signal.signal(signal.SIGALRM, end)
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGALRM)
+
+
+def kill_descendants(pid: int) -> None:
+    for process in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def kill_tree(pid: int) -> None:

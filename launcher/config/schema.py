@@ -129,12 +129,14 @@ class RecoveryConfig:
     on_divergence: Literal["stop", "warn", "lower_lr"] = setting(
         "stop", "when the loss has left its range for good; `lower_lr` goes back, and on at a lower rate"
     )
+    restart_command: bool = setting(False, "for `run`: also restart a command that is not known to resume")
     drill: str | None = setting(None, "faults to inject, such as `cuda_fault@20,hang@40`")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
     dir: str | None = setting(None, "the run folder; unset: a new one under `runs/`")
+    checks: Literal["refuse", "warn"] = setting("refuse", "for `run`: what follows when a script fails a check")
 
 
 @dataclass(frozen=True, kw_only=True)

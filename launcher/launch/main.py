@@ -24,7 +24,7 @@ from ftlaunch.report.summary import show_plan, show_result
 from ftlaunch.run import continuation
 from ftlaunch.run.checkpoints import last_step
 from ftlaunch.run.folder import RunFolder, RunRecord
-from ftlaunch.supervisor.loop import PreparedRun, Supervisor
+from ftlaunch.supervisor.workers import PreparedRun, WorkerSupervisor
 
 
 class _StoppedEarly(BaseException):
@@ -90,7 +90,7 @@ def _launch(config: Config, children: Children, group: Group) -> Exit:
             if prepared:
                 with Progress(run, prepared.total_steps, visible=group.is_leader) as progress:
                     tick = mirror.watching(progress.tick)
-                    status = Supervisor(run, prepared, children, group, progress.show, tick).supervise()
+                    status = WorkerSupervisor(run, prepared, children, group, progress.show, tick).supervise()
                 if group.is_leader:
                     _conclude(run, status)
             on_stop_signals(_stop_early)

@@ -13,7 +13,7 @@ from ftlaunch.run.checkpoints import last_step
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import history_of
 from ftlaunch.run.integrity import damaged_tokens, has_whole_base, token_checksums
-from ftlaunch.supervisor.loop import WRITE_BASE
+from ftlaunch.supervisor.workers import WRITE_BASE
 
 
 def store_tokens(run: RunFolder, inspection: Inspection) -> None:

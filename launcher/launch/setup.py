@@ -58,11 +58,14 @@ def new_run_path(config: Config, job: str | None = None) -> Path:
 
 
 @contextmanager
-def claimed(run: RunFolder) -> Iterator[None]:
+def claimed(run: RunFolder, *, is_command: bool = False) -> Iterator[None]:
     """Holds the folder's lock. A refusal leaves no empty folder behind."""
     if run.path.is_file():
         raise refuse("run", f"{run.path} is a file, not a run folder", "choose another run.dir")
-    is_ours = run.exists() or (run.path / BEING_SET_UP).exists()
+    if run.exists() if is_command else run.is_command():
+        kind = "a recipe" if is_command else "a command of your own"
+        raise refuse("run_changed", f"{run.path} holds the run of {kind}", "choose another run.dir")
+    is_ours = run.exists() or run.is_command() or (run.path / BEING_SET_UP).exists()
     if not is_ours and run.has_lost_its_record():
         raise run.missing("run.json")
     if not is_ours and (foreign := [each for each in run.path.glob("*") if not any(map(each.match, HARMLESS))]):
@@ -74,7 +77,7 @@ def claimed(run: RunFolder) -> Iterator[None]:
         finally:
             if not (run.path / ".lock").exists() and not run.exists():
                 raise _moved(run) from None  # Whatever else went wrong followed from this.
-            if not run.exists():
+            if not (run.exists() or run.is_command()):
                 with suppress(OSError):
                     (run.path / ".lock").unlink()
                     run.path.rmdir()

@@ -60,6 +60,9 @@ class Child(Generic[R]):
     def has_failed(self) -> bool:
         return self.poll() is not None and not self.has_returned()
 
+    def met_oom_killer(self) -> bool:
+        return oom_kill_count() > self.earlier_oom_kills
+
     def result(self) -> R:
         """Waits for the function's result. Any other end, a missed deadline too, is a `Refusal`."""
         doing = self.call.task.doing
@@ -104,7 +107,7 @@ class Child(Generic[R]):
                 logged if may_hide and logged and logged.weight >= found.weight and logged.cause != "unknown" else found
             )
         if sys.platform != "win32" and status == -signal.SIGKILL:
-            by_kernel = oom_kill_count() > self.earlier_oom_kills
+            by_kernel = self.met_oom_killer()
             return Diagnosis("host_out_of_memory", "ended by the OOM killer") if by_kernel else diagnose_exit(status)
         return logged if logged and logged.cause not in ("unknown", "crash") else diagnose_exit(status)
 

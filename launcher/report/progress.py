@@ -82,7 +82,8 @@ class Progress:
                 self._show_step(event)
             case "eval":
                 say_labelled("held-out", f"{describe_evaluation(event)} at step {event['step']}")
-            case "failure" if self._run.exists():  # A folder that was moved is named as the cause, by the launch.
+            # A folder that was moved is named as the cause, by the launch.
+            case "failure" if self._run.exists() or self._run.is_command():
                 self._show_failure(event)
             case "warning":
                 print_findings([warning(event["code"], event["message"], event.get("fix", ""))])

@@ -121,10 +121,14 @@ def reservations(kept: int | None, last: int, warnings: list[Remark]) -> str:
 
 def _total_steps(run: RunFolder) -> tuple[int | None, str | None]:
     try:
-        total = run.record().total_steps
+        total = (run.command_record() if run.is_command() else run.record()).total_steps
     except (Refusal, OSError) as problem:
         return None, str(problem)
-    return (total, None) if is_number(total) else (None, f"{run.path / 'run.json'} is damaged: total_steps")
+    return (
+        (total, None)
+        if is_number(total) or run.is_command()
+        else (None, f"{run.path / 'run.json'} is damaged: total_steps")
+    )
 
 
 def _latest(events: list[dict[str, Any]], name: str) -> float | None:

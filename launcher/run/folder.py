@@ -20,6 +20,7 @@ from ftlaunch.model.source import ModelFiles
 from ftlaunch.model.vocabulary import Vocabulary
 from ftlaunch.planning.plan import Plan, PlannerInputs, workload_of
 from ftlaunch.run.checkpoints import last_step
+from ftlaunch.run.command import CommandRecord
 from ftlaunch.run.events import Event, EventReader, append_event
 from ftlaunch.run.result import Lineage, read_result
 
@@ -87,9 +88,14 @@ class RunFolder:
         self.eval_file, self.code_file = self.path / "eval.json", self.path / "code.json"
 
     @classmethod
-    def open(cls, path: str | Path) -> Self:
+    def open(cls, path: str | Path, *, or_command: bool = False) -> Self:
         """Opens an existing run; the path of its `model/` will do as well."""
         path = Path(path).expanduser()
+        if cls(path).is_command():
+            if or_command:
+                return cls(path)
+            message = f"{path} supervised a command of your own, so it holds no model"
+            raise refuse("run", message, "use the folder that the command saved its model in")
         for run in (cls(path), cls(path.parent)) if path.name == "model" else (cls(path),):
             if run.exists():
                 return run
@@ -103,9 +109,13 @@ class RunFolder:
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
 
+    def is_command(self) -> bool:
+        """Whether `ftlaunch run` made it. It then has a `command.json`, and no `run.json`."""
+        return (self.path / "command.json").is_file()
+
     def has_lost_its_record(self) -> bool:
         has_trained = self.events_file.exists() or any(self.checkpoints.glob("step-*"))
-        return has_trained and self.config_file.exists() and not self.exists()
+        return has_trained and self.config_file.exists() and not (self.exists() or self.is_command())
 
     def missing(self, name: str) -> Refusal:
         still = f"; {self.model} loads without it, in peft or transformers" if self.model.exists() else ""
@@ -122,6 +132,12 @@ class RunFolder:
 
     def record(self) -> RunRecord:
         return self._read("run.json", RunRecord)
+
+    def command_record(self) -> CommandRecord:
+        return self._read("command.json", CommandRecord)
+
+    def write_command_record(self, record: CommandRecord) -> None:
+        write_json(self.path / "command.json", record)
 
     def plan(self) -> Plan:
         return self._read("plan.json", Plan)

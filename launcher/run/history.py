@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from ftlaunch.common.serialization import read_json
+from ftlaunch.common.terminal import command_line
 from ftlaunch.config.keys import flatten
 from ftlaunch.run.events import Event, EventReader, events_in, is_number, lines_of_kind
 from ftlaunch.run.folder import RunFolder
@@ -28,6 +29,8 @@ def stored(file: Path, kind: type[Any] = dict) -> Any:
 
 def settings_of(run: RunFolder) -> dict[str, Any]:
     """By dotted key. `RunFolder.config` would import Hydra, and refuse a damaged file."""
+    if run.is_command():
+        return {"recipe": "run", "command": command_line(*stored(run.path / "command.json").get("command", []))}
     recorded = stored(run.path / "run.json").get("settings")
     return flatten(recorded if isinstance(recorded, dict) else stored(run.config_file))
 

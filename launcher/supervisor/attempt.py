@@ -41,6 +41,7 @@ class StopRequest:
 
     asked: bool = False
     at_once: bool = False
+    signal: int = 0
 
 
 class Attempt:
@@ -86,7 +87,7 @@ class Attempt:
             if group.is_alarmed():
                 self._dump_stacks()
                 return self._after_grace()
-            must_beat = all(_keeps_a_pace(beat, limit != "auto") for beat in beats)
+            must_beat = all(keeps_a_pace(beat, limit != "auto") for beat in beats)
             hung = watchdog.is_hung(beats, 0 if must_beat else self._work_done(beats, ranks_spin), now)
             if group.others_progressed(watchdog.last_progress == now):
                 watchdog.last_progress = now
@@ -125,7 +126,7 @@ class Attempt:
         return failure
 
 
-def _keeps_a_pace(beat: Beat, has_fixed_limit: bool) -> bool:
+def keeps_a_pace(beat: Beat, has_fixed_limit: bool) -> bool:
     """Whether being busy excuses no silence. An evaluation beats as steps do, once it is known how long those take."""
     return beat.phase == Phase.TRAINING or (beat.phase == Phase.EVALUATING and (beat.step > 0 or has_fixed_limit))
 

@@ -1,88 +1,63 @@
-"""Starts workers, names their deaths, and starts new ones. It owns no model and touches no device.
+"""Starts attempts, names their deaths, and starts new ones. It owns no model and touches no device.
 
 With several supervisors (torchrun, SLURM), each runs this same loop, and the first one writes the run's history.
 """
 
 import signal
-import socket
-import tempfile
 import time
-from collections import Counter
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 from ftlaunch.cluster.group import Group, NodeLost
 from ftlaunch.common.secrets import redacted
-from ftlaunch.common.serialization import from_json
-from ftlaunch.common.system import free_port, on_stop_signals
-from ftlaunch.data.batches import rows_of_step
-from ftlaunch.data.store import Examples
-from ftlaunch.failures.signatures import Weight
-from ftlaunch.findings import Exit, Refusal
-from ftlaunch.hardware.environment import unless_set_by_user
-from ftlaunch.planning.plan import Plan, PlannerInputs
+from ftlaunch.common.system import on_stop_signals
+from ftlaunch.findings import Exit
 from ftlaunch.processes.children import Children
-from ftlaunch.processes.heartbeat import Phase
-from ftlaunch.processes.task import ChildTask
 from ftlaunch.run import checkpoints
 from ftlaunch.run.events import Event, EventReader, drop_torn_line
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import History
-from ftlaunch.run.job import Job
-from ftlaunch.supervisor.attempt import Attempt, Ending, StopRequest
-from ftlaunch.supervisor.policy import Decision, Failure, decide, first_cause, without_determinism, without_gpu
+from ftlaunch.supervisor.attempt import Ending, StopRequest
+from ftlaunch.supervisor.policy import Decision, Failure, P, first_cause
 
 EXITS = {"finished": Exit.DONE, "failed": Exit.FAILED, "stopped": Exit.STOPPED}
 RESERVE_BYTES = 2**17
-VANISHED = ChildTask[[list[str]], list[str]]("ftlaunch.hardware.nvml:vanished", "asking NVML", seconds=30)
-WRITE_BASE = ChildTask[[RunFolder], None](
-    "ftlaunch.training.base_copy:write_base", "writing the starting weights", seconds=6 * 3600, idle_seconds=600
-)
 
 
-@dataclass(frozen=True)
-class Start:
-    """What the leader decides for an attempt."""
+class Supervisor(ABC, Generic[P]):
+    """The loop that recipes and users' own commands share. `P` is the plan: what a failure may change."""
 
-    attempt: int
-    from_step: int
-    port: int
-    has_base: bool
-
-
-@dataclass(frozen=True, kw_only=True)
-class PreparedRun:
-    """What the checks leave a supervisor with."""
-
-    inputs: PlannerInputs
-    plan: Plan
-    total_steps: int
-    weights: str
-    """The folder of the base model on this node."""
-    gpu_ids: list[str]
-    """This node's usable GPUs, in the order of the ranks that take them."""
-
-
-@dataclass
-class Supervisor:
-    run: RunFolder
-    prepared: PreparedRun
-    children: Children
-    group: Group
-    on_event: Callable[[Event], None]
-    """Gets each new event of the run, and a failure that could not be recorded."""
-    on_tick: Callable[[Phase], None]
-
-    def __post_init__(self) -> None:
-        self.inputs, self.plan, self.gpu_ids = self.prepared.inputs, self.prepared.plan, list(self.prepared.gpu_ids)
+    def __init__(
+        self, run: RunFolder, plan: P, children: Children, group: Group, on_event: Callable[[Event], None]
+    ) -> None:
+        """`on_event` gets each new event of the run, and a failure that could not be recorded."""
+        self.run, self.plan, self.children, self.group, self.on_event = run, plan, children, group, on_event
         self._stop = StopRequest()
-        self._reserve = self.run.path / ".reserve"
+        self._reserve = run.path / ".reserve"
         self._attempt = 0
-        self._wrong_results: Counter[int] = Counter()
-        self._reader, self._history = EventReader(self.run.events_file), History()
+        self._reader, self._history = EventReader(run.events_file), History()
+
+    @abstractmethod
+    def _run_attempt(self, launch_blocking: bool) -> list[Ending]:
+        """Runs one attempt, and returns how it ended for each supervisor."""
+
+    @abstractmethod
+    def _decide(self, failure: Failure, earlier: Sequence[Failure]) -> Decision[P] | None:
+        """None goes on at once, with no failure recorded."""
+
+    @abstractmethod
+    def _adopt(self, plan: P) -> None:
+        """Goes on with this plan, and stores it."""
+
+    @abstractmethod
+    def _last_step(self, status: str) -> int:
+        """The step of the `end` event."""
+
+    def _rows_of(self, step: int) -> list[str]:
+        return []
 
     def supervise(self) -> Exit:
         """Starts attempts until the run has finished, failed for good or been stopped, and records that end."""
@@ -103,13 +78,12 @@ class Supervisor:
             self._reserve.unlink(missing_ok=True)
             checkpoints.remove_unfinished(self.run.checkpoints)
             self._read_events()
-            saved = checkpoints.last_step(self.run.checkpoints)
-            self._log("end", status=status, step=self._history.step if status == "failed" else saved)
+            self._log("end", status=status, step=self._last_step(status))
         return EXITS[status]
 
     def _on_signal(self, number: int, _frame: object) -> None:
         self._stop.at_once |= self._stop.asked and number == signal.SIGINT
-        self._stop.asked = True
+        self._stop.asked, self._stop.signal = True, number
         self.group.shorten_timeout()
 
     def _attempt_until_over(self) -> str:
@@ -131,14 +105,8 @@ class Supervisor:
                 continue  # The workers saved, and asked for a fresh start: their memory was creeping up.
 
             failure = first_cause(failures)
-            if relaxed := without_determinism(self.inputs, self.plan, failure):
-                self._log("note", message=redacted(relaxed[1]), code=failure.cause)
-                self._adopt(relaxed[0])
+            if not (decision := self._decide(failure, earlier)):
                 continue
-            decision = decide(self.inputs, self.plan, failure, earlier)
-            is_lost = failure.cause == "gpu_lost" and self.plan.device == "cuda"
-            if decision.action == "retry" and (is_lost or self._is_wrong_again(failure)):
-                decision = self._drop_gpu(failure)
             self._announce(failure, decision)
             if decision.action == "stop":
                 return "failed"
@@ -150,118 +118,21 @@ class Supervisor:
 
     def _read_events(self) -> None:
         for event in self._reader.read() if self.group.is_leader else []:
-            self._history.add(event)
-            if "plan" in event:  # A single worker shrinks its plan in place.
-                self._adopt(from_json(Plan, event["plan"]))
-            self.on_event(event)
+            self._take(event)
 
-    def _tick(self, phase: Phase) -> None:
-        self._read_events()
-        self.on_tick(phase)
+    def _take(self, event: Event) -> None:
+        self._history.add(event)
+        self.on_event(event)
 
-    def _adopt(self, plan: Plan) -> None:
-        if plan != self.plan and self.group.is_leader:
-            self.run.write_plan(plan)
-        self.plan = plan
-
-    def _run_attempt(self, launch_blocking: bool) -> list[Ending]:
-        start = self.group.run_on_leader(Start, self._next_start)
-        self._attempt = start.attempt
-        self.group.begin_round(self._attempt)
-        jobs = self._jobs(start)
-        environment = unless_set_by_user(self.plan.environment)
-        gpus = self.plan.gpus or None if self.plan.strategy == "device_map" else jobs[0].local_processes
-        used = self.gpu_ids[:gpus] if self.plan.device == "cuda" else []
-        if launch_blocking:
-            environment["CUDA_LAUNCH_BLOCKING"] = "1"
-        if self.plan.device == "cpu":
-            environment["CUDA_VISIBLE_DEVICES"] = "-1"
-        elif used:
-            is_rocm = self.inputs.machine.torch.hip  # There, HIP's own variable wins.
-            environment["HIP_VISIBLE_DEVICES" if is_rocm else "CUDA_VISIBLE_DEVICES"] = ",".join(used)
-        self.run.logs.mkdir(exist_ok=True)
-        logs = [self.run.logs / f"attempt-{self._attempt}-rank-{job.rank}.log" for job in jobs]
-        attempt = Attempt(self.children, jobs, environment, logs)
-        host = socket.gethostname()
-        everyone = self.group.all_gather(tuple[str, list[int]], (host, attempt.pids))
-        pids = [pid for each, theirs in everyone if each == host for pid in theirs]
-        self._log("attempt", attempt=self._attempt, pids=pids, from_step=start.from_step)
-        for job in jobs:
-            job.go_file.touch()
-        ending = attempt.watch(self.group, self._stop, self._tick)
-        if used and ending.failures:
-            ending.failures.extend(self._vanished_gpus(used, jobs, first_cause(ending.failures)))
-        return self.group.all_gather(Ending, ending)
-
-    def _vanished_gpus(self, used: list[str], jobs: list[Job], seen: Failure) -> list[Failure]:
-        """Asks NVML which GPUs fell off the bus. To a worker that is a launch failure or a hang like any other."""
-        if seen.cause not in ("cuda_fault", "hang", "communication", "crash", "device_mismatch", "driver_mismatch"):
-            return []
-        try:
-            gone = self.children.run(VANISHED(used))
-        except Refusal:
-            return []
-        ranks = {gpu: jobs[0].rank - jobs[0].local_rank + used.index(gpu) % jobs[0].local_processes for gpu in gone}
-        lost = replace(seen, cause="gpu_lost", weight=Weight.ROOT, time=0, fix="")
-        return [
-            replace(lost, evidence=f"{gpu} no longer answers, after: {seen.evidence}", rank=ranks[gpu]) for gpu in gone
-        ]
-
-    def _next_start(self) -> Start:
+    def _set_aside_damaged(self) -> None:
         for step, damage in checkpoints.set_aside_damaged(self.run.checkpoints):
             message = f"the checkpoint of step {step} is damaged ({damage}); going back to the one before"
             self._log("warning", code="checkpoint_damaged", message=message, step=step)
-        if not self.run.base.exists() and self.run.record().needs_base(self.plan):
-            self.children.run(WRITE_BASE(self.run))
-        port = free_port("" if self.group.size > 1 else "127.0.0.1")
-        return Start(self._attempt + 1, checkpoints.last_step(self.run.checkpoints), port, self.run.base.exists())
 
-    def _jobs(self, start: Start) -> list[Job]:
-        place, count = self.group.placement, self.plan.processes // self.group.size
-        scratch = Path(tempfile.mkdtemp(dir=self.children.scratch))
-        return [
-            Job(
-                run=RunFolder(self.run.path.absolute()),
-                config=self.inputs.config,
-                plan=self.plan,
-                from_step=start.from_step,
-                weights=str(self.run.base.absolute()) if start.has_base else self.prepared.weights,
-                scratch=scratch,
-                rank=place.index * count + offset,
-                local_rank=place.local_index + offset,
-                local_processes=place.local_size * count,
-                address=place.address,
-                port=start.port,
-            )
-            for offset in range(count)
-        ]
-
-    def _is_wrong_again(self, failure: Failure) -> bool:
-        """Counts wrong results against the device. Unlike other failures, they are not forgiven by progress."""
-        if not failure.blames_device:
-            return False
-        self._wrong_results[failure.rank] += 1
-        return self._wrong_results[failure.rank] > 1
-
-    def _drop_gpu(self, failure: Failure) -> Decision:
-        """Plans without that rank's GPU. Every node gives one up, so that they stay alike."""
-        node, lost = divmod(failure.rank, self.plan.processes // self.group.size)
-        self.inputs, decision = without_gpu(self.inputs, self.plan, lost, failure.cause)
-        if decision.action == "retry":
-            self._wrong_results.clear()  # The ranks get other devices.
-            del self.gpu_ids[lost if node == self.group.placement.index else -1]
-            if self.group.is_leader:  # The next launch looks at the machine afresh.
-                self.run.write_record(replace(self.run.record(), plan_key=""))
-        return decision
-
-    def _announce(self, failure: Failure, decision: Decision, everyone: bool = False) -> None:
+    def _announce(self, failure: Failure, decision: Decision[P], everyone: bool = False) -> None:
         if decision.action == "stop" and self.group.is_leader:
             self._reserve.unlink(missing_ok=True)
             checkpoints.remove_unfinished(self.run.checkpoints)
-        rows = []
-        if decision.show_rows and failure.step:
-            examples = Examples(self.run.data, "train")
-            rows = [examples.origin(row) for row in rows_of_step(self.inputs.config, len(examples), failure.step)]
         fields = {
             "cause": failure.cause,
             "action": decision.action,
@@ -270,7 +141,7 @@ class Supervisor:
             "rank": failure.rank,
             "remark": decision.remark,
             "fix": decision.fix,
-            "rows": rows,
+            "rows": self._rows_of(failure.step) if decision.show_rows and failure.step else [],
             "log": failure.log and str(Path(self.run.logs.name) / Path(failure.log).name),
         }
         if not self._log("failure", **fields) and (everyone or self.group.is_leader):

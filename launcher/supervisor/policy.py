@@ -1,7 +1,8 @@
 """What to do about a failure. Pure: every supervisor of a run reaches the same decision."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 from ftlaunch.failures.causes import CAUSES, Action, FaultyDeviceError
 from ftlaunch.failures.diagnosis import Diagnosis
@@ -9,6 +10,7 @@ from ftlaunch.findings import Refusal
 from ftlaunch.planning.fallbacks import plan_again, raise_precision, shrink
 from ftlaunch.planning.plan import Plan, PlannerInputs
 
+P = TypeVar("P")
 LONGEST_BACK_OFF_SECONDS = 60
 
 
@@ -29,9 +31,9 @@ class Failure(Diagnosis):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decision:
+class Decision(Generic[P]):
     action: Action
-    plan: Plan
+    plan: P
     remark: str = ""
     fix: str = ""
     delay: float = 0
@@ -39,37 +41,60 @@ class Decision:
     launch_blocking: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class Remedies(Generic[P]):
+    """What can be done about one failure. `smaller` and `wider` give another plan and a remark, if there is one."""
+
+    plan: P
+    max_restarts: int
+    smaller: Callable[[], tuple[P, str] | None]
+    wider: Callable[[], tuple[P, str] | None]
+    why_nonfinite: Callable[[], tuple[str, str]]
+
+
 def first_cause(failures: Sequence[Failure]) -> Failure:
     """The first real error on any rank, not the time-outs and resets that follow it."""
     return min(failures, key=lambda failure: (-failure.weight, failure.time))
 
 
-def decide(inputs: PlannerInputs, plan: Plan, failure: Failure, earlier: Sequence[Failure]) -> Decision:
+def decide(inputs: PlannerInputs, plan: Plan, failure: Failure, earlier: Sequence[Failure]) -> Decision[Plan]:
+    """`choose`, for one of our recipes."""
+    remedies = Remedies(
+        plan=plan,
+        max_restarts=inputs.config.recovery.max_restarts,
+        smaller=lambda: shrink(inputs, plan, failure.micro_batch_size, failure.cause),
+        wider=lambda: raise_precision(inputs, plan),
+        why_nonfinite=lambda: _why_nonfinite(inputs, plan, failure),
+    )
+    return choose(remedies, failure, earlier)
+
+
+def choose(remedies: Remedies[P], failure: Failure, earlier: Sequence[Failure]) -> Decision[P]:
     """Chooses between retry, shrink and stop. `earlier` are the failures since the run's last new highest step."""
-    cause = CAUSES.get(failure.cause, CAUSES["unknown"])
+    cause, plan = CAUSES.get(failure.cause, CAUSES["unknown"]), remedies.plan
     alike = [each for each in earlier if each.cause == failure.cause]
     repeats = sum(each.step == failure.step for each in alike)
     delay = min(LONGEST_BACK_OFF_SECONDS, 2 ** (len(earlier) - 2)) if earlier else 0
 
-    def stop(remark: str = "", fix: str = failure.fix or cause.fix) -> Decision:
+    def stop(remark: str = "", fix: str = failure.fix or cause.fix) -> Decision[P]:
         rows_matter = failure.cause == "index_out_of_range" or (repeats > 0 and cause.action == "retry")
         return Decision(action="stop", plan=plan, remark=remark, fix=fix, show_rows=rows_matter and failure.step > 0)
 
     if failure.is_final or cause.action == "stop":
         return stop()
-    if len(earlier) >= inputs.config.recovery.max_restarts:
+    if len(earlier) >= remedies.max_restarts:
         return stop(f"{len(earlier)} restart(s) in a row brought no progress (recovery.max_restarts)")
     if cause.action == "shrink":
-        fallback = shrink(inputs, plan, failure.micro_batch_size, failure.cause)
+        fallback = remedies.smaller()
         return (
             Decision(action="shrink", plan=fallback[0], remark=fallback[1])
             if fallback
             else stop("nothing is left to shrink")
         )
     if failure.cause == "nonfinite" and alike:
-        if safer := raise_precision(inputs, plan):
+        if safer := remedies.wider():
             return Decision(action="retry", plan=safer[0], remark=f"now in {safer[1]}")
-        return stop(*_why_nonfinite(inputs, plan, failure))
+        return stop(*remedies.why_nonfinite())
     if failure.cause == "communication" and repeats and not any(each.step for each in (failure, *earlier)):
         return stop("the processes have never reached each other")
     if failure.cause == "unknown" and repeats:
@@ -94,7 +119,7 @@ def without_determinism(inputs: PlannerInputs, plan: Plan, failure: Failure) -> 
 
 def without_gpu(
     inputs: PlannerInputs, plan: Plan, lost: int, cause: str = "gpu_lost"
-) -> tuple[PlannerInputs, Decision]:
+) -> tuple[PlannerInputs, Decision[Plan]]:
     """Plans again for the GPUs that are left. What earlier failures have changed stays changed."""
     machine, config, fix = inputs.machine, inputs.config, CAUSES[cause].fix
     # Ranks that a launcher started cannot be taken back, and under device_map nothing tells which GPU it was.

@@ -1,4 +1,4 @@
-"""When to checkpoint, and writing and restoring one."""
+"""Writes and restores checkpoints."""
 
 import time
 import warnings
@@ -16,10 +16,9 @@ from ftlaunch.model import internals, tensors
 from ftlaunch.model.tensor_files import PIECE_BYTES, host_block, host_copy, size_of, write_file
 from ftlaunch.processes.heartbeat import Phase
 from ftlaunch.run import checkpoints
+from ftlaunch.run.clock import Clock
 from ftlaunch.training.step_runner import StepRunner
 
-FIRST_SECONDS, USUAL_SECONDS, LONGEST_SECONDS = 30.0, 300.0, 1800.0
-COST_SHARE = 0.01
 SLOW_WRITE_SECONDS, READYING_SECONDS = 2.0, 10.0
 SPARE_MEMORY = 1.25
 
@@ -41,21 +40,6 @@ class TrainingState:
     """The range of recent steps, so that a restart judges each step as the first attempt would have."""
     sound_step: int | None = None
     """While the loss is out of its range: the last step before that."""
-
-
-class Clock:
-    """The interval doubles from 30 s to 5 min. It stretches, up to 30 min, until saving holds training up for 1%."""
-
-    def __init__(self, now: float) -> None:
-        self._started = self._saved = now
-        self._cost = 0.0
-
-    def is_due(self, now: float) -> bool:
-        interval = min(USUAL_SECONDS, max(FIRST_SECONDS, self._saved - self._started))
-        return now - self._saved >= min(LONGEST_SECONDS, max(interval, self._cost / COST_SHARE))
-
-    def note_save(self, began: float, now: float) -> None:
-        self._saved, self._cost = now, now - began
 
 
 class Saver:

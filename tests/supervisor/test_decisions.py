@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from ftlaunch.failures.signatures import Weight
+from ftlaunch.hardware.growth import GrowthWatch
 from ftlaunch.planning.planner import make_plan
 from ftlaunch.processes.heartbeat import Beat, Phase, Watchdog, work_done
 from ftlaunch.run import checkpoints
 from ftlaunch.supervisor.policy import Failure, decide, first_cause, without_gpu
-from ftlaunch.training.gauges import GrowthWatch
 from tests.field import inputs
 
 

@@ -11,7 +11,7 @@ from ftlaunch.cluster.placement import Placement
 from ftlaunch.findings import Exit
 from ftlaunch.processes.children import Children
 from ftlaunch.run.folder import RunFolder
-from ftlaunch.supervisor import attempt, loop, policy
+from ftlaunch.supervisor import attempt, loop, policy, workers
 from tests.driving import ROOT, events, failures, losses
 
 
@@ -27,9 +27,9 @@ def supervise(tmp_path, monkeypatch):
     def supervise(script):
         config = run.config(["recovery.max_restarts=3"])
         inputs = run.record().planner_inputs(replace(config, recovery=replace(config.recovery, drill=script)))
-        prepared, shown = loop.PreparedRun(inputs=inputs, plan=run.plan(), total_steps=9, weights="", gpu_ids=[]), []
+        prepared, shown = workers.PreparedRun(inputs=inputs, plan=run.plan(), total_steps=9, weights="", gpu_ids=[]), []
         with Children(["scripted_worker"]) as children:
-            status = loop.Supervisor(
+            status = workers.WorkerSupervisor(
                 run, prepared, children, Group(Placement()), shown.append, lambda _: None
             ).supervise()
         assert shown == events(run.path)[: len(shown)] and len(shown) >= len(events(run.path)) - 1

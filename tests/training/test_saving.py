@@ -15,7 +15,7 @@ from ftlaunch.model import tensor_files
 from ftlaunch.planning.planner import make_plan
 from ftlaunch.planning.saving import save_seconds
 from ftlaunch.processes.heartbeat import Beat, Phase, Watchdog
-from ftlaunch.training.saving import Clock
+from ftlaunch.run.clock import Clock
 from tests.driving import assert_same_weights, events, finish, ftlaunch, started, train, wait_for_step
 from tests.field import inputs, plan_for
 

@@ -1,0 +1,1 @@
+"""The callback for transformers' `Trainer`."""
