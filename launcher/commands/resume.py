@@ -18,13 +18,12 @@ def main(argv: list[str]) -> int:
     parser.add_argument("run", metavar="RUN")
     parser.add_overrides()
     arguments = parser.parse(argv)
-    if mirrored := config_from_mirror(arguments.run, arguments.overrides):
-        return on_all_nodes(["resume", *argv], lambda: launch(mirrored))
-    run = RunFolder.open(arguments.run, or_command=True)
-    config = run.config(arguments.overrides)
-    config = replace(config, run=replace(config.run, dir=str(run.path)))
-    if run.is_command():
-        return resume_command(run, config)
+    if not (config := config_from_mirror(arguments.run, arguments.overrides)):
+        run = RunFolder.open(arguments.run, or_command=True)
+        config = run.config(arguments.overrides)
+        config = replace(config, run=replace(config.run, dir=str(run.path)))
+        if run.is_command():
+            return resume_command(run, config)
     for key in (lost := lost_secrets(config)):
         message = f"the secret in {key} was not stored, so the run goes on without it"
         print_findings([warning("access", message, f"give {key} again, or set the variable that held the secret")])

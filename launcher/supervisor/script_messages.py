@@ -18,7 +18,7 @@ from ftlaunch.planning.memory import GIB
 from ftlaunch.processes.heartbeat import LAYOUT, Phase
 from ftlaunch.run import checkpoints
 from ftlaunch.run.clock import Clock
-from ftlaunch.run.events import Event, EventReader, is_number
+from ftlaunch.run.events import Event, EventReader
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.learning import LossRange, mean_of
 
@@ -74,8 +74,8 @@ class ScriptMessages:
         elif kind == "step":
             memory_gib = round(self._watch_memory(message["step"], message.pop("memory")) / GIB, 3)
             self._log(message | {"memory_gib": memory_gib})
-            if is_number(loss := message.get("loss")):
-                self._watch_loss(message["step"], loss)
+            if "loss" in message:
+                self._watch_loss(message["step"], message["loss"])
         elif kind == "saved":
             self._seal(message["step"], Path(message["folder"]), message["seconds"])
         elif kind in ("eval", "note"):

@@ -1,4 +1,4 @@
-"""The field reports as their authors met them: in a script of their own, now under `ftlaunch run`. GPUs are simulated."""
+"""The field reports as scripts under `ftlaunch run`, on simulated GPUs."""
 
 import sys
 

@@ -26,6 +26,7 @@ def bf16_because_torch_calls_it_supported(folder, out):
     from trl import GRPOConfig, GRPOTrainer
 
     settings = GRPOConfig(out, bf16=torch.cuda.is_bf16_supported(), num_generations=2, report_to=[])
+    settings.model_init_kwargs = {"use_kernels": False}
     rows = Dataset.from_dict({"prompt": ["What is 1 plus 1?"] * 8})
     GRPOTrainer(folder, lambda completions, **_: [0.0] * len(completions), settings, rows).train()
 
@@ -37,7 +38,7 @@ def first_checkpoint_at_step_500(folder, out):
 
 
 def inputs_left_on_the_cpu(folder, _out):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder).cuda()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, use_kernels=False).cuda()
     model(torch.tensor([[5, 6]]))
 
 

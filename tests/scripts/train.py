@@ -37,7 +37,7 @@ def build(folder, out, kind=Trainer, dropout=0.1, **settings):
     defaults = {"max_steps": 14, "per_device_train_batch_size": 4, "learning_rate": 3e-3, "report_to": []}
     defaults |= {"save_strategy": "no", "eval_strategy": "epoch", "disable_tqdm": True}
     return kind(
-        model=AutoModelForCausalLM.from_pretrained(folder, attention_dropout=dropout),
+        model=AutoModelForCausalLM.from_pretrained(folder, attention_dropout=dropout, use_kernels=False),
         args=TrainingArguments(str(out), **defaults | {"use_cpu": not torch.cuda.is_available()} | settings),
         train_dataset=examples(tokenizer, range(20)),
         eval_dataset=examples(tokenizer, range(20, 24)),

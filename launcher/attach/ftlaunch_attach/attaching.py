@@ -21,6 +21,7 @@ from .checks import Findings, check_model, check_rows, limits_of_resuming
 from .identity import changes, identity_of
 from .link import REFUSED, Link
 from .rows import scan
+from .saving import allow_random_state
 
 OLDEST = "4.46"
 GENERATING = ("GRPO", "RLOO", "Online", "PPO")
@@ -43,6 +44,7 @@ def attach(trainer_class: Any) -> None:
         _prepare(link, trainer)
         if link.orders["checkpoint"]:  # It is verified, which the script's own are not.
             call.arguments["resume_from_checkpoint"] = link.orders["checkpoint"]
+            allow_random_state()
         with Supervised(link, trainer).attached(), _taking_signals(link):
             result = train(*call.args, **call.kwargs)
         link.send("trained")

@@ -7,6 +7,16 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
+import torch
+
+
+def allow_random_state() -> None:
+    """A checkpoint holds numpy's random state, which torch loads only if told to. transformers 4.46 does not tell it."""
+    if hasattr(torch.serialization, "add_safe_globals"):
+        rebuild: Any = np.zeros(1).__reduce__()[0]
+        torch.serialization.add_safe_globals([rebuild, np.ndarray, np.dtype, type(np.dtype(np.uint32))])
+
 
 def save(trainer: Any, model: Any, folder: Path) -> Path:
     """Returns the checkpoint, once every rank has written its part. The supervisor seals it."""
