@@ -3,9 +3,8 @@
 from collections import deque
 
 from ftlaunch.config.schema import Config
-from ftlaunch.hardware.host import available_memory
+from ftlaunch.hardware.host import available_memory, gib
 
-GIB = 2**30
 BLOCK = 3
 HORIZON_STEPS = 10
 SAFETY = 0.97
@@ -31,10 +30,8 @@ def host_limit(config: Config, used: int, neighbours: int) -> int:
     """The most that a process may hold, which now holds `used` and is one of `neighbours` on its node."""
     limit = used + available_memory() // neighbours
     allowed = config.hardware.host_memory_gib
-    return min(limit, int(allowed * GIB / neighbours)) if allowed else limit
+    return min(limit, int(allowed * 2**30 / neighbours)) if allowed else limit
 
 
 def creeping(where: str, used: int, limit: int) -> str:
-    return (
-        f"{where} memory keeps growing ({used / GIB:.1f} of {limit / GIB:.1f} GiB); saved, and starting a fresh worker"
-    )
+    return f"{where} memory keeps growing ({gib(used):.1f} of {gib(limit):.1f} GiB); saved, and starting a fresh worker"

@@ -49,11 +49,14 @@ def check_settings(inputs: PlannerInputs) -> Iterator[Finding]:
     yield from _likely_mistakes(inputs.config)
 
 
+def usual_lr(config: Config) -> float:
+    return 4e-4 if config.lora.enabled else 2e-5
+
+
 def _likely_mistakes(config: Config) -> Iterator[Finding]:
-    highest, usual = (1e-2, 4e-4) if config.lora.enabled else (1e-3, 2e-5)
-    if config.train.lr > highest:
+    if config.train.lr > (1e-2 if config.lora.enabled else 1e-3):
         message = f"train.lr={config.train.lr:g} is so high that training usually ruins the model"
-        yield warning("config", message, f"start from train.lr={usual:g}")
+        yield warning("config", message, f"start from train.lr={usual_lr(config):g}")
     if not config.lora.enabled and config.lora != LoraSettings(enabled=False):
         yield warning("config", "all weights are trained, so the lora.* settings do nothing", "use recipe=sft_lora")
 

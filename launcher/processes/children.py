@@ -23,6 +23,7 @@ from ftlaunch.processes.task import Call
 R = TypeVar("R")
 IMPORT_SECONDS = 300
 DEFAULT_ENVIRONMENT = {
+    "PYTHONHASHSEED": "0",  # A reward that walks a set must do so in the same order after a resume.
     "PYTHONUNBUFFERED": "1",
     "PYTHONIOENCODING": "utf-8:backslashreplace",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Lets imports ask about CUDA without initializing it.

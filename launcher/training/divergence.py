@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from ftlaunch.common.terminal import command_line
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import Finding
+from ftlaunch.planning.rules import usual_lr
 from ftlaunch.run import learning
 from ftlaunch.run.history import history_of
 from ftlaunch.run.learning import LossRange
@@ -18,7 +19,7 @@ STEPS_WITHOUT_GRADIENT = 10
 STEPS_WITHOUT_ANY_SPREAD = 50
 """A sparse reward may pay nothing for a while, and a task that is mastered pays the same for ever."""
 FLAT_CHECK_STEP = 100
-USUAL_FULL_LR, USUAL_LORA_LR, USUAL_LORA_SCALE = 2e-5, 4e-4, 2
+USUAL_LORA_SCALE = 2
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class LearningWatch:
         if now <= then + learning.margin(then) * (1 + 4 / (len(learned) * config.batch_size)):
             return None
         lr = config.train.lr * self._runner.lr_cuts.share_at(step)
-        safer = float(f"{min(lr / 4, _usual_lr(config)):.2g}")
+        safer = float(f"{min(lr / 4, _usual_lr_at_scale(config)):.2g}")
         message = (
             f"the loss left its range in step {onset} and reached {peak:.3g}; on rows where it was {then:.3g} "
             f"it is now {now:.3g}. {_likely_cause(config, lr)}"
@@ -128,14 +129,14 @@ class LearningWatch:
         return Divergence(0, message, "add a reward that the model can partly earn, or start from an SFT run's model/")
 
 
-def _usual_lr(config: Config) -> float:
+def _usual_lr_at_scale(config: Config) -> float:
     lora = config.lora
     scale = lora.alpha / (math.sqrt(lora.r) if lora.use_rslora else lora.r)
-    return USUAL_LORA_LR * USUAL_LORA_SCALE / scale if lora.enabled else USUAL_FULL_LR
+    return usual_lr(config) * (USUAL_LORA_SCALE / scale if lora.enabled else 1)
 
 
 def _likely_cause(config: Config, lr: float) -> str:
-    if (times := lr / _usual_lr(config)) < 2:
+    if (times := lr / _usual_lr_at_scale(config)) < 2:
         return f"The learning rate ({lr:g}) is not unusual, but a lower one, or a larger batch, is steadier"
     scale = f" with lora.alpha={config.lora.alpha:g}" if config.lora.enabled else ""
     return f"The likely cause is the learning rate: {lr:g}{scale} is {times:,.0f} times the usual"
