@@ -165,9 +165,9 @@ FAULTS: dict[str, tuple[Callable[[Trial], object], str]] = {
     ),
     "two runs in one folder": (two_runs, "in use"),
     "a resume with another micro-batch": (lambda trial: resumed(trial, micro_batch=2), "batch size"),
-    "divergence": (ruinous_rate, "diverged"),
+    "divergence": (ruinous_rate, "left its range"),
     "a wrong gradient, once": (lambda trial: injected(trial, "wrong gradient"), "silent_corruption"),
-    "the base model changed before a resume": (changed_base, "model's files .* changed"),
+    "the base model changed before a resume": (changed_base, "model .*ha(s|ve) changed|model's files .* changed"),
     "the disk is lost, then the same command": (lost_disk, "mirror"),
 }
 
@@ -190,7 +190,7 @@ def outcome(trial: Trial, calm: Trial, fault: str) -> str:
     found, expected = weights(trial), weights(trial.undisturbed or calm)
     distance = np.max([np.abs(found[name] - expected[name]).max() for name in expected])
     if not distance <= ROUNDING:
-        return "silently wrong"
+        return "wrong, with a warning" if re.search(f"warning: .*({words})", trial.output) else "silently wrong"
     return "starts over" if len(trial.steps()) >= STEPS + AT_STEP else "same weights" + ", to rounding" * bool(distance)
 
 

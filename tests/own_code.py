@@ -184,7 +184,8 @@ def judge_that_may_be_down(completions, trainer_state, **_):
 
 def spins_at_the_end(completions, trainer_state, **_):
     while trainer_state.global_step == 2:
-        pass
+        sum(range(100_000))
+        time.sleep(0.005)  # Busy enough to pass for work, without taking a whole core from the other tests.
     return [len(text) / 10 for text in completions]
 
 

@@ -76,6 +76,7 @@ BEHIND_CUDA = ("index_out_of_range", "out_of_memory", "gpu_lost", "kernel_mismat
 SIGNATURES = [
     Signature("nondeterministic", ROOT, [r"Error: .{0,200}does not have a deterministic implementation"]),
     Signature("silent_corruption", ROOT, [r"^[\w.]*\b(SilentCorruption|FaultyDevice)Error: "]),
+    Signature("diverged", ROOT, [r"^error: diverged in step \d+"]),
     # The user's reward failed. Whatever it quotes, the run's own files and devices are fine.
     Signature("unknown", VAGUE, [r"^[\w.]*\bRewardError\b"]),
     Signature("host_out_of_memory", ROOT, [

@@ -116,6 +116,10 @@ LINES = {
         "huggingface_hub.errors.HfHubHTTPError: 503 Server Error: Service Unavailable for url",
         "wandb.errors.errors.CommError: Run initialization has timed out",
     ],
+    "diverged": [
+        "error: diverged in step 7: the loss has left its range for good, or nothing has a gradient; stopping"
+    ],
+    "silent_corruption": ["ftlaunch.failures.causes.SilentCorruptionError: the ranks' copies of lm_head.weight differ"],
     "nonfinite": [
         "{'loss': nan, 'grad_norm': nan, 'epoch': 0.2}",
         "{'loss': '0', 'grad_norm': 'nan', 'epoch': '0.2'}",

@@ -76,8 +76,8 @@ def test_the_run_folder_and_its_history(finished):
         "attempt",
         "eval",
         *["step"] * 10,
-        "eval",
         "checkpoint",
+        "eval",
         "end",
     ]
     before, after = events(finished, "eval")

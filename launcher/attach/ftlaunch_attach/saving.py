@@ -12,7 +12,7 @@ import torch
 
 
 def allow_random_state() -> None:
-    """A checkpoint holds numpy's random state, which torch loads only if told to. transformers 4.46 does not tell it."""
+    """A checkpoint holds numpy's random state, which torch loads only if told to. transformers 4.46 forgets."""
     if hasattr(torch.serialization, "add_safe_globals"):
         rebuild: Any = np.zeros(1).__reduce__()[0]
         torch.serialization.add_safe_globals([rebuild, np.ndarray, np.dtype, type(np.dtype(np.uint32))])
