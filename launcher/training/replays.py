@@ -76,7 +76,8 @@ class Replays:
         overflowed = not math.isfinite(first.norm)  # fp16 would skip the step, which a fault must not bring about.
         is_high = not overflowed and self.recent.is_above(first)
         is_low = self.recent.is_below(first) and not self._context.config.task_spec.generates
-        if overflowed or is_high or is_low or step % REPLAY_EVERY == 0:
+        # Without determinism, mere rounding may decide whether a step overflows.
+        if (overflowed and self._context.plan.deterministic) or is_high or is_low or step % REPLAY_EVERY == 0:
             self._compare(step, first, replay)
             self._check_weights()  # A flipped bit gives the same wrong result twice.
         if is_high and not self._was_high and len(self.recent.norms) >= STEPS_TO_WARN:
