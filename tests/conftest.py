@@ -20,8 +20,8 @@ gc.set_threshold(50_000)  # The libraries' objects are many, and live as long as
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left alone with one at the end."""
-    longest = ("test_survival.py", "test_torchrun.py", "test_recipes.py", "test_strategies.py")
-    items.sort(key=lambda item: item.path.name not in longest)
+    longest = ("survival", "torchrun", "recipes", "strategies", "divergence", "silent_corruption", "run_command")
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
     gc.freeze()
 
 

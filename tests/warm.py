@@ -23,6 +23,7 @@ PRELOAD = [
     "tests.warm",
     "ftlaunch.commands.train",
     "ftlaunch.launch.main",
+    "ftlaunch.launch.command",
     "ftlaunch.launch.sweep",
     "ftlaunch.training.worker",
     "ftlaunch.launch.preflight",
@@ -32,6 +33,7 @@ PRELOAD = [
     "ftlaunch.recipes.sft",
     "ftlaunch.recipes.dpo",
     "transformers.models.llama.modeling_llama",
+    "tests.warm_caches",
     *([] if has_nvidia_driver() else ["ftlaunch.recipes.grpo"]),  # Its imports would start CUDA.
 ]
 COMMAND = ChildTask[[dict], int]("tests.warm:_command", "running ftlaunch", seconds=600)
@@ -94,9 +96,6 @@ def run(words, *, timeout, **options):
 
 
 def _command(request):
-    from ftlaunch.training import result
-
-    result.SAMPLE_TOKENS = 8  # Forty would take as long as a tiny run's training.
     os.environ.clear()
     os.environ.update(request["env"])
     os.chdir(request["cwd"])

@@ -3,6 +3,7 @@
 import importlib.metadata
 import platform
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from ftlaunch.common.system import has_nvidia_driver
@@ -90,10 +91,12 @@ class Inspector:
 
 
 def _if_gpu_is_missing(finding: Finding, machine: Machine | None) -> Finding:
+    if finding.level != "error" or (machine and machine.gpus):
+        return finding
     found = find_signature(finding.message)
     # Where there is no driver, torch's CUDA build blames the fork instead.
     wants_gpu = "re-initialize CUDA in forked" in finding.message or (found and found[0].cause in MISSING_GPU_CAUSES)
-    if finding.level != "error" or not wants_gpu or (machine and machine.gpus):
+    if not wants_gpu:
         return finding
     if machine:
         return replace(finding, fix="this run has no GPU: let that code use the CPU, or run it where there is one")
@@ -141,5 +144,6 @@ def plan_after(findings: list[Finding], inputs: PlannerInputs) -> tuple[Plan, li
     return plan, findings + planned
 
 
+@cache
 def versions() -> dict[str, str]:
     return {"python": platform.python_version(), **{name: importlib.metadata.version(name) for name in LIBRARIES}}
