@@ -67,6 +67,14 @@ def test_a_batch_script_of_ones_own(calm, job, tmp_path, shape, start):
     assert_same_weights(run, calm)
 
 
+def test_a_command_of_ones_own_is_queued(tmp_path):
+    words = ["slurm.gpus=0", "slurm.cpus=1", "run.dir=run", "--", "printenv", "SLURM_JOB_ID"]
+    (number,) = re.findall(r"job (\d+)", ftlaunch("submit", *words, cwd=tmp_path).stdout)
+    wait_until_queue_is_empty()
+    assert (tmp_path / "run" / "logs" / "attempt-1.log").read_text() == f"{number}\n"
+    assert events(tmp_path / "run", "end")[0]["status"] == "finished"
+
+
 def test_a_sweep_in_a_batch_script_uses_every_node(job, tmp_path):
     output = run_script(tmp_path, "--nodes=2", "", ["--multirun", *job, "train.lr=1e-3,2e-3"])
     assert output.count("ddp on cpu x 2") == 2, output
