@@ -68,7 +68,7 @@ class CommandSupervisor(Supervisor[int]):
         paths = [str(Path(attach.__file__).parent), *filter(None, [os.getenv("PYTHONPATH")])]
         own = {"FTLAUNCH_ATTACH": str(link), "PYTHONPATH": os.pathsep.join(paths)}
         own |= {"CUDA_LAUNCH_BLOCKING": "1"} if launch_blocking else {}
-        environment = {"PYTHONUNBUFFERED": "1", **self._command.environment, **os.environ, **own}
+        environment = {"PYTHONUNBUFFERED": "1", **os.environ, **self._command.environment, **own}
         self.run.logs.mkdir(exist_ok=True)
         log = self.run.logs / f"attempt-{self._attempt}.log"
         folder = Path(self.run.command_record().working_directory)

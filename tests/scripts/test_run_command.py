@@ -63,6 +63,12 @@ def test_output_is_shown_and_kept_and_the_folder_is_understood(run, tmp_path):
     assert "a command of your own" in ftlaunch(f"run.dir={run}", expect=2).stderr
 
 
+def test_the_cpu_is_used_when_asked_for_whatever_gpus_the_shell_names(run):
+    words = python(run, "import os; print(os.environ['CUDA_VISIBLE_DEVICES'])", "hardware.device=cpu")
+    ftlaunch(*words, variables={"CUDA_VISIBLE_DEVICES": "0"})
+    assert output_of(run) == "-1\n"
+
+
 def test_a_command_that_cannot_resume_is_restarted_only_when_asked_to(run, tmp_path):
     done = ftlaunch(*python(run, FAILS_ONCE), cwd=tmp_path, expect=1)
     assert failures(run) == [("cuda_fault", "stop")]
