@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from transformers.distributed import DistributedConfig
 
-from ftlaunch.compute.fused_lora import fuse_feed_forward, fuse_lora
-from ftlaunch.compute.fused_norms import fuse_norms
 from ftlaunch.compute.scoring import Scorer
 from ftlaunch.config.schema import Config
 from ftlaunch.data.batches import seed_of
@@ -25,6 +23,7 @@ from ftlaunch.planning.memory import GIB
 from ftlaunch.planning.plan import Plan
 from ftlaunch.run import checkpoints
 from ftlaunch.training.context import Context
+from ftlaunch.training.fast_paths import fast_scorer
 from ftlaunch.training.inputs import note_changed_code, starting_weights
 from ftlaunch.training.recipe import Parts
 
@@ -99,25 +98,11 @@ def _adapt(context: Context, model: Any, token_ids: list[int], layers: list[str]
     if strategy == "fsdp" and token_ids:
         message = "this base model has never learned its template's tokens, and LoRA cannot teach them under FSDP"
         raise refuse("strategy", message, "use the model's instruct version, strategy=ddp, or recipe=sft_full")
-    adapted = add_adapter(model, context.config, token_ids, layers)
-    if strategy in ("single", "ddp") and context.config.train.fast:
-        fuse_lora(adapted)
-        fuse_feed_forward(adapted)
-        fuse_norms(adapted)
-    return adapted
+    return add_adapter(model, context.config, token_ids, layers)
 
 
 def _scorer(context: Context, model: Any) -> Scorer:
-    scorer, plan = Scorer(internals.transformers_model(model.eval())), context.plan
-    device = _input_device(context, model)
-    if context.config.train.fast and plan.strategy in ("single", "ddp"):
-        scorer.try_fused_head(device)
-    with context.heartbeat.waiting():  # Under FSDP, each forward pass gathers weights.
-        if plan.packing and not scorer.try_packing(device):
-            message = "packed examples did not reproduce this model's padded results, so rows are padded"
-            context.event("note", message=message)
-    internals.reshard(model)
-    return scorer
+    return fast_scorer(context, model, _input_device(context, model))
 
 
 def load_for_training(folder: str, config: Config, plan: Plan, device: torch.device, *, trainable: bool) -> Any:
