@@ -21,6 +21,7 @@ PLANNING_KEYS = (
     "train.precision",
     "train.gradient_checkpointing",
     "train.fast",
+    "train.compile",
 )
 EXECUTION_KEYS = (
     *PLANNING_KEYS,
@@ -96,8 +97,10 @@ def check_contents(run: RunFolder, config: Config, new: RunRecord) -> None:
 def plan_key(config: Config, machine: Machine, given_processes: int | None) -> str:
     """Hashes what a plan was made for. Free memory is left out: it never is the same twice."""
     settings = {key: value for key, value in _settings(config).items() if key.startswith(PLANNING_KEYS)}
-    if config.train.deterministic != "auto":  # Left out at its default, so that the keys that 0.1.0 stored still match.
-        settings["train.deterministic"] = config.train.deterministic
+    del settings["hardware.price_per_hour"], settings["train.compile"]
+    for name in ("deterministic", "compile"):  # Left out at their defaults, so that the keys of 0.1.0 still match.
+        if (value := getattr(config.train, name)) != "auto":
+            settings[f"train.{name}"] = value
     gpus = [(gpu.name, gpu.memory_gib) for gpu in machine.gpus]
     hardware = [machine.nodes, machine.cores, machine.cpu_bf16, machine.peer_to_peer, machine.kernels, gpus]
     return xxhash.xxh3_64_hexdigest(
