@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ftlaunch.compute.scoring import padded_batch
+from ftlaunch.compute.scoring import host_batch
 from ftlaunch.data.store import IGNORE_INDEX, Example, Examples
 from ftlaunch.training.recipe import Item, Parts, Recipe
 
@@ -30,7 +30,7 @@ class SftRecipe(Recipe):
         ]
 
     def loss(self, model: Any, values: list[Example]) -> torch.Tensor:
-        batch = padded_batch([each.input_ids for each in values], [each.labels for each in values], self.args.device)
+        batch = host_batch([each.input_ids for each in values], [each.labels for each in values])
         scores = model(**batch, fused_lm_head=True)
         smoothing = self.args.label_smoothing_factor if model.training else 0
         loss: torch.Tensor = -torch.lerp(scores.log_probs, scores.mean_log_probs, smoothing).sum()

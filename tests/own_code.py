@@ -4,6 +4,7 @@ import json
 import os
 import random
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -126,12 +127,16 @@ class DetachedRecipe(SftRecipe):
 class AttentionCounter(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.kernels = set()
+        self.kernels, self.queries = set(), []
 
     def __torch_dispatch__(self, operator, _types, arguments=(), options=None):
         name = operator.__name__
         self.kernels |= {kernel for kernel in ("cudnn", "flash", "efficient") if f"{kernel}_attention" in name}
         self.kernels |= {"plain"} if "safe_softmax" in name else set()
+        self.kernels |= {"flash"} if "varlen_attn" in name else set()
+        if "_attention" in name or "varlen_attn" in name:
+            query = arguments[0]
+            self.queries.append(len(query) if query.ndim == 3 else len(query) * query.shape[2])
         return operator(*arguments, **(options or {}))
 
 
@@ -150,6 +155,28 @@ class GpuWatchingRecipe(SftRecipe):
             "paged": any(getattr(state, "is_paged", False) for state in states),
             "pinned_bytes": torch.cuda.host_memory_stats().get("allocated_bytes.peak", 0),
         }
+        return loss
+
+
+class WaitCountingRecipe(SftRecipe):
+    """Records how often the host has waited for the GPU since the step before began, and how many tokens attend."""
+
+    waits = None
+
+    def local_batch(self, step, rows):
+        if self.waits is None:
+            self.waits = []
+            torch.cuda.set_sync_debug_mode("warn")
+            warnings.simplefilter("always")
+            warnings.showwarning = lambda message, *_: self.waits.append("synchronizing" in str(message))
+        self.step_result.values["waits"] = sum(self.waits)
+        self.waits.clear()
+        return super().local_batch(step, rows)
+
+    def loss(self, model, values):
+        with AttentionCounter() as counter:
+            loss = super().loss(model, values)
+        self.step_result.values["queries"] = self.step_result.values.get("queries", 0) + max(counter.queries)
         return loss
 
 

@@ -1,142 +1,158 @@
-"""LoRA layers, and the gated feed-forward blocks around them, in fewer passes and less memory. Plain torch."""
+"""LoRA layers in fewer passes and less memory, with dropout and on quantized weights too. Plain torch."""
 
-import functools
-import types
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
-from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
+from ftlaunch.compute.dropout import SeededDropout
+from ftlaunch.compute.passes import compute_dtype
+from ftlaunch.compute.proving import agree, rounding_of, sample_like
+from ftlaunch.model import internals
 
-def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> tuple[Tensor, ...]:
-    """Returns the output, then what `_backward` needs besides `x`."""
-    inputs, a, b = x.flatten(0, -2), a.to(weight.dtype), b.to(weight.dtype)
-    low_rank = inputs.mm(a.T).mul_(scale)
-    output = torch.empty((*x.shape[:-1], len(weight)), dtype=weight.dtype, device=x.device)
-    # The adapter's product comes first. Added to an output that is already rounded to 16 bits, much would be lost.
-    torch.mm(low_rank, b.T, out=output.flatten(0, -2)).addmm_(inputs, weight.T)
-    return output if bias is None else output.add_(bias), low_rank, weight, a, b
+if TYPE_CHECKING:
+    from ftlaunch.compute.scoring import Scorer
+
+INT8_ROUNDING = 0.05
+"""bitsandbytes rounds a layer's input to 8 bits as well, and the fused layer does not."""
 
 
-def _backward(upstream: Tensor, x: Tensor, kept: list[Tensor], scale: float, to_input: bool) -> tuple[Any, ...]:
-    """Returns the gradients of `_forward`'s arguments."""
-    (low_rank, weight, a, b), gradient = kept, upstream.flatten(0, -2)
-    through_b = gradient.mm(b).mul_(scale)
-    to_x = through_b.mm(a).addmm_(gradient, weight).view(x.shape) if to_input else None
-    return to_x, None, None, through_b.T.mm(x.flatten(0, -2)), gradient.T.mm(low_rank), None
+@dataclass(frozen=True)
+class Projection:
+    """One call of a linear layer, with or without an adapter. Its tensors go through autograd, and so come apart."""
+
+    dtype: torch.dtype
+    dequantize: Callable[[], Tensor] | None = None
+    scale: float = 1.0
+    make_mask: Callable[[], Tensor] | None = None
+
+    def _matrix(self, weight: Tensor) -> Tensor:
+        return (self.dequantize() if self.dequantize else weight).to(self.dtype)
+
+    def _dropped(self, x: Tensor) -> Tensor:
+        return self.make_mask().mul_(x) if self.make_mask else x
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Any, a: Any, b: Any) -> tuple[Tensor, list[Any]]:
+        """Returns the output, and what the backward pass needs besides `x`."""
+        inputs, matrix, low_rank = x.flatten(0, -2), self._matrix(weight), None
+        output = x.new_empty(*x.shape[:-1], len(matrix))
+        if a is None:
+            torch.mm(inputs, matrix.T, out=output.flatten(0, -2))
+        else:
+            a, b = a.to(self.dtype), b.to(self.dtype)
+            low_rank = self._dropped(inputs).mm(a.T).mul_(self.scale)
+            # The adapter's product comes first. Added to an output that is rounded to 16 bits, much would be lost.
+            torch.mm(low_rank, b.T, out=output.flatten(0, -2)).addmm_(inputs, matrix.T)
+        return output if bias is None else output.add_(bias), [weight, a, b, low_rank]
+
+    def backward(self, upstream: Tensor, kept: list[Any], to_input: bool) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
+        """Returns the gradient of `x`, and a function from `x` to those of the other tensors."""
+        (weight, a, b, low_rank), gradient = kept, upstream.flatten(0, -2)
+        through_b: Any = None if a is None else gradient.mm(b).mul_(self.scale)
+        mask, to_x = self.make_mask() if self.make_mask else None, None
+        if to_input and a is None:
+            to_x = gradient.mm(self._matrix(weight))
+        elif to_input:
+            to_x = through_b.mm(a) if mask is None else through_b.mm(a).mul_(mask)
+            to_x.addmm_(gradient, self._matrix(weight))
+
+        def to_layer(x: Tensor, is_trained: tuple[bool, ...]) -> tuple[Any, ...]:
+            x = x.flatten(0, -2)
+            to_base = gradient.T.mm(x) if is_trained[0] else None, gradient.sum(0) if is_trained[1] else None
+            if a is None:
+                return *to_base, None, None
+            return *to_base, through_b.T.mm(x if mask is None else mask.mul_(x)), low_rank.T.mm(gradient).T
+
+        return None if to_x is None else to_x.view(*upstream.shape[:-1], -1), to_layer
 
 
 class _LoraLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *layer: Any) -> Tensor:
-        x, ctx.scale = x.to(layer[0].dtype), layer[-1]
-        output, *kept = _forward(x, *layer)
+    def forward(ctx: Any, x: Tensor, projection: Projection, *tensors: Any) -> Tensor:
+        output, kept = projection.forward(x.to(projection.dtype), *tensors)
         ctx.save_for_backward(x, *kept)
+        ctx.projection = projection
         return output
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
         x, *kept = ctx.saved_tensors
-        return _backward(upstream, x, kept, ctx.scale, ctx.needs_input_grad[0])
+        to_x, to_layer = ctx.projection.backward(upstream, kept, ctx.needs_input_grad[0])
+        return to_x, None, *to_layer(x.to(upstream.dtype), ctx.needs_input_grad[2:])
 
 
-class _GatedLoraLinear(torch.autograd.Function):
-    """A layer whose input is `activation(gate) * up`. Computing that again later halves what the block keeps."""
-
-    @staticmethod
-    def forward(ctx: Any, activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor, *layer: Any) -> Tensor:
-        ctx.activation, ctx.scale = activation, layer[-1]
-        output, *kept = _forward((activation(gate) * up).to(layer[0].dtype), *layer)
-        ctx.save_for_backward(gate, up, *kept)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
-        gate, up, *kept = ctx.saved_tensors
-        with torch.enable_grad():
-            activated = ctx.activation(gate := gate.detach().requires_grad_())
-        to_x, *to_layer = _backward(upstream, (activated * up).to(upstream.dtype), kept, ctx.scale, to_input=True)
-        to_up = to_x * activated
-        return None, *torch.autograd.grad(activated, gate, to_x.mul_(up)), to_up, *to_layer
+def fuse_lora(scorer: "Scorer") -> list[bool]:
+    """Fuses the LoRA layers that give peft's output and gradients on a sample. DoRA stays with peft."""
+    verdicts = []
+    for layer in internals.gathered_modules(scorer.model):
+        if _is_candidate(layer):
+            verdicts.append(_equals_peft(layer, scorer.model.dtype))
+            if verdicts[-1]:
+                layer.forward = partial(_fused_layer, layer)
+    return verdicts
 
 
-def fuse_lora(model: torch.nn.Module) -> int:
-    """Fuses the LoRA layers that give peft's result on a sample, and says how many.
-
-    Dropout, DoRA and quantized layers stay with peft.
-    """
-    layers = [layer for layer in model.modules() if _is_plain_lora(layer) and _equals_peft(layer)]
-    for layer in layers:
-        layer.forward = types.MethodType(_fused_layer, layer)
-    return len(layers)
-
-
-@torch.no_grad()
-def fuse_feed_forward(model: torch.nn.Module) -> int:
-    """Fuses the gated blocks that give the fused result on a sample, and says how many."""
-    fused = 0
-    for block in model.modules():
-        has_parts = {name for name, _ in block.named_children()} == {"gate_proj", "up_proj", "down_proj", "act_fn"}
-        down: Any = has_parts and block.down_proj
-        is_fused = has_parts and getattr(down.forward, "__func__", None) is _fused_layer
-        if not is_fused or any(block.get_submodule("act_fn").parameters()):
-            continue
-        # Large enough to reach the limits at which some models clamp.
-        sample = torch.outer(torch.tensor([1, 30]), torch.linspace(-1, 3, down.out_features))[None].to(down.weight)
-        if torch.equal(_fused_block(block, sample), block(sample)):
-            block.forward, fused = types.MethodType(_fused_block, block), fused + 1
-    return fused
-
-
-def _is_plain_lora(layer: Any) -> bool:
+def _is_candidate(layer: Any) -> bool:
     return (
-        type(layer) is LoraLinear
-        and type(layer.base_layer) is torch.nn.Linear
+        isinstance(layer, LoraLayer)
+        and (internals.is_plain_linear(layer.base_layer) or internals.dequantizer(layer.base_layer) is not None)
         and not layer.lora_variant
-        and isinstance(layer.lora_dropout["default"], torch.nn.Identity)
+        and isinstance(layer.lora_dropout["default"], torch.nn.Identity | SeededDropout)
     )
 
 
-@torch.enable_grad()
-def _equals_peft(layer: Any) -> bool:
-    """Compares the output and all three gradients. A new adapter's B is zero, so a random one stands in for it."""
-    weight, a, b = layer.base_layer.weight, layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    generator = torch.Generator().manual_seed(0)  # The run's own random state is left alone.
-    x, upstream = (torch.randn(2, size, generator=generator).to(weight) for size in reversed(weight.shape))
-    stand_in = (0.1 * torch.randn(b.shape, generator=generator)).to(b)
+def _equals_peft(layer: Any, dtype: torch.dtype) -> bool:
+    """A new adapter's B is zero, so a random one stands in for it."""
+    a, b, dropout = layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.lora_dropout["default"]
+    x = sample_like(a, 2, a.shape[1]).to(dtype).requires_grad_()
 
-    def results(forward: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
-        output = forward(x.requires_grad_())
-        return output.detach(), *torch.autograd.grad(output, (x, a, b), upstream.to(output))
+    def with_same_masks(forward: Callable[[Tensor], Tensor]) -> Tensor:
+        with torch.random.fork_rng([x.device] * (x.device.type != "cpu"), device_type=x.device.type):
+            return forward(x)
 
-    own, b.data = b.data, stand_in
+    rounding = INT8_ROUNDING if layer.base_layer.weight.dtype == torch.int8 else rounding_of(dtype)
+    own, b.data, was_training = b.data, 0.1 * sample_like(b, *b.shape), dropout.training
+    dropout.train()
     try:
-        with torch.autocast(weight.device.type, enabled=False):  # It would cache its cast of the stand-in.
-            pairs = zip(results(functools.partial(_fused_layer, layer)), results(layer), strict=True)
+        fused, plain = partial(_fused_layer, layer), layer.forward
+        return agree(partial(with_same_masks, fused), partial(with_same_masks, plain), (x, a, b), rounding)
     finally:
         b.data = own
-    rounding = max(1e-4, 4 * torch.finfo(weight.dtype).eps)
-    return all(torch.dist(found.float(), wanted.float()) <= rounding * wanted.float().norm() for found, wanted in pairs)
+        dropout.train(was_training)
 
 
-def _parts(layer: Any, x: Tensor) -> tuple[Any, ...] | None:
-    """Returns `_forward`'s arguments after `x`, or None while the adapter is not in use."""
-    if layer.disable_adapters or layer.merged or x.ndim < 2:
-        return None
-    base, a, b = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
-    return base.weight, base.bias, a.weight, b.weight, layer.scaling["default"]
+def is_fusible(layer: Any) -> bool:
+    """Whether `projection_of` can stand in for this layer."""
+    return getattr(layer.forward, "func", None) is _fused_layer or internals.is_plain_linear(layer)
+
+
+def projection_of(layer: Any, x: Tensor) -> tuple[Any, ...]:
+    """Returns the layer's `Projection`, then the arguments of its `forward` after `x`."""
+    base = getattr(layer, "base_layer", layer)
+    dtype, dequantize = compute_dtype(x), internals.dequantizer(base)
+    if base is layer or layer.disable_adapters or layer.merged:
+        return Projection(dtype, dequantize), base.weight, base.bias, None, None
+    dropout, scale, make_mask = layer.lora_dropout["default"], layer.scaling["default"], None
+    if isinstance(dropout, SeededDropout) and dropout.is_active:
+        scale, make_mask = scale / (1 - dropout.p), dropout.mask_maker(x, dtype)
+    a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    return Projection(dtype, dequantize, scale, make_mask), base.weight, base.bias, a, b
+
+
+def is_decoding(x: Tensor) -> bool:
+    """Whether `x` is one new token of each sequence that is being sampled."""
+    return x.ndim == 3 and x.shape[1] == 1 and not torch.is_grad_enabled()
 
 
 def _fused_layer(layer: Any, x: Tensor) -> Any:
-    parts = _parts(layer, x)
-    if parts and not torch.is_grad_enabled():  # In sampling, autograd's bookkeeping would cost more than the products.
-        return _forward(x.to(parts[0].dtype), *parts)[0]
-    return _LoraLinear.apply(x, *parts) if parts else LoraLinear.forward(layer, x)  # type: ignore[no-untyped-call]
-
-
-def _fused_block(block: Any, x: Tensor) -> Any:
-    if not (parts := _parts(block.down_proj, x)):
-        return type(block).forward(block, x)
-    return _GatedLoraLinear.apply(block.act_fn, block.gate_proj(x), block.up_proj(x), *parts)  # type: ignore[no-untyped-call]
+    projection, *tensors = projection_of(layer, x)
+    # For single tokens, bitsandbytes has kernels that multiply without unpacking the weights.
+    if x.ndim < 2 or not x.numel() or (projection.dequantize and is_decoding(x)):
+        return type(layer).forward(layer, x)
+    if not torch.is_grad_enabled():  # In sampling, autograd's bookkeeping would cost more than the products.
+        return projection.forward(x.to(projection.dtype), *tensors)[0]
+    return _LoraLinear.apply(x, projection, *tensors)  # type: ignore[no-untyped-call]

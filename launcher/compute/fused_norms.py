@@ -1,56 +1,72 @@
-"""Frozen RMS norms as one pass, in plain torch."""
+"""RMS norms that keep their input alone, where the models' own keep fp32 copies and take three times as long."""
 
-import functools
 import inspect
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from ftlaunch.compute.compiling import Compilable
+from ftlaunch.compute.proving import agree, rounding_of
+from ftlaunch.model import internals
+
+if TYPE_CHECKING:
+    from ftlaunch.compute.scoring import Scorer
+
+
+@Compilable
+def _normalized(x: Tensor, gain: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    wide = x.float()
+    length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+    inverse = length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+    return wide.mul(inverse).mul_(gain).to(x.dtype), inverse
+
+
+@Compilable
+def _normalized_backward(upstream: Tensor, x: Tensor, gain: Tensor, inverse: Tensor) -> Tensor:
+    gradient, wide = upstream.float().mul(gain), x.float()
+    along = (gradient * wide).mean(-1, keepdim=True).mul_(inverse.square())
+    return gradient.addcmul_(wide, along, value=-1).mul_(inverse).to(x.dtype)
+
 
 class _RmsNorm(torch.autograd.Function):
-    """Keeps its input alone, where the models' own norms keep an fp32 copy and take three times as long."""
-
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-        wide = x.to(torch.float32, copy=True)
-        length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
-        inverse = length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        output, inverse = _normalized(x, gain, epsilon)
         ctx.save_for_backward(x, gain, inverse)
-        return wide.mul_(inverse).mul_(gain).to(x.dtype)
+        return output
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, gain, inverse = ctx.saved_tensors
-        gradient, wide = upstream.to(torch.float32, copy=True).mul_(gain), x.float()
-        along = (gradient * wide).mean(-1, keepdim=True).mul_(inverse.square())
-        return gradient.addcmul_(wide, along, value=-1).mul_(inverse), None, None
+        to_gain = (x * inverse).mul_(upstream).sum_to_size(gain.shape) if ctx.needs_input_grad[1] else None
+        return _normalized_backward(upstream, x, gain, inverse), to_gain, None
 
 
-@torch.no_grad()
-def fuse_norms(model: torch.nn.Module) -> int:
-    """Fuses the frozen RMS norms that give the fused result on a sample, and says how many."""
-    fused = 0
-    for norm in model.modules():
+def fuse_norms(scorer: "Scorer") -> list[bool]:
+    """Fuses the RMS norms that give their own output and gradients on a sample."""
+    verdicts = []
+    for norm in internals.gathered_modules(scorer.model):
         weight: Any = getattr(norm, "weight", None)
         epsilon = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
         is_candidate = type(norm).__name__.endswith("RMSNorm") and len(inspect.signature(norm.forward).parameters) == 1
         # A weight that is only a buffer may be a placeholder, of any size.
-        is_frozen_gain = isinstance(weight, torch.nn.Parameter) and weight.ndim == 1 and not weight.requires_grad
-        if not (is_candidate and is_frozen_gain) or epsilon is None:
+        if not (is_candidate and isinstance(weight, torch.nn.Parameter) and weight.ndim == 1) or epsilon is None:
             continue
-        # The second row is small enough for epsilon to count.
-        sample = torch.outer(torch.tensor([1, epsilon**0.5]), torch.linspace(-1, 3, len(weight))).to(weight)
-        expected = norm(sample)
-        for gain in (weight.float(), weight.float() + 1):  # Gemma's weights are offsets from 1.
-            forward = functools.partial(_fused_norm, gain=gain, epsilon=epsilon)
-            rounding = 4 * torch.finfo(weight.dtype).eps
-            if expected.dtype == weight.dtype and torch.allclose(forward(sample), expected, rounding, 1e-6):
-                norm.forward, fused = forward, fused + 1
-                break
-    return fused
+        # The second row is small enough for epsilon to count. Gemma's weights are offsets from 1.
+        x = torch.outer(torch.tensor([1, epsilon**0.5]), torch.linspace(-1, 3, len(weight))).to(weight)
+        plain, inputs = partial(norm.forward, x.requires_grad_()), (x, weight)
+        forms = (partial(_fused_norm, norm, offset, epsilon) for offset in (0, 1) if plain().dtype == x.dtype)
+        fused = next((each for each in forms if agree(partial(each, x), plain, inputs, rounding_of(x.dtype))), None)
+        verdicts.append(fused is not None)
+        if fused:
+            norm.forward = fused
+    return verdicts
 
 
-def _fused_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-    output: Tensor = _RmsNorm.apply(x, gain, epsilon)  # type: ignore[no-untyped-call]
-    return output
+def _fused_norm(norm: Any, offset: int, epsilon: float, x: Tensor) -> Any:
+    gain = norm.weight.float() + offset if offset else norm.weight
+    if x.is_cuda and x.dtype == gain.dtype:  # Only there does torch have one kernel for it.
+        return torch.nn.functional.rms_norm(x, gain.shape, gain, epsilon)
+    return _RmsNorm.apply(x, gain, epsilon)  # type: ignore[no-untyped-call]

@@ -1,31 +1,33 @@
 """In the last layer, a token without a label is needed only for its keys and values."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
 
+from ftlaunch.compute.passes import current_pass
+
 TOKEN_WISE = ("self_attn.q_proj", "self_attn.o_proj", "mlp")
 
 
-@contextmanager
-def only_at(model: Any, places: Tensor, tokens: int) -> Iterator[None]:
-    """Runs the token-wise parts of the last layer on these places of a packed row, with zeros elsewhere."""
+def trim_last_layer(model: Any) -> bool:
+    """Makes its token-wise parts compute a pass's `needed` places, with zeros elsewhere. False for other layouts."""
     layers = getattr(model.get_decoder(), "layers", None)
     parts = dict(layers[-1].named_modules()) if layers else {}
-    rows = places.unique()
+    if "mlp.down_proj" not in parts:
+        return False
+    for module in filter(None, map(parts.get, TOKEN_WISE)):
+        module.register_forward_pre_hook(_select)
+        module.register_forward_hook(_spread)
+    return True
 
-    def select(_module: Any, arguments: tuple[Tensor, ...]) -> Tensor:
-        return arguments[0].index_select(1, rows.to(arguments[0].device))
 
-    def spread(_module: Any, _arguments: Any, output: Tensor) -> Tensor:
-        return output.new_zeros(1, tokens, output.shape[-1]).index_copy(1, rows.to(output.device), output)
+def _select(_module: Any, arguments: tuple[Tensor, ...]) -> Tensor | None:
+    if not (now := current_pass.get()) or now.needed is None:
+        return None
+    return arguments[0].index_select(1, now.needed.to(arguments[0].device))
 
-    with ExitStack() as hooks:
-        # Checkpointing would run the layer again after these hooks are gone.
-        if "mlp.down_proj" in parts and len(rows) and not (model.training and model.is_activation_checkpointing):
-            for module in filter(None, map(parts.get, TOKEN_WISE)):
-                hooks.enter_context(module.register_forward_pre_hook(select))
-                hooks.enter_context(module.register_forward_hook(spread))
-        yield
+
+def _spread(_module: Any, _arguments: Any, output: Tensor) -> Tensor | None:
+    if not (now := current_pass.get()) or now.needed is None:
+        return None
+    return output.new_zeros(1, now.tokens, output.shape[-1]).index_copy(1, now.needed.to(output.device), output)

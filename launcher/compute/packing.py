@@ -1,46 +1,87 @@
 """Several examples in one row, with no padding, and with the tokens of a shared beginning computed once.
 
-Every layer but attention treats tokens one by one, so it runs on the distinct tokens. In attention no example can see
-another: a GPU gathers whole examples side by side, and a CPU gives each block of queries its own keys.
+Every layer but attention treats tokens one by one, so it runs on the distinct tokens. This module lays the row out, on
+the host, in the forms that the kernels of `packed_attention.py` need.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import AttentionInterface, AttentionMaskInterface
+from torch import Tensor
 
-from ftlaunch.compute.block_attention import Block, block_attention, one_token_attention
-from ftlaunch.compute.cuda_attention import lean_sdpa
+from ftlaunch.compute.block_attention import Block
 from ftlaunch.compute.limits import BLOCK_QUERIES
+from ftlaunch.compute.passes import upload
 
-ATTENTION = "ftlaunch_sdpa"
-BLOCK_DEVICES = ("cpu",)
 Tokens = NDArray[np.int64]
-_is_packed = ContextVar("is_packed", default=False)
 
 
 @dataclass(frozen=True)
+class Spans:
+    """For variable-length attention: each example asks with the tokens that are its own, and sees all of its tokens."""
+
+    query_edges: Tensor
+    key_edges: Tensor
+    most_queries: int
+    most_keys: int
+    keys: Tensor | None
+    """The places of the examples' tokens, one example after another. None where that is the row itself."""
+
+
 class Packing:
-    tokens: torch.Tensor
-    """(1, distinct tokens)"""
-    positions: torch.Tensor
-    places: Tokens
-    """(examples, longest): where each example's tokens are in the row."""
-    gather: torch.Tensor
-    """`places`, flat and on the device."""
-    scatter: torch.Tensor
-    """For each token of the row, its first place in `gather`."""
-    ends: Tokens
-    """For each token of the row, where the tokens that continue it end. Only those see it."""
-    _blocks: dict[int | None, list[Block]] = field(default_factory=dict)
+    def __init__(self, sequences: Sequence[Tokens], device: torch.device, attention: str = "side by side") -> None:
+        self.device, self.attention = device, attention
+        self.places: list[Tokens] = [np.arange(0)] * len(sequences)
+        """Where each example's tokens are in the row."""
+        self._shared: dict[int, int] = {}
+        """For each example, in the row's order, how many tokens it takes from the one before."""
+        self._blocks: dict[int | None, list[Block]] = {}
+        size, previous = 0, 0
+        # In sorted order, an example shares its longest beginning with the one before it.
+        for row in sorted(range(len(sequences)), key=lambda each: sequences[each].tobytes()):
+            common = min(len(sequences[row]), len(self.places[previous]))
+            shared = self._shared[row] = int(np.cumprod(sequences[row][:common] == sequences[previous][:common]).sum())
+            own = np.arange(size, size + len(sequences[row]) - shared)
+            self.places[row] = np.concatenate([self.places[previous][:shared], own])
+            size, previous = size + len(own), row
+        self.tokens = self.in_row(sequences)
+        self.positions = self.in_row([np.arange(len(each)) for each in sequences])
+
+    def in_row(self, values: Sequence[Tokens]) -> Tokens:
+        """From a value for each token of each example, to one for each place in the row."""
+        return np.concatenate([values[row][shared:] for row, shared in self._shared.items()])
+
+    @cached_property
+    def spans(self) -> Spans:
+        rows = [row for row, shared in self._shared.items() if shared < len(self.places[row])]
+        keys = [len(self.places[row]) for row in rows]
+        queries = [count - self._shared[row] for row, count in zip(rows, keys, strict=True)]
+        edges = (upload(np.cumsum([0, *counts], dtype=np.int32), self.device) for counts in (queries, keys))
+        places = None if keys == queries else upload(np.concatenate([self.places[row] for row in rows]), self.device)
+        return Spans(next(edges), next(edges), max(queries), max(keys), places)
+
+    @cached_property
+    def side_by_side(self) -> tuple[Tensor, Tensor]:
+        """The places of (examples, longest), padded; and for each place of the row, where it is among those."""
+        longest = max(map(len, self.places))
+        gather = np.stack([np.pad(each, (0, longest - len(each))) for each in self.places])
+        scatter = self.in_row([row * longest + np.arange(len(each)) for row, each in enumerate(self.places)])
+        return upload(gather, self.device), upload(scatter, self.device)
+
+    @cached_property
+    def _ends(self) -> Tokens:
+        """For each place, where the tokens that continue it end. Only those see it."""
+        ends, size = np.zeros_like(self.tokens), 0
+        for row, shared in self._shared.items():
+            size += len(self.places[row]) - shared
+            ends[self.places[row]] = size
+        return ends
 
     def blocks(self, window: int | None) -> list[Block]:
         if window not in self._blocks:
@@ -50,7 +91,7 @@ class Packing:
     def _block_edges(self) -> list[int]:
         """Returns where the blocks begin and end. A long example is cut evenly, and short ones share a block."""
         cuts = []
-        for start, stop in pairwise([0, *np.unique(self.ends).tolist()]):
+        for start, stop in pairwise([0, *np.unique(self._ends).tolist()]):
             pieces = math.ceil((stop - start) / BLOCK_QUERIES)
             cuts += [start + (stop - start) * (piece + 1) // pieces for piece in range(pieces)]
         edges = [0]
@@ -60,86 +101,10 @@ class Packing:
         return [*edges, cuts[-1]]
 
     def _block(self, start: int, stop: int, window: int | None) -> Block:
-        queries, keys = np.arange(start, stop)[:, None], np.flatnonzero(self.ends[:stop] > start)
-        sees = (keys <= queries) & (queries < self.ends[keys])
+        queries, keys = np.arange(start, stop)[:, None], np.flatnonzero(self._ends[:stop] > start)
+        sees = (keys <= queries) & (queries < self._ends[keys])
         if window:
-            positions = self.positions[0].numpy()
-            sees &= positions[queries] - positions[keys] < window
+            sees &= self.positions[queries] - self.positions[keys] < window
         seen = sees.any(0)
         mask = np.where(sees.compress(seen, 1), np.float32(0), np.float32("-inf"))
         return Block(slice(start, stop), torch.from_numpy(keys[seen]), torch.from_numpy(mask)[:, None])
-
-
-def pack(sequences: Sequence[Tokens], device: torch.device) -> Packing:
-    longest = max(map(len, sequences))
-    places = np.zeros((len(sequences), longest), dtype=np.int64)
-    ends = np.zeros(sum(map(len, sequences)), dtype=np.int64)
-    tokens, positions, first_places = [], [], []
-    size, previous = 0, None
-    # In sorted order, an example shares its longest beginning with the one before it.
-    for row in sorted(range(len(sequences)), key=lambda each: sequences[each].tobytes()):
-        sequence, shared = sequences[row], 0
-        if previous is not None:
-            common = min(len(sequence), len(sequences[previous]))
-            shared = int(np.cumprod(sequence[:common] == sequences[previous][:common]).sum())
-            places[row, :shared] = places[previous, :shared]
-        own = np.arange(shared, len(sequence))
-        places[row, own] = size + own - shared
-        tokens.append(sequence[shared:])
-        positions.append(own)
-        first_places.append(row * longest + own)
-        size, previous = size + len(own), row
-        ends[places[row, : len(sequence)]] = size
-
-    def joined(parts: Sequence[Tokens]) -> torch.Tensor:
-        return torch.from_numpy(np.concatenate(parts)).to(device)
-
-    gather, scatter = joined(list(places)), joined(first_places)
-    return Packing(joined(tokens)[None], joined(positions)[None], places, gather, scatter, ends[:size])
-
-
-def _attend(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **options: Any
-) -> tuple[torch.Tensor, None]:
-    packing: Packing | None = options.pop("packing", None)
-    is_plain_faster = query.device.type in BLOCK_DEVICES and not options.get("dropout")
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
-    if packing is None:
-        if is_plain_faster and query.shape[2] == 1 and (mask is None or mask.dtype == torch.bool):
-            return one_token_attention(query, key, value, mask, scale), None
-        return lean_sdpa(module, query, key, value, mask, **options)
-    mask, window = None, options.get("sliding_window")
-    if is_plain_faster:
-        query, key, value = query.squeeze(0), key.squeeze(0), value.squeeze(0)
-        return block_attention(query, key, value, packing.blocks(window), scale)[None], None
-    examples, longest = packing.places.shape
-    if window and longest > window:
-        mask = torch.ones(1, 1, longest, longest, dtype=torch.bool, device=query.device).tril().triu(1 - window)
-    if examples == 1:
-        return lean_sdpa(module, query, key, value, mask, **options)
-
-    def side_by_side(states: torch.Tensor) -> torch.Tensor:
-        # The filler after a short example needs no mask: attention is causal, and its output is dropped.
-        rows = states.squeeze(0).transpose(0, 1).index_select(0, packing.gather.to(states.device))
-        return torch.unflatten(rows, 0, (examples, longest)).transpose(1, 2)
-
-    output, _ = lean_sdpa(module, side_by_side(query), side_by_side(key), side_by_side(value), mask, **options)
-    return output.flatten(0, 1).index_select(0, packing.scatter.to(output.device))[None], None
-
-
-@contextmanager
-def without_masks() -> Iterator[None]:
-    """Keeps transformers from building a mask in a packed pass. A sliding window's would be the whole row, squared."""
-    token = _is_packed.set(True)
-    try:
-        yield
-    finally:
-        _is_packed.reset(token)
-
-
-def _mask(**options: Any) -> Any:
-    return None if _is_packed.get() else AttentionMaskInterface()["sdpa"](**options)
-
-
-AttentionInterface.register(ATTENTION, _attend)
-AttentionMaskInterface.register(ATTENTION, _mask)

@@ -6,21 +6,25 @@ model's own forward pass runs; a hook before the output head passes on only the 
 
 import functools
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import ModelOutput
 
-from ftlaunch.compute.fused_head import head_log_probs
-from ftlaunch.compute.last_layer import only_at
-from ftlaunch.compute.packing import ATTENTION, Tokens, pack, without_masks
+from ftlaunch.compute.dropout import mask_offsets
+from ftlaunch.compute.fused_head import head_log_probs, head_proves_itself
+from ftlaunch.compute.last_layer import trim_last_layer
+from ftlaunch.compute.packed_attention import ATTENTION
+from ftlaunch.compute.packing import Packing, Tokens
+from ftlaunch.compute.passes import Pass, inside, upload
 from ftlaunch.data.store import IGNORE_INDEX
 from ftlaunch.model.generation import decoder_inputs
+from ftlaunch.model.internals import is_plain_linear
+
+Rows = Sequence[Sequence[int]] | Sequence[Tokens]
 
 
 @dataclass
@@ -35,14 +39,22 @@ class Scores(ModelOutput):  # type: ignore[misc]
     is_top1: Any = None
 
 
-def padded_batch(sequences: Sequence[Sequence[int]], labels: Sequence[Sequence[int]], device: Any) -> dict[str, Tensor]:
+def _padded(rows: Rows, filler: int) -> Tokens:
+    padded = np.full((len(rows), max(map(len, rows))), filler, dtype=np.int64)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return padded
+
+
+def host_batch(sequences: Rows, labels: Rows) -> dict[str, Tokens]:
+    """Like `padded_batch`, for `fused_lm_head=True` alone. It stays on the host, so the device is not waited for."""
+    mask = _padded([[1] * len(sequence) for sequence in sequences], 0)
+    return {"input_ids": _padded(sequences, 0), "attention_mask": mask, "labels": _padded(labels, IGNORE_INDEX)}
+
+
+def padded_batch(sequences: Rows, labels: Rows, device: Any) -> dict[str, Tensor]:
     """Pads examples on the right. The mask goes by position, so the padding's token does not matter."""
-
-    def padded(rows: Sequence[Sequence[int]], filler: int) -> Tensor:
-        return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=filler).to(device)
-
-    mask = padded([[1] * len(sequence) for sequence in sequences], 0)
-    return {"input_ids": padded(sequences, 0), "attention_mask": mask, "labels": padded(labels, IGNORE_INDEX)}
+    return {name: upload(values, torch.device(device)) for name, values in host_batch(sequences, labels).items()}
 
 
 @dataclass
@@ -54,9 +66,18 @@ class Scorer:
     temperature: float = 1.0
     extras: set[str] = field(default_factory=set)
     """`mean_log_probs` and `log_sum_sq_probs`, if wanted. They need all logits, so the head is not fused."""
+    attention: str | None = None
+    """For packed rows: `blocks`, `varlen` or `side by side`. By default a CPU takes the first, and others the last."""
+    trims_last_layer: bool = False
+    dropout_seed: int | None = None
+    """Of the step, where the adapter has `SeededDropout`."""
 
     def __post_init__(self) -> None:
         self._forward = self.model.forward
+        self.device: torch.device = self.model.get_input_embeddings().weight.device
+        """Where the model takes its input."""
+        self.dtype: torch.dtype = self.model.dtype
+        """Of the matrix products."""
         self.install()
 
     def install(self) -> None:
@@ -70,43 +91,62 @@ class Scorer:
 
         self.model.forward = forward
 
-    def score(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor) -> Scores:
+    def score(self, input_ids: Tensor | Tokens, attention_mask: Tensor | Tokens, labels: Tensor | Tokens) -> Scores:
+        given = input_ids, attention_mask, labels
+        ids, mask, targets = (each.cpu().numpy() if isinstance(each, Tensor) else each for each in given)
         if self.model.config.is_encoder_decoder:
-            decoder_ids = decoder_inputs(self.model, labels)
-            inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "decoder_input_ids": decoder_ids}
-            wanted = labels != IGNORE_INDEX
-            places = wanted.flatten().nonzero().squeeze(1)
+            wanted = targets != IGNORE_INDEX
+            inputs = {"input_ids": self._upload(ids), "attention_mask": self._upload(mask)}
+            inputs["decoder_input_ids"] = decoder_inputs(self.model, self._upload(targets))
+            places, now = np.flatnonzero(wanted), Pass()
         else:
-            labels = labels[:, 1:]
-            wanted = labels != IGNORE_INDEX
-            inputs, places = self._causal_inputs(input_ids, attention_mask, wanted)
+            targets = targets[:, 1:]
+            wanted = targets != IGNORE_INDEX
+            inputs, places, now = self._causal_inputs(ids, mask, wanted)
 
-        values = self._at_places(inputs, places, labels[wanted])
-        zeros = torch.zeros(wanted.shape, device=wanted.device)
-        spread = {name: zeros.masked_scatter(wanted, value.to(wanted.device)) for name, value in values.items()}
+        with inside(now):
+            values = self._at_places(inputs, self._upload(places), self._upload(targets[wanted]))
+        zeros, labelled = torch.zeros(wanted.shape, device=self.device), self._upload(np.flatnonzero(wanted))
+        spread = {
+            name: zeros.flatten().index_copy(0, labelled, value.to(zeros)).view_as(zeros)
+            for name, value in values.items()
+        }
         unasked = dict.fromkeys(("entropy", "mean_log_probs", "log_sum_sq_probs", "mean_logits"), zeros)
         return Scores(**(unasked | spread), is_top1=zeros.bool())
 
-    def _causal_inputs(self, input_ids: Tensor, mask: Tensor, wanted: Tensor) -> tuple[dict[str, Any], Tensor]:
+    def _upload(self, values: Tokens) -> Tensor:
+        return upload(values, self.device)
+
+    def _causal_inputs(self, input_ids: Tokens, mask: Tokens, wanted: Any) -> tuple[dict[str, Any], Tokens, Pass]:
+        """Returns the model's inputs, and the places among them that predict a label."""
         sequences: list[Tokens] = []
         columns = []
-        for ids, is_real, is_wanted in zip(*(each.cpu().numpy() for each in (input_ids, mask, wanted)), strict=True):
+        for ids, is_real, is_wanted in zip(input_ids, mask, wanted, strict=True):
             real = np.flatnonzero(is_real)
             columns.append(np.searchsorted(real, np.flatnonzero(is_wanted)))
             # What follows the last prediction changes nothing.
             sequences.append(ids[real][: columns[-1].max(initial=0) + 1])
-        device = input_ids.device
+        inputs: dict[str, Any] = {}
         if self.packed:
-            packing = pack(sequences, device)
+            attention = self.attention or ("blocks" if self.device.type == "cpu" else "side by side")
+            packing = inputs["packing"] = Packing(sequences, self.device, attention)
+            rows, inputs["position_ids"] = packing.tokens[None], self._upload(packing.positions[None])
             places = np.concatenate([row[own] for row, own in zip(packing.places, columns, strict=True)])
-            # With a mask of ones, transformers does not search the positions for the ends of examples.
-            ones = torch.ones_like(packing.tokens)
-            inputs = {"input_ids": packing.tokens, "position_ids": packing.positions, "attention_mask": ones}
-            return inputs | {"packing": packing}, torch.from_numpy(places).to(device)
-        rows = pad_sequence([torch.from_numpy(each) for each in sequences], batch_first=True).to(device)
-        places = np.concatenate([row * rows.shape[1] + own for row, own in enumerate(columns)])
-        # No token of a causal model sees the padding after it. Some models misread a mask that ends in zeros.
-        return {"input_ids": rows, "attention_mask": torch.ones_like(rows)}, torch.from_numpy(places).to(device)
+        else:
+            rows = _padded(sequences, 0)
+            places = np.concatenate([row * rows.shape[1] + own for row, own in enumerate(columns)])
+        # No token of a causal model sees the padding after it, and some models misread a mask that ends in zeros.
+        # With a mask of ones, transformers also does not search the positions for the ends of examples.
+        inputs["input_ids"] = self._upload(rows)
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+
+        needed = np.unique(places) if self.trims_last_layer and self.packed and len(places) else None
+        offsets = {}
+        if self.dropout_seed is not None and self.model.training:
+            each = [mask_offsets(sequence, self.dropout_seed) for sequence in sequences]
+            flat = packing.in_row(each) if self.packed else _padded(each, 0).flatten()
+            offsets = {len(some): self._upload(some) for some in [flat] + ([] if needed is None else [flat[needed]])}
+        return inputs, places, Pass(self.packed, rows.size, None if needed is None else self._upload(needed), offsets)
 
     def _at_places(self, inputs: dict[str, Any], places: Tensor, targets: Tensor) -> dict[str, Tensor]:
         head, selected = self.model.get_output_embeddings(), []
@@ -118,11 +158,16 @@ class Scorer:
             selected.append(arguments[0].flatten(0, 1).index_select(0, places.to(arguments[0].device)))
             return selected[0][None, :0].detach() if fused else selected[0][None]
 
-        trimming = only_at(self.model, places, inputs["input_ids"].shape[1]) if self.packed and fused else nullcontext()
-        with head.register_forward_pre_hook(select), trimming, without_masks() if self.packed else nullcontext():
+        def fuse(_head: Any, _arguments: Any, _no_logits: Tensor) -> Tensor | None:
+            """As the head's output, the result passes FSDP's hooks, which gather the weight and reduce its gradient."""
+            if not fused:
+                return None
+            return head_log_probs(selected[0], head.weight, head.bias, targets, self.temperature)[None, :, None]
+
+        with head.register_forward_pre_hook(select), head.register_forward_hook(fuse, prepend=True):
             logits = self._forward(**inputs, use_cache=False).logits
         if fused:
-            return {"log_probs": head_log_probs(selected[0], head, targets, self.temperature)}
+            return {"log_probs": logits[0, :, 0]}
         # A model that applies its head's weight itself never runs the hook, and gives all logits.
         logits = logits[0] if selected else logits.flatten(0, 1)[places.to(logits.device)]
         everything = (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1, torch.float32)
@@ -134,39 +179,68 @@ class Scorer:
         return values
 
     @torch.no_grad()
-    def try_fused_head(self, device: torch.device) -> bool:
-        """Fuses the head if it is frozen and the model's logits are exactly its output."""
-        head, outputs = self.model.get_output_embeddings(), []
-        if type(head) is not torch.nn.Linear or head.weight.requires_grad:
+    def try_fused_head(self, device: torch.device | None = None) -> bool:
+        """Fuses the head if the model's logits are exactly its output, and the fused one proves itself."""
+        head, calls = self.model.get_output_embeddings(), []
+        if not is_plain_linear(head):
             return False
-        ids = torch.tensor([[5, 6]], device=device)
+
+        def record(_head: Any, _inputs: Any, output: Tensor) -> Tensor:
+            calls.append((output.float() + 1e-3, head_proves_itself(head)))  # A cast to 16 bits would show.
+            return calls[-1][0].clone()
+
+        self.device = device or self.device
+        ids = torch.tensor([[5, 6]], device=self.device)
         decoder = {"decoder_input_ids": ids} if self.model.config.is_encoder_decoder else {}
-        with head.register_forward_hook(lambda _head, _inputs, output: outputs.append(output.clone())):
+        with head.register_forward_hook(record, prepend=True):
             logits = self._forward(input_ids=ids, use_cache=False, **decoder).logits
-        self.fused_head = len(outputs) == 1 and torch.equal(outputs[0].float(), logits.float())
-        return self.fused_head
+        is_own_output = len(calls) == 1 and calls[0][1] and torch.equal(calls[0][0], logits.float())
+        return is_own_output and self._changes_nothing("fused_head")
 
     @torch.no_grad()
-    def try_packing(self, device: torch.device) -> bool:
+    def try_packing(self, device: torch.device | None = None) -> bool:
         """Packs if this model, packed, gives what it gives padded, and an example ignores its neighbour."""
-
-        def last_example(neighbour: list[int]) -> Tensor:
-            rows = [neighbour, [5, 6, 30, 31, 32, 33, 34]]
-            scores = self.model(**padded_batch(rows, rows, device), fused_lm_head=True)
-            return torch.as_tensor(scores.log_probs[1])
-
-        plain = last_example([5, 6, 7, 8, 9, 10])
+        self.device = device or self.device
+        plain = self._sample_beside([5, 6, 7, 8, 9, 10])
         self.model.set_attn_implementation(ATTENTION)
         self.packed = True
         try:
-            packed, beside_another = last_example([5, 6, 7, 8, 9, 10]), last_example([5, 6, 20, 21, 22, 23])
-            is_exact = self.model.dtype == torch.float32 and not getattr(self.model, "is_quantized", False)
-            apart = (packed - beside_another).abs().max() <= (1e-4 if is_exact else 0.05)
-            # In 16 bits, rounding alone can move one token by several nats. A fault moves all after the shared two.
-            gaps = (packed - plain).abs()
-            self.packed = bool(apart and (gaps.max() <= 1e-3 if is_exact else gaps[2:].quantile(0.5) <= 0.5))
+            packed, beside_other = self._sample_beside([5, 6, 7, 8, 9, 10]), self._sample_beside([5, 6, 20, 21, 22, 23])
+            apart = (packed - beside_other).abs().max() <= (1e-4 if self._is_exact() else 0.05)
+            self.packed = bool(apart) and self._is_same(packed, plain)
         except (TypeError, ValueError, IndexError):
             self.packed = False
         if not self.packed:
             self.model.set_attn_implementation("sdpa")
         return self.packed
+
+    @torch.no_grad()
+    def try_trimming(self) -> bool | None:
+        """Trims the last layer if that changes no label's score. None where there is nothing to trim."""
+        if not (self.packed and self.fused_head and trim_last_layer(self.model)):
+            return None
+        return self._changes_nothing("trims_last_layer")
+
+    def _changes_nothing(self, switch: str) -> bool:
+        """Turns a field on, and leaves it so if a sample's scores stay the same."""
+        before = self._sample_beside([5, 6, 7, 8], unlabelled=2)
+        setattr(self, switch, True)
+        try:
+            is_same = self._is_same(self._sample_beside([5, 6, 7, 8], unlabelled=2), before)
+        except (TypeError, ValueError, IndexError, AttributeError):
+            is_same = False
+        setattr(self, switch, is_same)
+        return is_same
+
+    def _sample_beside(self, neighbour: list[int], unlabelled: int = 0) -> Tensor:
+        rows = [neighbour, [5, 6, 30, 31, 32, 33, 34]]
+        labels = [[IGNORE_INDEX] * unlabelled + row[unlabelled:] for row in rows]
+        return torch.as_tensor(self.model(**host_batch(rows, labels), fused_lm_head=True).log_probs[1])
+
+    def _is_exact(self) -> bool:
+        return self.model.dtype == self.dtype == torch.float32 and not getattr(self.model, "is_quantized", False)
+
+    def _is_same(self, found: Tensor, wanted: Tensor) -> bool:
+        # In 16 bits, rounding alone can move one token by several nats. A fault moves all after the shared two.
+        gaps = (found - wanted).abs()
+        return bool(gaps.max() <= 1e-3 if self._is_exact() else gaps[2:].quantile(0.5) <= 0.5)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ftlaunch.config.schema import Config
 
 SMALL_DATA = 1000
-# Packed examples are padded inside attention alone, so they may overshoot the budget there.
+# Packed examples are padded inside attention alone, if at all, so they may overshoot the budget there.
 PACKED_PADDING_ALLOWANCE = 1.5
 
 
@@ -46,9 +46,11 @@ def seed_of(*numbers: int) -> int:
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
 
 
-def split_by_budget(lengths: Sequence[int], most_examples: int, most_tokens: int, packed: bool) -> list[list[int]]:
+def split_by_budget(
+    lengths: Sequence[int], most_examples: int, most_tokens: int, packed: bool, pads: bool = True
+) -> list[list[int]]:
     """Groups positions into micro-batches, longest first: memory runs out early, and little is padded."""
-    most_padded = most_tokens * (PACKED_PADDING_ALLOWANCE if packed else 1)
+    most_padded = most_tokens * (PACKED_PADDING_ALLOWANCE if packed else 1) if pads else math.inf
     parts = _first_fit(lengths, most_examples, most_tokens, most_padded)
     if packed and len(parts) > 1:
         # As many passes of even size need less memory than full ones and a remainder.

@@ -129,6 +129,7 @@ def set_up(
         plan_key=key,
         versions=versions(),
         model_identity=identity,
+        seeded_dropout=stored.seeded_dropout if stored else True,
         origin=(stored and stored.origin) or lineage_of(inspection.model),
         settings=without_secrets(replace(config, run=replace(config.run, dir=str(run.path.absolute())))),
     )

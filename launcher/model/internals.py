@@ -5,7 +5,7 @@
 
 import importlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from importlib.util import find_spec
 from itertools import product
@@ -73,6 +73,34 @@ def reshard(model: Any) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+def gathered_modules(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """Like `modules()`. Under FSDP, each has its whole weights while it is visited, and every rank must visit all."""
+    if isinstance(module, FSDPModule):
+        module.unshard()
+    yield module
+    for child in module.children():
+        yield from gathered_modules(child)
+    if isinstance(module, FSDPModule):
+        module.reshard()
+
+
+def is_plain_linear(layer: Any) -> bool:
+    """Also true of the subclass that FSDP makes, and false where accelerate has replaced the layer's `forward`."""
+    return getattr(layer.forward, "__func__", None) is torch.nn.Linear.forward
+
+
+def dequantizer(layer: Any) -> Callable[[], torch.Tensor] | None:
+    """For a layer of bitsandbytes, a function that unpacks its weight."""
+    if type(layer).__name__ == "Linear4bit":
+        from bitsandbytes.functional import dequantize_4bit
+
+        return lambda: dequantize_4bit(layer.weight.data, layer.quant_state or layer.weight.quant_state)
+    if type(layer).__name__ == "Linear8bitLt":  # Its first call moves the scales from the weight to its state.
+        scales = layer.state.SCB if layer.weight.SCB is None else layer.weight.SCB
+        return lambda: layer.weight.data * (scales[:, None] / 127)
+    return None
 
 
 def blocks(model: Any) -> list[Any]:

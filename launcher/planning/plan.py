@@ -20,6 +20,8 @@ class Memory:
 
     estimate_gib: float = 0.0
     available_gib: float = 0.0
+    measured_gib: float | None = None
+    """On a GPU, the peak in the rehearsal of the longest micro-batch. None until this plan has been rehearsed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,7 @@ class Plan:
     activation_offload: bool = False
     offload: bool = False
     deterministic: bool = True
+    compile: bool = False
     gpus: int = 0
     """How many GPUs `device_map` spreads over, the freest first; 0 for all."""
     background_saves: bool = False

@@ -54,6 +54,8 @@ class RunRecord:
     settings: Config | None = None
     """What the last launch ran with, without secrets. Users may edit `config.yaml`."""
     token_checksums: dict[str, str] = field(default_factory=dict)
+    seeded_dropout: bool = False
+    """The adapter's masks are those of `compute/dropout.py`, not torch's."""
 
     @property
     def identity(self) -> Identity:

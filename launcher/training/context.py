@@ -25,6 +25,8 @@ class Context:
         self.plan: Final = job.plan
         """As the attempt began. `Recipe.plan` also follows what running out of memory has changed since."""
         self.run, self._events_lock = job.run, threading.Lock()
+        self.host_group: Any = None
+        """For small objects, where the default group would send them through the GPUs and wait for those."""
         self.record = self.run.record()
         self.planner_inputs = self.record.planner_inputs(self.config)
         self.train_rows, self.eval_rows = Examples(self.run.data, "train"), Examples(self.run.data, "eval")
@@ -49,7 +51,7 @@ class Context:
         values = [value] * self.world
         if self.world > 1:
             with self.heartbeat.waiting():
-                dist.all_gather_object(values, value)
+                dist.all_gather_object(values, value, self.host_group)
         return values
 
     gather = all_gather  # its name in 0.1.0

@@ -1,7 +1,9 @@
 """Sets up a worker's device and its process group, so that a step gives the same bits each time."""
 
+import logging
 import os
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +15,9 @@ from ftlaunch.planning.plan import Plan
 
 # The supervisor's watchdog ends a hang. The process group must not end a slow save first.
 COLLECTIVE_TIMEOUT = timedelta(hours=6)
+GLOO_TRIAL = timedelta(seconds=20)
 CUDA_VARIABLES = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_ALGO": "Ring", "FLASH_ATTENTION_DETERMINISTIC": "1"}
+log = logging.getLogger(__name__)
 
 
 def set_up_device(plan: Plan, local_rank: int) -> torch.device:
@@ -42,3 +46,18 @@ def connect(plan: Plan, device: torch.device) -> None:
     if count.item() != plan.processes:
         message = f"the first all-reduce counted {count.item():g} of {plan.processes} processes"
         raise refuse("communication", message, "set NCCL_P2P_DISABLE=1, and run `ftlaunch doctor` on each node")
+
+
+def host_group(plan: Plan, device: torch.device) -> Any:
+    """A gloo group beside NCCL's. None where gloo cannot connect, as when a node's name resolves to its loopback."""
+    if plan.backend != "nccl":
+        return None
+    try:
+        dist.barrier(dist.new_group(backend="gloo", timeout=GLOO_TRIAL))
+        has_failed = False
+    except RuntimeError:
+        log.warning("gloo cannot connect, so small objects go over NCCL; GLOO_SOCKET_IFNAME may help", exc_info=True)
+        has_failed = True
+    failures = torch.tensor(float(has_failed), device=device)
+    dist.all_reduce(failures)
+    return None if failures.item() else dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)

@@ -11,7 +11,7 @@ from ftlaunch.processes.heartbeat import HeartbeatWriter, Phase
 from ftlaunch.run.job import ExitReason, Job
 from ftlaunch.training.arguments import common_arguments
 from ftlaunch.training.context import Context
-from ftlaunch.training.distributed import connect, set_up_device
+from ftlaunch.training.distributed import connect, host_group, set_up_device
 from ftlaunch.training.loading import load_parts
 from ftlaunch.training.loop import TrainingLoop
 from ftlaunch.training.recipe import Recipe
@@ -27,6 +27,7 @@ def run_session(job: Job, heartbeat: HeartbeatWriter) -> ExitReason:
     if context.world > 1:
         heartbeat.beat(Phase.CONNECTING)  # The watchdog gives this phase little time.
         connect(job.plan, context.device)
+        context.host_group = host_group(job.plan, context.device)
         heartbeat.beat(Phase.LOADING)
     sys.path.append(context.record.working_directory)  # for rewards and recipes named as modules
     arguments = common_arguments(job.config, job.plan, context.record.total_steps, str(job.scratch))

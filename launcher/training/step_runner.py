@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 from transformers import set_seed
 
+from ftlaunch.compute.passes import enable_checkpointing
 from ftlaunch.data.batches import rows_of_step, seed_of, split_by_budget
 from ftlaunch.data.store import Examples
 from ftlaunch.failures.causes import CAUSES, NonFiniteError
@@ -100,6 +101,8 @@ class StepRunner:
         """Accumulates the step's gradient. Also returns how to do that again, without sampling or asking rewards."""
         context, recipe, model = self.context, self.recipe, self.trainer.model_wrapped
         set_seed(seed_of(context.config.train.seed, step, context.rank))
+        if recipe.scorer.dropout_seed is not None:
+            recipe.scorer.dropout_seed = seed_of(context.config.train.seed, step)
         if not (model.training and recipe.scorer.model.training):
             model.train()
         self._allocate_gradients()
@@ -140,11 +143,11 @@ class StepRunner:
         # DDP needs every rank in a step's last pass, and FSDP in every pass. One with too few runs a spare.
         passes = max(counts) if recipe.plan.strategy == "fsdp" else max(len(micro_batches), 1 if step else 0)
         spare = [min(items or recipe.items(context.train_rows, [0]), key=lambda item: item.tokens)]
-        recipe.sums = Sums(weight=weight, tokens=sum(item.tokens for item in items))
+        sums = Sums(weight=weight, tokens=sum(item.tokens for item in items))
         total = torch.zeros((), device=context.device)
         for number in range(passes):
-            is_real, sums_before = number < len(micro_batches), Sums(recipe.sums)
-            chosen = micro_batches[number] if is_real else spare
+            is_real = number < len(micro_batches)
+            chosen, recipe.sums = (micro_batches[number], sums) if is_real else (spare, Sums())
             values = [item.value for item in chosen]
             context.heartbeat.micro_batch_size = len(values)
             context.heartbeat.beat()
@@ -157,10 +160,10 @@ class StepRunner:
                     # Ranks average their gradients, and the mean is over the global batch.
                     accelerator.backward(loss * (context.world / sum(weights)))
             total += loss.detach().to(context.device)
-            recipe.sums = recipe.sums if is_real else sums_before
+            sums = recipe.sums if is_real else sums
         totals = Sums()
-        for sums in context.all_gather({**recipe.sums, "loss": total.item()}):
-            totals.add(sums)
+        for each in context.all_gather(_as_numbers({**sums, "loss": total}, context.device)):
+            totals.add(each)
         return totals
 
     def _micro_batches(self, items: Sequence[Item], is_training: bool) -> list[Sequence[Item]]:
@@ -168,7 +171,8 @@ class StepRunner:
         if self.context.config.task_spec.generates and not is_training:
             size = generation_batch(EVAL_BATCH * plan.processes, plan)
             return [items[start : start + size] for start in range(0, len(items), size)]
-        split = split_by_budget([item.tokens for item in items], plan.micro_batch_size, plan.token_budget, plan.packing)
+        lengths, pads = [item.tokens for item in items], self.recipe.scorer.attention != "varlen"
+        split = split_by_budget(lengths, plan.micro_batch_size, plan.token_budget, plan.packing, pads)
         return [[items[position] for position in positions] for positions in split]
 
     def _retry_on_oom(self, work: Callable[[], T]) -> T:
@@ -196,8 +200,14 @@ class StepRunner:
     def _use_plan(self, plan: Plan) -> None:
         self.recipe.plan = plan
         if plan.gradient_checkpointing:
-            model = self.recipe.scorer.model
-            model.activation_checkpointing_enable({"use_reentrant": False}, offload=plan.activation_offload)
+            enable_checkpointing(self.recipe.scorer.model, plan.activation_offload)
+
+
+def _as_numbers(sums: dict[str, Any], device: torch.device) -> dict[str, float]:
+    """Reads all that are tensors at once: each read waits for the device."""
+    tensors = {name: value for name, value in sums.items() if isinstance(value, torch.Tensor)}
+    values = torch.stack([value.detach().to(device, torch.float32).reshape(()) for value in tensors.values()])
+    return sums | dict(zip(tensors, values.tolist(), strict=True))
 
 
 def _means(totals: Sums) -> dict[str, float]:

@@ -1,6 +1,8 @@
 """Each speed-up against the model's own plain forward pass, one example at a time."""
 
 import copy
+from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,19 +11,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import PhimoeConfig, RwkvConfig, RwkvForCausalLM
 
-from ftlaunch.compute import block_attention, fused_head, packing
-from ftlaunch.compute.fused_lora import fuse_feed_forward, fuse_lora
+from ftlaunch.compute import block_attention, compiling, dropout, fused_head, fused_norms, packed_attention, packing
+from ftlaunch.compute.fused_feed_forward import fuse_feed_forward
+from ftlaunch.compute.fused_lora import fuse_lora
 from ftlaunch.compute.fused_norms import fuse_norms
-from ftlaunch.compute.packing import pack
+from ftlaunch.compute.fused_rotary import fuse_rotary
+from ftlaunch.compute.packed_attention import use_blocks
+from ftlaunch.compute.packing import Packing
+from ftlaunch.compute.passes import Pass, enable_checkpointing, inside
 from ftlaunch.compute.sampling import Sampling, sample
-from ftlaunch.compute.scoring import Scorer, padded_batch
+from ftlaunch.compute.scoring import Scorer, host_batch, padded_batch
+from ftlaunch.compute.whole_model import use_compiling
 from ftlaunch.config.compose import load_config
 from ftlaunch.config.schema import Config
 from ftlaunch.data.batches import rows_of_step, split_by_budget
 from ftlaunch.failures.causes import NonFiniteError
 from ftlaunch.findings import Refusal
 from ftlaunch.model.describe import describe_model
-from ftlaunch.model.loading import add_adapter, load_weights
+from ftlaunch.model.internals import transformers_model
+from ftlaunch.model.loading import add_adapter, freeze_all_but_text, load_weights
 from ftlaunch.model.vocabulary import Vocabulary
 
 CPU = torch.device("cpu")
@@ -36,11 +44,13 @@ ROWS = [
 LABELS = [[-100, -100, *row[2:]] for row in ROWS]
 
 
-def adapted(folder, dtype=torch.float32):
-    shape = describe_model(Config(), str(folder))
+def adapted(folder, dtype=torch.float32, settings=()):
+    config = load_config(list(settings)) if settings else Config()
+    shape = describe_model(config, str(folder))
     torch.manual_seed(0)
     attention = "sdpa" if shape.supports_sdpa else "eager"
-    model = add_adapter(load_weights(str(folder), Config(), dtype, attn_implementation=attention), Config(), []).eval()
+    model = load_weights(str(folder), config, dtype, config.model.quantization, attn_implementation=attention)
+    model = (add_adapter(model, config, []) if config.lora.enabled else freeze_all_but_text(model)).eval()
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.05)
@@ -61,17 +71,28 @@ def plain_loss(model):
 
 
 def speed_up(model, shape):
-    scorer = Scorer(model.get_base_model())
-    assert fuse_lora(model) or shape.model_type == "gpt2"
-    assert bool(fuse_feed_forward(model)) == shape.model_type.startswith(("llama", "qwen", "mistral", "gemma"))
-    assert bool(fuse_norms(model)) == (shape.model_type not in ("gpt2", "t5"))
-    scorer.try_fused_head(CPU)
+    scorer = Scorer(transformers_model(model))
+    assert set(fuse_lora(scorer)) == ({True} if scorer.model is not model and shape.model_type != "gpt2" else set())
+    is_gated = shape.model_type.startswith(("llama", "qwen", "mistral", "gemma"))
+    assert set(fuse_feed_forward(scorer)) == ({True} if is_gated else set())
+    assert set(fuse_norms(scorer)) == (set() if shape.model_type in ("gpt2", "t5") else {True})
+    assert bool(fuse_rotary(scorer)) == (shape.model_type not in ("gpt2", "t5"))
+    scorer.try_fused_head()
     if shape.packable and shape.supports_sdpa:
-        assert scorer.try_packing(CPU)
+        assert use_blocks(scorer) == [True] and scorer.try_packing() and scorer.try_trimming() is not False
     return scorer
 
 
-@pytest.mark.parametrize("how", ["blocks", "checkpointing", "side by side, as on a GPU"])
+def fast_loss(model, rows=ROWS, labels=LABELS):
+    return -model(**host_batch(rows, labels), fused_lm_head=True).log_probs.sum()
+
+
+def assert_same(model, loss, expected, expected_gradients):
+    torch.testing.assert_close(loss, expected, rtol=1e-5, atol=0)
+    torch.testing.assert_close(gradients(model, loss), expected_gradients, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("how", ["blocks", "checkpointing", "side by side", "all weights"])
 @pytest.mark.parametrize(
     ("architecture", "options"), [*((name, {}) for name in DECODERS), ("mistral", {"sliding_window": 3}), ("t5", {})]
 )
@@ -79,9 +100,7 @@ def test_losses_and_gradients_equal_the_plain_path(tiny, monkeypatch, architectu
     monkeypatch.setitem(fused_head.FUSED_HEAD_ELEMENTS, "cpu", 2000)  # several chunks
     monkeypatch.setattr(packing, "BLOCK_QUERIES", 4)
     monkeypatch.setattr(block_attention, "MOST_KEPT_KEYS", 6)
-    if "GPU" in how:
-        monkeypatch.setattr(packing, "BLOCK_DEVICES", ())
-    model, shape = adapted(tiny(architecture, **options))
+    model, shape = adapted(tiny(architecture, **options), settings=["recipe=sft_full"] * (how == "all weights"))
     labels = [row[2:] for row in ROWS] if shape.encoder_decoder else LABELS
     expected = sum(
         model(input_ids=torch.tensor([row]), labels=torch.tensor([own])).loss * (len(row) - 2)
@@ -92,10 +111,102 @@ def test_losses_and_gradients_equal_the_plain_path(tiny, monkeypatch, architectu
     assert scorer.packed == (architecture not in ("gemma2", "lfm2", "t5"))
     assert scorer.fused_head == (architecture != "gemma2")
     if how == "checkpointing":
-        model.train().activation_checkpointing_enable({"use_reentrant": False})
-    loss = -model(**padded_batch(ROWS, labels, CPU), fused_lm_head=True).log_probs.sum()
-    torch.testing.assert_close(loss, expected, rtol=1e-5, atol=0)
-    torch.testing.assert_close(gradients(model, loss), expected_gradients, rtol=1e-3, atol=1e-4)
+        enable_checkpointing(model.train())
+    elif how == "side by side":
+        scorer.attention = how
+    assert_same(model, fast_loss(model, labels=labels), expected, expected_gradients)
+
+
+@pytest.mark.parametrize("kept_rows", [0, 1000])
+def test_a_trained_head_with_any_loss_equals_the_plain_one(monkeypatch, kept_rows):
+    monkeypatch.setitem(fused_head.FUSED_HEAD_ELEMENTS, "cpu", 100)
+    monkeypatch.setattr(fused_head, "kept_head_rows", lambda _: kept_rows)
+    torch.manual_seed(0)
+    head, hidden, targets = torch.nn.Linear(8, 37), torch.randn(9, 8, requires_grad=True), torch.arange(0, 45, 5) % 37
+    found = fused_head.head_log_probs(hidden, head.weight, head.bias, targets, 0.7)
+    wanted = (head(hidden) / 0.7).log_softmax(1)[range(9), targets]
+    results = [torch.autograd.grad(each.square().sum(), (hidden, *head.parameters())) for each in (found, wanted)]
+    torch.testing.assert_close((found, results[0]), (wanted, results[1]), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("bits", ["4bit", "8bit"])
+def test_quantized_layers_equal_the_plain_path(tiny, bits):
+    model, shape = adapted(tiny("qwen2"), settings=[f"model.quantization={bits}"])
+    expected = plain_loss(model.train())  # In training on a CPU, bitsandbytes does not round a layer's input.
+    expected_gradients = gradients(model, expected)
+    speed_up(model.eval(), shape)
+    assert_same(model, fast_loss(model), expected, expected_gradients)
+
+
+@pytest.mark.parametrize("settings", [[], ["model.quantization=4bit"]])
+def test_dropout_depends_on_neither_the_kernels_nor_the_micro_batch(tiny, settings):
+    model, shape = adapted(tiny(), settings=["lora.dropout=0.3", *settings])
+    without = plain_loss(model)
+    assert dropout.seed_dropout(model)
+    plain = Scorer(model.get_base_model(), dropout_seed=7)
+    expected = sum(fast_loss(model.train(), [row], [labels]) for row, labels in zip(ROWS, LABELS, strict=True))
+    expected_gradients = gradients(model, expected)
+    assert abs(expected - without) > 1e-3
+    plain.model.forward = plain._forward
+    scorer = speed_up(model.eval(), shape)
+    scorer.dropout_seed = 7
+    assert_same(model, fast_loss(model.train()), expected, expected_gradients)
+    enable_checkpointing(model)
+    assert_same(model, fast_loss(model), expected, expected_gradients)
+    scorer.dropout_seed = 8
+    assert abs(fast_loss(model) - expected) > 1e-3
+
+
+def test_masks_drop_their_share_and_are_unrelated_between_tokens_layers_and_steps():
+    def masks(name, seed):
+        offsets = {2000: torch.from_numpy(dropout.mask_offsets(np.full(2000, 5), seed))}
+        with inside(Pass(mask_offsets=offsets)):
+            return dropout.SeededDropout(0.1, name)(torch.ones(2000, 256))
+
+    mask = masks("q_proj", 0)
+    assert mask.mean().item() == pytest.approx(1, abs=0.005)
+    assert ((mask == 0).float().mean(0) - 0.1).abs().max() < 0.03
+    for other in (mask.roll(1, 0), mask.roll(1, 1), masks("k_proj", 0), masks("q_proj", 1)):
+        assert torch.corrcoef(torch.stack([mask.flatten(), other.flatten()]))[0, 1].abs() < 0.015
+
+
+def test_the_masks_of_stored_runs_stay_what_they_are():
+    offsets = dropout.mask_offsets(np.array([5, 6, 7]), 1)
+    with inside(Pass(mask_offsets={3: torch.from_numpy(offsets)})):
+        mask = dropout.SeededDropout(0.5, "model.layers.0.mlp.up_proj")(torch.ones(3, 8))
+    assert (offsets.tolist(), np.packbits(mask.bool()).tolist()) == ([19982, 48896, 4499], [33, 98, 245])
+
+
+def test_compiled_kernels_equal_the_plain_path(tiny, monkeypatch):
+    """One function really goes through Inductor: each takes it several seconds."""
+    monkeypatch.setattr(compiling, "_ALL", [fused_norms._normalized])
+    monkeypatch.setattr(fused_norms._normalized, "run", fused_norms._normalized.eager)
+    model, shape = adapted(tiny())
+    expected = plain_loss(model)
+    expected_gradients = gradients(model, expected)
+    assert use_compiling(speed_up(model, shape)) == [True]
+    with torch.profiler.profile() as profile:
+        loss = fast_loss(model)
+    assert "aten::linalg_vector_norm" not in {event.name for event in profile.events()}
+    assert_same(model, loss, expected, expected_gradients)
+
+
+@pytest.mark.parametrize("compiled", [lambda x: x + 1, lambda _: 1 / 0], ids=["wrong", "failing"])
+def test_a_compiler_that_is_wrong_or_fails_is_not_used(monkeypatch, compiled):
+    monkeypatch.setattr(compiling, "_ALL", [])
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: compiled)
+    double = compiling.Compilable(lambda x: 2 * x)
+    assert compiling.compile_kernels(lambda: double(torch.arange(4.0))) == [False]
+    assert double(torch.tensor(3.0)) == 6
+
+
+def test_attention_with_a_wrong_gradient_is_not_used(tiny, monkeypatch):
+    def wrong(query, *others):
+        return block_attention.block_attention(2 * query - query.detach(), *others)
+
+    monkeypatch.setattr(packed_attention, "block_attention", wrong)
+    scorer = Scorer(adapted(tiny())[0].get_base_model())
+    assert (use_blocks(scorer), scorer.attention) == ([False], "side by side")
 
 
 def test_bf16_keeps_fp32_gradients_close_to_the_plain_path(tiny):
@@ -111,7 +222,7 @@ def test_bf16_keeps_fp32_gradients_close_to_the_plain_path(tiny):
 
 def test_in_bf16_a_small_adapter_is_not_rounded_away(tiny):
     model, _ = adapted(tiny(), torch.bfloat16)
-    fuse_lora(model)
+    fuse_lora(Scorer(model.get_base_model()))
     layer, x = model.get_base_model().model.layers[0].mlp.up_proj, torch.randn(4096, 64).bfloat16()
     layer.lora_B["default"].weight.data *= 2e-4
     exact = layer.scaling["default"] * layer.lora_B["default"](layer.lora_A["default"](x.float()))
@@ -156,20 +267,26 @@ def test_temperature_and_left_padding(tiny):
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=6))
 def test_packing_holds_each_distinct_beginning_once(rows):
-    packed = pack([np.array(row) for row in rows], CPU)
-    assert packed.tokens.shape[1] == len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
+    packed = Packing([np.array(row) for row in rows], CPU)
+    assert len(packed.tokens) == len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
     for row, places in zip(rows, packed.places, strict=True):
-        assert packed.tokens[0, places[: len(row)]].tolist() == row
-        assert packed.positions[0, places[: len(row)]].tolist() == list(range(len(row)))
-    assert packed.gather[packed.scatter].tolist() == list(range(packed.tokens.shape[1]))
+        assert (packed.tokens[places].tolist(), packed.positions[places].tolist()) == (row, list(range(len(row))))
+    gather, scatter = packed.side_by_side
+    assert gather.flatten()[scatter].tolist() == list(range(len(packed.tokens)))
+    spans = packed.spans
+    keys = list(range(len(packed.tokens))) if spans.keys is None else spans.keys.tolist()
+    assert spans.query_edges[-1] == len(packed.tokens)
+    for queries, seen in zip(pairwise(spans.query_edges), pairwise(spans.key_edges), strict=True):
+        assert keys[slice(*seen)] in [places.tolist() for places in packed.places]
+        assert keys[slice(*seen)][queries[0] - queries[1] :] == list(range(*queries))
 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=200), min_size=1, max_size=6), st.integers(0, 9))
 def test_a_packed_token_sees_its_own_past_and_nothing_else(rows, window):
-    packed = pack([np.array(row) for row in rows], CPU)
+    packed = Packing([np.array(row) for row in rows], CPU)
     seen = [block.keys[mask == 0].tolist() for block in packed.blocks(window) for mask in block.mask[:, 0]]
-    assert len(seen) == packed.tokens.shape[1]
-    for row, places in zip(rows, packed.places.tolist(), strict=True):
+    assert len(seen) == len(packed.tokens)
+    for row, places in zip(rows, map(list, packed.places), strict=True):
         for end in range(len(row)):
             assert seen[places[end]] == places[: end + 1][-window:]
 
@@ -179,9 +296,12 @@ def test_a_norm_that_computes_something_else_is_left_alone():
         def forward(self, x):
             return super().forward(x - x.mean(-1, keepdim=True))
 
-    assert fuse_norms(CentredRMSNorm(8, 1e-6).requires_grad_(False)) == 0
-    assert fuse_norms(torch.nn.RMSNorm(8, 1e-6)) == 0  # Its weight needs a gradient.
-    assert fuse_norms(torch.nn.RMSNorm(8, 1e-6).requires_grad_(False)) == 1
+    class DetachedRMSNorm(torch.nn.RMSNorm):
+        def forward(self, x):
+            return x * (x.detach().square().mean(-1, keepdim=True) + self.eps).rsqrt() * self.weight
+
+    norms = torch.nn.ModuleList(kind(8, 1e-6) for kind in (CentredRMSNorm, DetachedRMSNorm, torch.nn.RMSNorm))
+    assert fuse_norms(SimpleNamespace(model=norms)) == [False, False, True]
 
 
 def test_a_lora_layer_that_computes_something_else_is_left_alone(tiny):
@@ -190,16 +310,17 @@ def test_a_lora_layer_that_computes_something_else_is_left_alone(tiny):
     first.down_proj.lora_B["default"].register_forward_hook(lambda _, __, output: 2 * output)  # while B is still zero
     second.up_proj.base_layer.register_full_backward_hook(lambda _, to_input, __: (2 * to_input[0],))
     before, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    assert (fuse_lora(model), fuse_feed_forward(model)) == (14 - 2, 1)
+    scorer = Scorer(model.get_base_model())
+    assert (sum(fuse_lora(scorer)), sum(fuse_feed_forward(scorer))) == (14 - 2, 1)
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), (before, random_state), rtol=0, atol=0)
 
 
 def test_a_feed_forward_block_that_computes_something_else_is_left_alone(tiny):
     model, _ = adapted(tiny())
-    fuse_lora(model)
+    fuse_lora(scorer := Scorer(model.get_base_model()))
     block = model.get_base_model().model.layers[0].mlp
     block.forward = lambda x: block.down_proj(block.act_fn(block.gate_proj(x).clamp(max=7)) * block.up_proj(x))
-    assert fuse_feed_forward(model) == 1
+    assert fuse_feed_forward(scorer) == [False, True]
 
 
 def test_the_last_layer_runs_on_label_tokens_alone(tiny):

@@ -116,6 +116,19 @@ def test_attention_is_neither_cudnn_nor_plain(words, tmp_path, how):
     assert attention_kernels(run) in ({"flash"}, {"efficient"})
 
 
+@pytest.mark.parametrize("how", [[], ["recipe=sft_qlora", "lora.dropout=0.1", "train.gradient_checkpointing=true"]])
+def test_a_step_waits_for_the_gpu_twice_and_computes_no_padding(words, tmp_path, how):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU has no FlashAttention, and fp16's loss scaler reads its scale")
+    words = [*words, "train.micro_batch_size=2", "train.max_steps=3", "data.eval_size=0", "checkpoint.every_steps=9"]
+    run = train(tmp_path / "run", *words, f"trainer={OWN_CODE}:WaitCountingRecipe", *how)
+    assert losses(run, "waits")[2] == 2  # for the loss, and for the gradient's norm
+    assert all(
+        0 < queries < tokens for queries, tokens in zip(losses(run, "queries"), losses(run, "tokens"), strict=True)
+    )
+    assert not [event for event in events(run, "note") if event.get("code") == "kernel"]
+
+
 def test_answers_use_the_same_attention(calm):
     run = RunFolder(calm)
     model = TrainedRun.open(run, run.config()).load("tuned")

@@ -3,6 +3,7 @@
 import os
 import warnings
 from functools import partial
+from itertools import pairwise
 
 import torch
 
@@ -118,6 +119,61 @@ def attention_backward(operator, query, key, value, dropout_p, is_causal, scale,
     return tuple(gradients)
 
 
+def variable_length(query, key, value, cum_seq_q, cum_seq_k, scale, is_causal, window_size_left, **_):
+    """FlashAttention on (tokens, heads, width). Its causal mask ends at the last query and the last key."""
+    if not (query.dtype == key.dtype == value.dtype in HALVES and cum_seq_q.dtype == cum_seq_k.dtype == torch.int32):
+        raise RuntimeError("FlashAttention only supports fp16 and bf16 data type, and int32 sequence lengths")
+    for (a, b), (c, d) in zip(pairwise(cum_seq_q.tolist()), pairwise(cum_seq_k.tolist()), strict=True):
+        behind = torch.arange(a - b, 0)[:, None] - torch.arange(c - d, 0)
+        hidden = (behind < 0) & is_causal | (behind > window_size_left) & (window_size_left >= 0)
+        states = [each.transpose(0, 1)[None] for each in (query[a:b], key[c:d], value[c:d])]
+        yield slice(a, b), slice(c, d), states, {"attn_bias": torch.where(hidden, -torch.inf, 0), "scale": scale}
+
+
+def flash_forward(operator, **arguments):
+    if torch.cuda.get_device_capability() < (8, 0) or os.environ.get("SIM_WINDOWS") == "1":
+        raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
+    output = torch.empty_like(arguments["query"])
+    for queries, _, states, options in variable_length(**arguments):
+        output[queries] = attention(operator, *states, 0.0, False, **options)[0][0].transpose(0, 1)
+    return output, *(torch.zeros(output.shape[1::-1]) for _ in range(4))
+
+
+def flash_backward(operator, grad_out, **arguments):
+    gradients = [torch.empty_like(arguments[name]) for name in ("query", "key", "value")]
+    for queries, keys, states, options in variable_length(**arguments):
+        upstream = grad_out[queries].transpose(0, 1)[None]
+        parts = attention_backward(operator, *states, 0.0, False, philox_seed=0, grad_out=upstream, **options)
+        for gradient, places, part in zip(gradients, (queries, keys, keys), parts, strict=True):
+            gradient[places] = part[0].transpose(0, 1)
+    return tuple(gradients)
+
+
+def rms_norm(_operator, x, _shape, weight, epsilon):
+    inverse = (x.float().square().mean(-1, keepdim=True) + (epsilon or torch.finfo(x.dtype).eps)).rsqrt()
+    return (x * inverse * (1 if weight is None else weight)).to(x.dtype), inverse
+
+
+def rms_norm_backward(_operator, upstream, x, _shape, inverse, weight, wanted):
+    normalized, gradient = x * inverse, upstream.float() * (1 if weight is None else weight)
+    to_x = (gradient - normalized * (gradient * normalized).mean(-1, keepdim=True)) * inverse
+    return to_x.to(x.dtype), (upstream * normalized).sum_to_size(weight.shape).to(weight.dtype) if wanted[1] else None
+
+
+def waits_for_device(name, arguments, options):
+    """Whether the host must wait: for a value, for a result's size, or for a copy without pinned memory."""
+    if name == "copy_":
+        on_host = [each for each in arguments[:2] if not each.is_cuda]
+        return bool(on_host) and not (any(arguments[2:]) and on_host[0].is_pinned())
+    if name in ("index", "_index_put_impl_"):
+        return any(each is not None and each.dtype == torch.bool for each in arguments[1])
+    return name in READS_ON_HOST or (name == "repeat_interleave" and options.get("output_size") is None)
+
+
+READS_ON_HOST = {
+    *("_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"),
+    *("_unique", "_unique2", "unique_dim", "unique_consecutive"),
+}
 FUSED_ATTENTION = [f"_scaled_dot_product_{kernel}_attention" for kernel in ("flash", "efficient", "cudnn")]
 DIFFERENT = {
     **dict.fromkeys(("mm", "bmm", "addmm", "addmm_", "baddbmm"), product),
@@ -125,6 +181,10 @@ DIFFERENT = {
     **dict.fromkeys(("_softmax", "_log_softmax"), softmax),
     **dict.fromkeys(("_softmax_backward_data", "_log_softmax_backward_data"), softmax_backward),
     "histc": histogram,
+    "_flash_attention_forward": partial(with_names, flash_forward),
+    "_flash_attention_backward": partial(with_names, flash_backward),
+    "_fused_rms_norm": rms_norm,
+    "_fused_rms_norm_backward": rms_norm_backward,
     **{name: partial(with_names, attention) for name in FUSED_ATTENTION},
     **{f"{name}_backward": partial(with_names, attention_backward) for name in FUSED_ATTENTION},
 }

@@ -7,7 +7,7 @@ import warnings
 from functools import partial
 
 import torch
-from simulated_differences import DIFFERENT, check_determinism
+from simulated_differences import DIFFERENT, check_determinism, waits_for_device
 
 CPU = torch.device("cpu")
 DEVICE_SIDE_ASSERT = 710
@@ -127,6 +127,8 @@ class HostKernel:
             check_determinism(self.name, tensors)
         elif all(tensor.is_cuda for tensor in tensors) and tensors[0].device != tensors[1].device:
             compute = copy_between_gpus
+        if torch._C._cuda_get_sync_debug_mode() and waits_for_device(self.name, arguments, options):
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=3)
         if driver.sim_launch(self.name.encode(), torch.cuda.current_device() if device.index is None else device.index):
             raise_launch_error()
 

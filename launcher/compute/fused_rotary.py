@@ -1,0 +1,71 @@
+"""Rotary position embeddings in three passes over the states. The models' own take five, and more on the way back."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ftlaunch.compute.compiling import Compilable
+from ftlaunch.compute.passes import current_pass
+from ftlaunch.compute.proving import agree, rounding_of, sample_like
+
+if TYPE_CHECKING:
+    from ftlaunch.compute.scoring import Scorer
+
+FUNCTION = "apply_rotary_pos_emb"
+
+
+@Compilable
+def _rotated(x: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, sign: int) -> Tensor:
+    output, half = x * cos, x.shape[-1] // 2
+    output[..., :half].addcmul_(x[..., half:], first_sin, value=-sign)
+    output[..., half:].addcmul_(x[..., :half], second_sin, value=sign)
+    return output
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotated(x, cos, *sin.chunk(2, -1), 1)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _rotated(upstream, cos, *reversed(sin.chunk(2, -1)), -1), None, None
+
+
+def _fused(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    return tuple(_Rotate.apply(x, cos[:, None], sin[:, None]) for x in (query, key))  # type: ignore[no-untyped-call]
+
+
+def _in_our_passes(plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """The function belongs to the model's module, so other models and other calls must find it unchanged."""
+    if current_pass.get() and len(arguments) == 4 and not options:
+        query, key, cos, _ = arguments
+        if (query.ndim, cos.ndim) == (4, 3) and query.shape[-1] == key.shape[-1] == cos.shape[-1]:
+            return plain(*arguments) if cos.requires_grad else _fused(*arguments)
+    return plain(*arguments, **options)
+
+
+def fuse_rotary(scorer: "Scorer") -> list[bool]:
+    """Fuses the decoder's function if it has the common form. Others, such as interleaved ones, are no failure."""
+    module = sys.modules[type(scorer.model.get_decoder()).__module__]
+    if (plain := getattr(module, FUNCTION, None)) is None:
+        return []
+    if getattr(plain, "func", None) is _in_our_passes:
+        return [True]
+    like = torch.empty(0, dtype=scorer.model.dtype, device=scorer.device)
+    query, key = (sample_like(like, 2, 3, 5, 8, seed=seed).requires_grad_() for seed in (2, 3))
+    sample = query, key, sample_like(like, 2, 5, 8, seed=4), sample_like(like, 2, 5, 8, seed=5)
+    try:
+        fused, own = (lambda each=each: torch.cat(tuple(each(*sample))) for each in (_fused, plain))
+        if not agree(fused, own, (query, key), rounding_of(like.dtype)):
+            return []
+    except (TypeError, ValueError, RuntimeError, IndexError):
+        return []
+    setattr(module, FUNCTION, partial(_in_our_passes, plain))
+    return [True]

@@ -1,0 +1,128 @@
+"""Attention over a packed row, in which no example sees another.
+
+A CPU gives each block of queries its own keys, and a GPU with FlashAttention takes the examples at their own lengths.
+Anything else gathers them side by side, padded.
+"""
+
+import inspect
+import logging
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from ftlaunch.compute.block_attention import block_attention, one_token_attention
+from ftlaunch.compute.cuda_attention import lean_sdpa
+from ftlaunch.compute.packing import Packing
+from ftlaunch.compute.passes import current_pass
+from ftlaunch.compute.proving import agree, rounding_of, sample_like
+
+if TYPE_CHECKING:
+    from ftlaunch.compute.scoring import Scorer
+
+ATTENTION = "ftlaunch_sdpa"
+WIDEST_FLASH_HEAD = 256
+TAKES_GROUPED_KEYS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # from torch 2.13
+log = logging.getLogger(__name__)
+
+
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
+    packing: Packing | None = options.pop("packing", None)
+    scale, window = options.get("scaling") or query.shape[-1] ** -0.5, options.get("sliding_window")
+    if packing is None:
+        is_sampling = query.is_cpu and query.shape[2] == 1 and not options.get("dropout")
+        if is_sampling and (mask is None or mask.dtype == torch.bool):
+            return one_token_attention(query, key, value, mask, scale), None
+        return lean_sdpa(module, query, key, value, mask, **options)
+    states = query.squeeze(0), key.squeeze(0), value.squeeze(0)
+    if packing.attention == "blocks" and not options.get("dropout"):
+        return block_attention(*states, packing.blocks(window), scale)[None], None
+    if packing.attention == "varlen" and not options.get("dropout") and _suits_flash(query, value):
+        return _varlen(*states, packing, window, scale)[None], None
+    return _side_by_side(module, *states, packing, options)[None], None
+
+
+def _suits_flash(query: Tensor, value: Tensor) -> bool:
+    width = query.shape[-1]
+    return value.element_size() == 2 and width == value.shape[-1] <= WIDEST_FLASH_HEAD and width % 8 == 0
+
+
+def _varlen(query: Tensor, key: Tensor, value: Tensor, packing: Packing, window: int | None, scale: float) -> Tensor:
+    """FlashAttention aligns its causal mask at the end, so queries that follow a shared beginning see all of it."""
+    spans, groups = packing.spans, len(query) // len(key)
+    query, key, value = (each.transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    if spans.keys is not None:
+        key, value = key.index_select(0, spans.keys), value.index_select(0, spans.keys)
+    options: dict[str, Any] = {"enable_gqa": True} if TAKES_GROUPED_KEYS else {}
+    if not TAKES_GROUPED_KEYS:
+        key, value = (each[:, :, None].expand(-1, -1, groups, -1).flatten(1, 2) for each in (key, value))
+    edges = spans.query_edges, spans.key_edges, spans.most_queries, spans.most_keys
+    output: Any = varlen_attn(query, key, value, *edges, scale=scale, window_size=((window or 0) - 1, 0), **options)
+    return torch.as_tensor(output)
+
+
+def _side_by_side(module: Any, query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: Any) -> Tensor:
+    longest, window, mask = max(map(len, packing.places)), options.get("sliding_window"), None
+    if window and longest > window:
+        mask = torch.ones(1, 1, longest, longest, dtype=torch.bool, device=query.device).tril().triu(1 - window)
+    if len(packing.places) == 1:
+        return lean_sdpa(module, query[None], key[None], value[None], mask, **options)[0].squeeze(0)
+    gather, scatter = (each.to(query.device) for each in packing.side_by_side)
+
+    def padded(states: Tensor) -> Tensor:
+        # The filler after a short example needs no mask: attention is causal, and its output is dropped.
+        rows = states.transpose(0, 1).index_select(0, gather.flatten())
+        return torch.unflatten(rows, 0, gather.shape).transpose(1, 2)
+
+    output, _ = lean_sdpa(module, padded(query), padded(key), padded(value), mask, **options)
+    return output.flatten(0, 1).index_select(0, scatter)
+
+
+def use_attention(kind: str, scorer: "Scorer") -> list[bool]:
+    """Attends with `blocks` or `varlen`, if that gives plain attention's output and gradients at the model's sizes."""
+    text = scorer.model.config.get_text_config()
+    heads = getattr(text, "num_attention_heads", 1)
+    key_heads, width = getattr(text, "num_key_value_heads", None) or heads, getattr(text, "head_dim", None) or 64
+    like = torch.empty(0, dtype=scorer.dtype, device=scorer.device)
+    packing = Packing([np.array(row) for row in ([1, 2, 3, 4, 5], [1, 2, 6], [7, 8, 9, 10])], like.device, kind)
+    query, key, value = states = [
+        sample_like(like, 1, count, len(packing.tokens), width, seed=seed).requires_grad_()
+        for seed, count in enumerate((heads, key_heads, key_heads), start=2)
+    ]
+
+    def fast(window: int | None) -> Tensor:
+        return _attend(None, query, key, value, None, packing=packing, sliding_window=window)[0]
+
+    def plain(window: int | None) -> Tensor:
+        sees = torch.zeros(len(packing.tokens), len(packing.tokens), dtype=torch.bool)
+        for places in packing.places:
+            for end, place in enumerate(places, start=1):
+                sees[place, places[:end][-(window or end) :]] = True
+        keys, values = (each.float().repeat_interleave(heads // key_heads, 1) for each in (key, value))
+        scores = (query.float() @ keys.mT * width**-0.5).masked_fill(~sees.to(like.device), -torch.inf)
+        return (scores.softmax(-1) @ values).transpose(1, 2).to(like.dtype)
+
+    try:
+        is_right = all(agree(partial(fast, w), partial(plain, w), states, rounding_of(like.dtype)) for w in (None, 2))
+    except (RuntimeError, NotImplementedError):  # This build of torch has no such kernel for this GPU.
+        log.warning("%s attention failed", kind, exc_info=True)
+        is_right = False
+    scorer.attention = kind if is_right else "side by side"
+    return [is_right]
+
+
+use_blocks, use_varlen = partial(use_attention, "blocks"), partial(use_attention, "varlen")
+
+
+def _mask(**options: Any) -> Any:
+    """A packed pass needs none. A sliding window's would be the whole row, squared."""
+    now = current_pass.get()
+    return None if now and now.is_packed else AttentionMaskInterface()["sdpa"](**options)
+
+
+AttentionInterface.register(ATTENTION, _attend)
+AttentionMaskInterface.register(ATTENTION, _mask)

@@ -1,0 +1,55 @@
+"""What a model's layers may know of the forward pass that they are in."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Pass:
+    is_packed: bool = False
+    tokens: int = 0
+    needed: Tensor | None = None
+    """The places whose final state is read, if the last layer is to compute no others."""
+    mask_offsets: Mapping[int, Tensor] = field(default_factory=dict)
+    """Each token's dropout mask, by the number of tokens that a layer gets: all, or the needed ones."""
+
+
+current_pass: ContextVar[Pass | None] = ContextVar("current_pass", default=None)
+
+
+@contextmanager
+def inside(one: Pass | None) -> Iterator[None]:
+    token = current_pass.set(one)
+    try:
+        yield
+    finally:
+        current_pass.reset(token)
+
+
+def enable_checkpointing(model: Any, offload: bool = False) -> None:
+    """Turns on gradient checkpointing. A layer that is computed again is put back into its own pass."""
+
+    def contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+        return nullcontext(), inside(current_pass.get())
+
+    model.activation_checkpointing_enable({"use_reentrant": False, "context_fn": contexts}, offload=offload)
+
+
+def upload(values: NDArray[np.integer], device: torch.device) -> Tensor:
+    """Copies to the device without waiting for it, so that the host packs one pass while the GPU computes another."""
+    tensor = torch.from_numpy(np.ascontiguousarray(values))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The type in which a matrix product with this tensor is computed."""
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype

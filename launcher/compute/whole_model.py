@@ -1,0 +1,36 @@
+"""The kernels that are proven on a pass through the whole model, in the form that the table of kernels calls."""
+
+import numpy as np
+import torch
+
+from ftlaunch.compute.compiling import compile_kernels
+from ftlaunch.compute.scoring import Scorer, host_batch
+from ftlaunch.model.internals import is_plain_linear
+
+SAMPLE_LENGTHS = (131, 152)
+"""Inductor tunes for the sizes that it sees first, and takes sizes that happen to be equal for the same one."""
+
+
+def use_fused_head(scorer: Scorer) -> list[bool]:
+    return [scorer.try_fused_head()] if is_plain_linear(scorer.model.get_output_embeddings()) else []
+
+
+def use_packing(scorer: Scorer) -> list[bool]:
+    return [scorer.try_packing()]
+
+
+def use_trimming(scorer: Scorer) -> list[bool]:
+    return [] if (verdict := scorer.try_trimming()) is None else [verdict]
+
+
+def use_compiling(scorer: Scorer) -> list[bool]:
+    longest = getattr(scorer.model.config, "max_position_embeddings", None) or max(SAMPLE_LENGTHS)
+    rows = [5 + (np.arange(min(length, longest)) + length) % 29 for length in SAMPLE_LENGTHS]
+
+    def sample_pass() -> None:
+        with torch.autocast(scorer.device.type, scorer.dtype, enabled=scorer.dtype != torch.float32):
+            loss = scorer.model(**host_batch(rows, rows), fused_lm_head=True).log_probs.mean()
+        loss.backward()
+        scorer.model.zero_grad()
+
+    return compile_kernels(sample_pass)
