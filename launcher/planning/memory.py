@@ -3,9 +3,11 @@
 import math
 from dataclasses import astuple, dataclass
 
-from ftlaunch.compute.limits import BLOCK_QUERIES, FUSED_HEAD_ELEMENTS, MOST_KEPT_KEYS
+from ftlaunch.compute.limits import BLOCK_QUERIES, FUSED_HEAD_ELEMENTS, MOST_KEPT_KEYS, kept_head_rows
 from ftlaunch.config.schema import Config
+from ftlaunch.hardware.builds import version_of
 from ftlaunch.model.shape import ModelShape
+from ftlaunch.planning import kernels
 from ftlaunch.planning.plan import Plan, PlannerInputs
 
 GIB = 2**30
@@ -30,6 +32,11 @@ class Estimate:
     @property
     def gib(self) -> float:
         return float(sum(astuple(self))) / GIB
+
+    @property
+    def least_gib(self) -> float:
+        """Without what is only allowed for. Between this and `gib`, a GPU's rehearsal decides."""
+        return self.gib - (self.working * (1 - 1 / ALLOCATOR_SLACK) + self.runtime / 2) / GIB
 
 
 def trainable_parameters(config: Config, shape: ModelShape) -> int:
@@ -64,7 +71,7 @@ def estimate(inputs: PlannerInputs, plan: Plan) -> Estimate:
         if not config.lora.enabled:
             training = training * resident + gathered * 4
         weights = max(weights, loading - training - working)
-    if not config.lora.enabled and width == 2 and not (plan.strategy == "fsdp" and plan.precision == "bf16"):
+    if _has_fp32_states(inputs, plan):
         working += 2 * shape.parameters  # autocast's copies of the master weights
     runtime = RUNTIME_BYTES[plan.device] + NCCL_BYTES * (plan.backend == "nccl")
     if plan.quantization != "none":
@@ -97,58 +104,76 @@ def weight_bytes(shape: ModelShape, quantization: str, width: int) -> float:
     return per_linear * shape.linear_parameters + width * (shape.parameters - shape.linear_parameters)
 
 
-def _tokens_per_pass(inputs: PlannerInputs, plan: Plan) -> int:
+def tokens_per_pass(inputs: PlannerInputs, plan: Plan) -> int:
     longest = inputs.workload.longest
     return max(longest, min(plan.token_budget, plan.micro_batch_size * longest))
 
 
-def _is_fused(inputs: PlannerInputs, plan: Plan) -> bool:
-    return inputs.config.lora.enabled and inputs.config.train.fast and plan.strategy in ("single", "ddp")
+def _has_fp32_states(inputs: PlannerInputs, plan: Plan) -> bool:
+    """Whether autocast works on master weights. The states between layers are then fp32 too."""
+    is_cast_by_fsdp = plan.strategy == "fsdp" and plan.precision == "bf16"
+    return not inputs.config.lora.enabled and plan.precision != "fp32" and not is_cast_by_fsdp
 
 
 def _training_pass(inputs: PlannerInputs, plan: Plan, width: int) -> float:
-    config, shape = inputs.config, inputs.shape
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    # What one layer saves for the backward pass, per token.
-    lora, is_fused = config.lora, _is_fused(inputs, plan)
-    norms = 2 * shape.hidden * (2 * width if is_fused else 4 + width * (1 if lora.enabled else 2))
-    attention: float = 3 * queries + 2 * keys if plan.packing else 2 * queries + 2 * max(keys, queries // 2)
-    if plan.packing and plan.device == "cpu":
-        kept = min(inputs.workload.longest, MOST_KEPT_KEYS)
-        attention = 2 * queries + 2 * keys + shape.heads * kept * (kept + BLOCK_QUERIES) / 2 / inputs.workload.longest
-    is_plain = (
-        lora.target_modules == "all-linear" and not (lora.dropout or lora.use_dora) and plan.quantization == "none"
-    )
-    feed_forward = shape.intermediate * (
-        2 if is_fused and is_plain and shape.separate_gate else 4 if shape.gated else 5
-    )
-    per_layer = norms + width * (attention + feed_forward)
-    # MPS trains through SDPA's plain form, which keeps all scores too.
-    if plan.attention == "eager" or plan.device == "mps" or (shape.dropout and plan.device == "cpu"):
-        per_layer += shape.heads * inputs.workload.longest * (4 + width * (2 if shape.dropout else 0.5))
-    if shape.dropout:
-        per_layer += 2 * shape.hidden * width
-    if config.lora.enabled and (config.lora.dropout or config.lora.use_dora):
-        per_layer += (6 * shape.hidden + shape.intermediate) * (width + 1)
+    shape, per_layer = inputs.shape, _saved_by_layer(inputs, plan, width)
     layers = shape.layers * (0.6 if shape.encoder_decoder else 1)  # each token passes through one of the two stacks
     if plan.gradient_checkpointing:
         # On a CPU, each layer's saved input splits the heap, and the gaps between them are only partly used again.
         live_layers = 2 + layers / 8 if plan.device == "cpu" else 2
-        per_token = live_layers * per_layer + (0 if plan.activation_offload else layers * shape.hidden * 4)
+        saved_input = shape.hidden * (4 if _has_fp32_states(inputs, plan) or plan.device == "cpu" else width)
+        per_token = live_layers * per_layer + (0 if plan.activation_offload else layers * saved_input)
     else:
         per_token = (layers + 1) * per_layer
     dequantized = 2 * width * shape.hidden * shape.intermediate * (plan.quantization != "none")
-    return _tokens_per_pass(inputs, plan) * per_token + _logits(inputs, plan, width) + dequantized
+    return tokens_per_pass(inputs, plan) * per_token + _logits(inputs, plan, width) + dequantized
+
+
+def _saved_by_layer(inputs: PlannerInputs, plan: Plan, width: int) -> float:
+    """What one layer keeps of each token for the backward pass."""
+    shape, lora, used = inputs.shape, inputs.config.lora, kernels.kernels_of(inputs, plan)
+    # Two norms keep their input, and the layers after them its output: under autocast, each of the five a copy.
+    outputs = (5 if _has_fp32_states(inputs, plan) else 2) * width
+    if kernels.NORMS in used:
+        norms = shape.hidden * (outputs + 2 * (4 if _has_fp32_states(inputs, plan) else width))
+    else:
+        norms = shape.hidden * (outputs + 2 * (4 if lora.enabled else 4 + width))
+    # A quantized layer without an adapter stays with bitsandbytes.
+    is_fused = kernels.FEED_FORWARD in used and (plan.quantization == "none" or lora.target_modules == "all-linear")
+    feed_forward = shape.intermediate * (2 if is_fused else 4 if shape.gated else 5)
+    saved = norms + width * (_saved_by_attention(inputs, plan) + feed_forward)
+    # MPS trains through SDPA's plain form, which keeps all scores too.
+    if plan.attention == "eager" or plan.device == "mps" or (shape.dropout and plan.device == "cpu"):
+        saved += shape.heads * inputs.workload.longest * (4 + width * (2 if shape.dropout else 0.5))
+    if shape.dropout:
+        saved += 2 * shape.hidden * width
+    if lora.enabled and (lora.dropout or lora.use_dora) and kernels.LORA not in used:
+        saved += (6 * shape.hidden + shape.intermediate) * (width + 1)
+    return saved
+
+
+def _saved_by_attention(inputs: PlannerInputs, plan: Plan) -> float:
+    """In numbers for each token: its query, key, value and output, and what the kernel adds to those."""
+    shape, used = inputs.shape, kernels.kernels_of(inputs, plan)
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    if kernels.BLOCKS in used:
+        kept = min(inputs.workload.longest, MOST_KEPT_KEYS)
+        return 2 * queries + 2 * keys + shape.heads * kept * (kept + BLOCK_QUERIES) / 2 / inputs.workload.longest
+    if kernels.VARLEN in used and not shape.dropout:
+        takes_grouped_keys = version_of(inputs.machine.torch.version) >= (2, 13)
+        return 2 * queries + 2 * (keys if takes_grouped_keys else queries)
+    return 3 * queries + 2 * keys if plan.packing else 2 * queries + 2 * max(keys, queries // 2)
 
 
 def _logits(inputs: PlannerInputs, plan: Plan, width: int) -> float:
-    config, shape, workload = inputs.config, inputs.shape, inputs.workload
-    tokens = _tokens_per_pass(inputs, plan)
+    shape, workload, is_trained = inputs.shape, inputs.workload, not inputs.config.lora.enabled
+    tokens = tokens_per_pass(inputs, plan)
     labels = min(tokens, workload.longest_labels * min(plan.micro_batch_size, math.ceil(tokens / workload.typical)))
-    if _is_fused(inputs, plan) and not config.tokenizer.add_tokens and not shape.scaled_logits:
-        return min(labels * shape.vocab_size, FUSED_HEAD_ELEMENTS[plan.device]) * (4 + width)
-    head_gradient = 0 if config.lora.enabled else 4 * shape.vocab_size * shape.hidden
-    return labels * shape.vocab_size * (8 + width) + head_gradient
+    head_gradient = 4 * shape.vocab_size * shape.hidden * is_trained
+    if kernels.HEAD not in kernels.kernels_of(inputs, plan):
+        return labels * shape.vocab_size * (8 + width) + head_gradient
+    kept = min(labels, kept_head_rows(shape.hidden)) * shape.vocab_size * width * is_trained
+    return min(labels * shape.vocab_size, FUSED_HEAD_ELEMENTS[plan.device]) * (4 + width) + kept + head_gradient
 
 
 def _generation(inputs: PlannerInputs, plan: Plan, width: int) -> float:
