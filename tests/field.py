@@ -9,9 +9,9 @@ from tempfile import TemporaryDirectory
 from ftlaunch.config.compose import load_config
 from ftlaunch.hardware.compatibility import check_machine
 from ftlaunch.hardware.machine import Gpu, Machine, TorchBuild
-from ftlaunch.launch.inspection import Inspection, planner_inputs
+from ftlaunch.hardware.profile import read_profile
+from ftlaunch.launch.inspection import Inspection, plan_after, planner_inputs
 from ftlaunch.model.describe import describe_model
-from ftlaunch.planning.planner import make_plan
 
 CUDA_13 = TorchBuild(
     version="2.13.0",
@@ -71,11 +71,11 @@ def write_model(name, folder):
 
 @cache
 def inputs(machine_name, model_name, *words):
-    config, chosen = load_config(words), MACHINES[machine_name]
+    config, chosen = load_config(words), MACHINES.get(machine_name) or read_profile(machine_name)
     with TemporaryDirectory() as folder:
         shape = describe_model(config, write_model(model_name, folder))
     return planner_inputs(config, chosen, Inspection(findings=[], shape=shape), check_machine(chosen))
 
 
 def plan_for(*arguments):
-    return make_plan(inputs(*arguments))[0]
+    return plan_after([], inputs(*arguments))[0]

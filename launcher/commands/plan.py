@@ -1,29 +1,43 @@
-"""Runs every check and shows the plan with its reasons. It loads no weights and writes no run."""
+"""Runs every check, and shows the plan with its reasons, time, cost and disk. It writes no run."""
 
 from ftlaunch.commands.options import Parser, config_from
-from ftlaunch.common.terminal import print_findings, print_json, say
-from ftlaunch.findings import Exit
+from ftlaunch.common.terminal import print_findings, print_json, say, say_labelled
+from ftlaunch.config.paths import with_absolute_paths
+from ftlaunch.findings import Exit, refuse
 from ftlaunch.launch.inspection import Inspector, examine_machine, plan_after, planner_inputs, standby_for
-from ftlaunch.report.summary import show_plan
+from ftlaunch.launch.measuring import measure
+from ftlaunch.planning.forecast import forecast
+from ftlaunch.report.summary import show_forecast, show_plan
 from ftlaunch.run.folder import plan_json
 
 
 def main(argv: list[str]) -> int:
     parser = Parser("plan", __doc__, json=True)
     parser.add_config()
+    parser.add_argument("--measure", action="store_true", help="load the weights, and time a few steps here")
     arguments = parser.parse(argv)
-    config = config_from(arguments)
+    config, times = config_from(arguments), None
+    if arguments.measure:
+        if config.hardware.profile:
+            raise refuse("config", "--measure times this machine, not hardware.profile", "leave one of the two out")
+        config = with_absolute_paths(config)
     with standby_for(config) as children:
         inspector = Inspector(children, config)
-        machine, findings = examine_machine(children, config)
+        machine, checked = examine_machine(children, config)
         inspection = inspector.finish(None if config.hardware.profile else machine)
-    findings += inspection.findings
-    inputs = planner_inputs(config, machine, inspection, findings)
-    plan, findings = plan_after(findings, inputs)
+        checked += inspection.findings
+        inputs = planner_inputs(config, machine, inspection, checked)
+        plan, findings = plan_after(checked, inputs)
+        if arguments.measure:
+            if not arguments.json:
+                say_labelled("measuring", "a few steps and an evaluation")
+            plan, times = measure(children, config, machine, inspection, checked)
+    expected = forecast(inputs, plan, times)
     if arguments.json:
-        print_json(plan_json(plan, findings))
+        print_json(plan_json(plan, findings) | expected.as_json())
     else:
         print_findings(findings)
-        show_plan(config, inputs.shape, inspection.data, plan)
+        show_plan(inputs.config, inputs.shape, inspection.data, plan)
+        show_forecast(expected, has_data=inspection.data is not None)
         say("".join(f"\n- {reason}" for reason in plan.reasons))
     return Exit.DONE

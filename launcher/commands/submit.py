@@ -28,7 +28,6 @@ from ftlaunch.launch import inspection
 from ftlaunch.launch.command import check_command, command_run_path
 from ftlaunch.launch.setup import claimed, new_run_path
 from ftlaunch.launch.sweep import members_of
-from ftlaunch.planning.planner import make_plan
 from ftlaunch.planning.saving import save_seconds
 from ftlaunch.run import continuation
 from ftlaunch.run.folder import RunFolder
@@ -73,7 +72,7 @@ def _submit(arguments: argparse.Namespace, overrides: Sequence[str]) -> None:
         if config.hardware.profile:
             machine, findings = inspection.examine_machine(children, config)
             machine = replace(machine, nodes=config.slurm.nodes)
-            plan, _ = make_plan(inspection.planner_inputs(config, machine, checked, findings))
+            plan, _ = inspection.plan_after([], inspection.planner_inputs(config, machine, checked, findings))
             is_sharded, ranks = plan.strategy == "fsdp", plan.processes
         saving = save_seconds(config, checked.shape, ranks if is_sharded else 1)
         print_findings([*checked.findings, *check_signal(config.slurm, saving)])

@@ -1,4 +1,4 @@
-"""Reads the file that `ftlaunch doctor --json` wrote on another machine."""
+"""Reads `hardware.profile`: a built-in name, or the file that `ftlaunch doctor --json` wrote on another machine."""
 
 import json
 import math
@@ -9,15 +9,23 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from ftlaunch.common.serialization import read_json, type_adapter
-from ftlaunch.findings import Refusal, error, refuse
+from ftlaunch.findings import Refusal, did_you_mean, error, refuse
+from ftlaunch.hardware.catalog import CARDS, machine_named
 from ftlaunch.hardware.machine import FORMAT, Machine
 
 FIX = "write one on that machine with `ftlaunch doctor --json > machine.json`"
 
 
 def read_profile(path: str) -> Machine:
+    file = Path(path).expanduser()
+    if not file.is_file() and (named := machine_named(path)):
+        return named
+    if not file.exists() and (name := re.fullmatch(r"(\d+x)?([\w -]+)", path)):
+        known = f"name one of {', '.join(CARDS)}, with a count as in 8xh100; or {FIX}"
+        fix = did_you_mean(name[2], CARDS, known, form=(name[1] or "") + "{}")
+        raise refuse("profile", f"hardware.profile: {path} is neither a built-in machine nor a file", fix)
     try:
-        stored = read_json(Path(path).expanduser())
+        stored = read_json(file)
     except OSError as problem:
         raise refuse("profile", f"hardware.profile: cannot read {path}: {problem.strerror}", FIX) from None
     except (ValueError, RecursionError) as problem:

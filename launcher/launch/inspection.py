@@ -19,7 +19,8 @@ from ftlaunch.model.identity import Identity
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.source import ModelFiles
 from ftlaunch.model.vocabulary import Vocabulary
-from ftlaunch.planning.plan import Plan, PlannerInputs, workload_of
+from ftlaunch.planning.advice import check_batch, ways_to_fit
+from ftlaunch.planning.plan import Plan, PlannerInputs, with_batch_size, workload_of
 from ftlaunch.planning.planner import make_plan
 from ftlaunch.processes.child import Child
 from ftlaunch.processes.children import Children
@@ -130,6 +131,7 @@ def planner_inputs(
     left = [replace(gpu, free_gib=max(0, gpu.free_gib - inspection.gpu_gib)) for gpu in machine.gpus]
     machine = replace(machine, gpus=left)
     workload = workload_of(config, inspection.shape, inspection.data)
+    config = with_batch_size(config, workload)
     return PlannerInputs(
         config=config, machine=machine, shape=inspection.shape, workload=workload, given_processes=given_processes
     )
@@ -140,8 +142,12 @@ def plan_after(findings: list[Finding], inputs: PlannerInputs) -> tuple[Plan, li
     try:
         plan, planned = make_plan(inputs)
     except Refusal as refusal:
-        raise Refusal(*findings, *refusal.findings) from None
-    return plan, findings + planned
+        planned = [
+            replace(each, fix=ways_to_fit(inputs)) if each.code == "out_of_memory" else each
+            for each in refusal.findings
+        ]
+        raise Refusal(*findings, *planned) from None
+    return plan, findings + planned + check_batch(inputs, plan)
 
 
 @cache

@@ -16,11 +16,12 @@ from ftlaunch.launch.inspection import FETCH, Inspector, standby_for
 from ftlaunch.launch.mirroring import Mirror
 from ftlaunch.launch.nodes import examine_nodes, weakest
 from ftlaunch.launch.setup import claimed, new_run_path, set_up
+from ftlaunch.planning.forecast import forecast
 from ftlaunch.planning.plan import Plan
 from ftlaunch.processes.children import Children
 from ftlaunch.report.page import write_report
 from ftlaunch.report.progress import Progress
-from ftlaunch.report.summary import show_plan, show_result
+from ftlaunch.report.summary import show_forecast, show_plan, show_result
 from ftlaunch.run import continuation
 from ftlaunch.run.checkpoints import last_step
 from ftlaunch.run.folder import RunFolder, RunRecord
@@ -118,7 +119,10 @@ def _prepare(run: RunFolder, config: Config, children: Children, group: Group) -
             return []
         record, plan, findings = stored
         print_findings(findings)
-        show_plan(config, record.shape, record.data, plan)
+        inputs = record.planner_inputs(config, given_processes)
+        show_plan(inputs.config, record.shape, record.data, plan)
+        if not last_step(run.checkpoints):
+            show_forecast(forecast(inputs, plan))
         say_labelled("run", str(run.path))
         return [(record, plan)]
 

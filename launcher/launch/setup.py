@@ -25,10 +25,10 @@ from ftlaunch.launch.inspection import IDENTIFY, Inspection, plan_after, planner
 from ftlaunch.launch.repairs import lost_steps, repair, store_tokens
 from ftlaunch.model.identity import Identity
 from ftlaunch.model.source import ModelFiles
-from ftlaunch.planning.memory import GIB, trainable_parameters
+from ftlaunch.planning.memory import GIB
 from ftlaunch.planning.plan import Plan, PlannerInputs
 from ftlaunch.planning.planner import still_holds
-from ftlaunch.planning.saving import checkpoint_gib
+from ftlaunch.planning.saving import disk_gib
 from ftlaunch.processes.children import Children
 from ftlaunch.run import continuation
 from ftlaunch.run.checkpoints import saved_steps
@@ -103,9 +103,12 @@ def set_up(
     inspection: Inspection,
     findings: list[Finding],
     given_processes: int | None,
+    *,
+    is_trial: bool = False,
 ) -> tuple[RunRecord, Plan, list[Finding]] | None:
     """Plans, fetches the weights and fills the run folder. Returns None if it has finished."""
     inputs = planner_inputs(config, machine, inspection, findings, given_processes)
+    config = inputs.config
     assert inspection.model and inspection.vocabulary and inspection.data and inspection.tokenizer
     key = continuation.plan_key(config, machine, given_processes)
     stored = run.record() if run.exists() else None
@@ -142,7 +145,8 @@ def set_up(
                 return None
             findings.append(warning("result_damaged", f"{run.model} is damaged ({damage}), so it is written again"))
         findings += lost_steps(run)
-    _check_disk(run, inputs, record.needs_base(plan) and not run.base.exists())
+    if not is_trial:
+        _check_disk(run, inputs, record.needs_base(plan) and not run.base.exists())
     return _store(run, record, plan, findings, inspection), plan, findings
 
 
@@ -154,16 +158,10 @@ def _identity(run: RunFolder, config: Config, children: Children, model: ModelFi
 
 
 def _check_disk(run: RunFolder, inputs: PlannerInputs, with_base: bool) -> None:
-    config, shape = inputs.config, inputs.shape
-    # A new checkpoint is whole before the oldest goes, and a mirror holds on to the one that it is sending.
-    copies = config.checkpoint.keep + 1 + config.train.keep_best + bool(config.checkpoint.mirror)
-    copies = max(1, copies - len(saved_steps(run.checkpoints)))
-    needed = copies * checkpoint_gib(config, shape) * GIB + 4 * trainable_parameters(config, shape) + 2**20
-    needed += with_base * inputs.shape.parameters * 4
-    if needed > (free := shutil.disk_usage(run.path).free):
-        message = (
-            f"checkpoints and the result need {needed / GIB:.2f} GiB, and {run.path} has {free / GIB:.2f} GiB free"
-        )
+    needed = disk_gib(inputs.config, inputs.shape, len(saved_steps(run.checkpoints)))
+    needed += with_base * inputs.shape.parameters * 4 / GIB
+    if needed > (free := shutil.disk_usage(run.path).free / GIB):
+        message = f"checkpoints and the result need {needed:.2f} GiB, and {run.path} has {free:.2f} GiB free"
         raise refuse("disk_full", message, "free some space, choose another run.dir, or lower checkpoint.keep")
 
 

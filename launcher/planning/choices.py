@@ -1,12 +1,15 @@
 """The choices that do not depend on memory. Each comes with its reason."""
 
+from ftlaunch.data.batches import total_steps
 from ftlaunch.hardware.builds import version_of
 from ftlaunch.hardware.compatibility import supports_bf16
 from ftlaunch.hardware.machine import Machine
-from ftlaunch.planning.plan import PlannerInputs, Precision
+from ftlaunch.planning.plan import Plan, PlannerInputs, Precision
+from ftlaunch.planning.speed import step_seconds
 
 WITHOUT_PEERS = {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}
 DRIVER_THAT_KNOWS_RTX_40 = (550, 40)
+SECONDS_THAT_REPAY_COMPILING = 1200
 
 
 def choose_precision(inputs: PlannerInputs) -> tuple[Precision, str]:
@@ -36,6 +39,19 @@ def choose_attention(inputs: PlannerInputs, precision: Precision) -> tuple[str, 
         return "sdpa", True, "SDPA attention on packed examples: no padding is computed, and a shared prompt only once."
     why = "train.fast is off" if shape.packable else "this architecture cannot keep packed examples apart"
     return "sdpa", False, f"SDPA attention on padded rows, because {why}."
+
+
+def choose_compile(inputs: PlannerInputs, plan: Plan) -> tuple[bool, str]:
+    config = inputs.config
+    if not config.train.fast or plan.strategy == "device_map":
+        return False, "No torch.compile: it serves the fused kernels, which this plan has none of."
+    if config.train.compile != "auto":
+        return config.train.compile, f"torch.compile is {'on' if config.train.compile else 'off'}, as asked."
+    if plan.device != "cuda" or inputs.machine.os != "linux":
+        return False, "No torch.compile: unless asked for, it is used only on GPUs under Linux."
+    if total_steps(config, inputs.workload.examples) * step_seconds(inputs, plan) < SECONDS_THAT_REPAY_COMPILING:
+        return False, "No torch.compile: the run is too short to repay it."
+    return True, "torch.compile for the token-wise kernels, since the run is long enough to repay it."
 
 
 def choose_backend(inputs: PlannerInputs) -> tuple[str, dict[str, str], str]:

@@ -66,6 +66,7 @@ def plan_again(inputs: PlannerInputs, before: Plan) -> Plan:
         micro_batch_size=min(plan.micro_batch_size, before.micro_batch_size),
         activation_offload=before.activation_offload,
         deterministic=before.deterministic,
+        compile=before.compile,
         reasons=[*before.reasons, f"After losing a GPU: {plan.strategy}, in {plan.processes} process(es)."],
     )
     return with_memory(inputs, plan)

@@ -1,7 +1,7 @@
 """How a run is computed. Of a plan, only precision and quantization change what is learned beyond rounding."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ftlaunch.config.schema import Config
@@ -10,6 +10,7 @@ from ftlaunch.hardware.machine import Machine
 from ftlaunch.model.shape import ModelShape
 
 FORMAT = 1
+ASSUMED_EXAMPLES = 1000
 Precision = Literal["bf16", "fp16", "fp32"]
 Strategy = Literal["single", "ddp", "fsdp", "device_map"]
 
@@ -56,11 +57,13 @@ class Plan:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """The sizes of one example, in tokens. A preference pair is one example; so is a prompt with one completion."""
+    """The examples, and their sizes in tokens. A preference pair is one; so is a prompt with one completion."""
 
     longest: int
     longest_labels: int
     typical: int
+    examples: int = ASSUMED_EXAMPLES
+    held_out: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,4 +88,14 @@ def workload_of(config: Config, shape: ModelShape, data: DataSummary | None) -> 
     if task.generates:
         labels = config.grpo.max_completion_length
         longest, typical = longest + labels, typical + labels
-    return Workload(longest=longest, longest_labels=labels, typical=math.ceil(min(typical, longest)))
+    sizes = Workload(longest=longest, longest_labels=labels, typical=math.ceil(min(typical, longest)))
+    return replace(sizes, examples=data.train, held_out=data.eval) if data else sizes
+
+
+def with_batch_size(config: Config, workload: Workload) -> Config:
+    """Turns `train.batch_tokens` into a number of examples; for GRPO, of whole groups."""
+    if not config.train.batch_tokens:
+        return config
+    group = config.grpo.num_generations if config.task_spec.generates else 1
+    size = group * max(1, round(config.train.batch_tokens / workload.typical / group))
+    return replace(config, train=replace(config.train, batch_size=size))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ftlaunch.findings import Finding, Refusal, error, has_errors, warning
 from ftlaunch.hardware.environment import allocator_environment
 from ftlaunch.planning import choices
+from ftlaunch.planning.kernels import kernels_of
 from ftlaunch.planning.memory import GIB, estimate, share_of_batch
 from ftlaunch.planning.plan import Memory, Plan, PlannerInputs, Strategy
 from ftlaunch.planning.rules import check_settings, check_strategy, requested_processes
@@ -58,7 +59,11 @@ def _plan_on_all_gpus(inputs: PlannerInputs) -> tuple[Plan, list[Finding]]:
     candidates = list(_candidates(inputs, allowed))
     plan = next((candidate for candidate in candidates if fits(candidate)), None)
     if plan is None:
-        raise Refusal(*findings, _nothing_fits(inputs, min(candidates, key=lambda each: each.memory.estimate_gib)))
+        plan = min(candidates, key=lambda each: each.memory.estimate_gib)
+        if not _may_fit(inputs, plan):
+            raise Refusal(*findings, _nothing_fits(plan))
+        findings.append(_barely_fits(plan))
+    plan = replace(plan, compile=choices.choose_compile(inputs, plan)[0])
     if inputs.machine.peer_to_peer == "broken" and inputs.config.hardware.profile:  # A probe warns by itself.
         message = "direct copies between these GPUs are corrupt, so peer-to-peer is off and training is slower"
         findings.append(warning("peer_to_peer", message, "turn off IOMMU and ACS in the BIOS, or update the driver"))
@@ -69,10 +74,28 @@ def fits(plan: Plan) -> bool:
     return plan.memory.estimate_gib <= HEADROOM * plan.memory.available_gib
 
 
+def _may_fit(inputs: PlannerInputs, plan: Plan) -> bool:
+    """Whether only allowances speak against a plan. A GPU's rehearsal measures what those guess at."""
+    return plan.device == "cuda" and estimate(inputs, plan).least_gib <= with_memory(inputs, plan).memory.available_gib
+
+
+def hopeful_plans(inputs: PlannerInputs, plan: Plan) -> list[Plan]:
+    """Faster plans for the same workers, which were passed over but may fit. The fastest comes first."""
+    hopeful = []
+    for each in _sized(inputs, plan):
+        if (each.gradient_checkpointing, -each.token_budget) >= (plan.gradient_checkpointing, -plan.token_budget):
+            break
+        if not fits(each) and _may_fit(inputs, each):
+            hopeful.append(each)
+    return hopeful
+
+
 def still_holds(inputs: PlannerInputs, plan: Plan) -> bool:
     """Whether a stored plan passes today's rules, and fits beside whatever has taken the GPUs' memory since."""
     objections = [*check_settings(inputs), *check_strategy(inputs, plan.strategy, plan.processes)]
-    return not has_errors(objections) and (not inputs.machine.gpus or fits(with_memory(inputs, plan)))
+    now, measured = with_memory(inputs, plan), plan.memory.measured_gib
+    has_room = fits(now) if measured is None else measured <= now.memory.available_gib
+    return not has_errors(objections) and (not inputs.machine.gpus or has_room)
 
 
 def with_memory(inputs: PlannerInputs, plan: Plan) -> Plan:
@@ -119,7 +142,6 @@ def _layouts(inputs: PlannerInputs) -> list[tuple[Strategy, int]]:
 
 def _candidates(inputs: PlannerInputs, layouts: list[tuple[Strategy, int]]) -> Iterator[Plan]:
     config = inputs.config
-    checkpointing = config.train.gradient_checkpointing
     variants = [(*layout, config.hardware.offload is True) for layout in layouts]
     if config.hardware.offload == "auto" and inputs.machine.device == "cuda" and not config.lora.enabled:
         variants += [(*layout, True) for layout in layouts if layout[0] == "fsdp"]
@@ -131,10 +153,15 @@ def _candidates(inputs: PlannerInputs, layouts: list[tuple[Strategy, int]]) -> I
                 if config.hardware.offload is True:
                     yield replace(with_memory(inputs, base), memory=Memory(whole.gib, _host_gib(inputs)))
                 continue
-        for recompute in (False, True) if checkpointing == "auto" else (checkpointing,):
-            for size, budget in _micro_batches(inputs, base):
-                sized = replace(base, micro_batch_size=size, token_budget=budget)
-                yield with_memory(inputs, replace(sized, gradient_checkpointing=recompute, offload=offload))
+        yield from _sized(inputs, replace(base, offload=offload))
+
+
+def _sized(inputs: PlannerInputs, base: Plan) -> Iterator[Plan]:
+    checkpointing = inputs.config.train.gradient_checkpointing
+    for recompute in (False, True) if checkpointing == "auto" else (checkpointing,):
+        for size, budget in _micro_batches(inputs, base):
+            sized = replace(base, micro_batch_size=size, token_budget=budget, gradient_checkpointing=recompute)
+            yield with_memory(inputs, sized)
 
 
 def _base_plan(inputs: PlannerInputs, strategy: Strategy, processes: int) -> Plan:
@@ -199,6 +226,9 @@ def _reasons(inputs: PlannerInputs, plan: Plan, fastest: Plan) -> list[str]:
         reasons.append("Gradient checkpointing, because the activations of the longest example do not fit otherwise.")
     else:
         reasons.append("No gradient checkpointing: the activations fit, and it would cost a third of the speed.")
+    if names := [kernel.name for kernel in kernels_of(inputs, plan)]:
+        reasons.append(f"Kernels, each used once it has reproduced the plain result: {', '.join(names)}.")
+    reasons.append(choices.choose_compile(inputs, plan)[1])
     if plan.deterministic:
         reasons.append("Deterministic kernels, so that a run that is restarted ends with the same weights.")
     if plan.offload:
@@ -217,18 +247,13 @@ def _reasons(inputs: PlannerInputs, plan: Plan, fastest: Plan) -> list[str]:
     return reasons
 
 
-def _nothing_fits(inputs: PlannerInputs, smallest: Plan) -> Finding:
-    config = inputs.config
-    options = []
-    if not config.lora.enabled:
-        options.append("train an adapter with recipe=sft_qlora or recipe=sft_lora")
-    elif config.model.quantization != "4bit":
-        options.append(
-            "quantize with " + ("recipe=sft_qlora" if config.recipe == "sft_lora" else "model.quantization=4bit")
-        )
-    if config.strategy != "auto" or config.train.gradient_checkpointing is False:
-        options.append("leave strategy and train.gradient_checkpointing at auto")
-    options += [f"lower data.max_length (now up to {inputs.workload.longest} tokens)", "use a smaller model"]
-    need, have = smallest.memory.estimate_gib, smallest.memory.available_gib
+def _nothing_fits(leanest: Plan) -> Finding:
+    need, have = leanest.memory.estimate_gib, leanest.memory.available_gib
     message = f"the leanest plan needs {need:.1f} GiB per device, and {have:.1f} GiB are free"
-    return error("out_of_memory", message, "; or ".join(options))
+    return error("out_of_memory", message, "use a smaller model or shorter examples, or more memory")
+
+
+def _barely_fits(plan: Plan) -> Finding:
+    need, have = plan.memory.estimate_gib, plan.memory.available_gib
+    message = f"the leanest plan needs an estimated {need:.1f} GiB per device, and {have:.1f} GiB are free"
+    return warning("tight_memory", f"{message}; a rehearsal before the first step will show whether it fits")

@@ -19,6 +19,14 @@ def save_seconds(config: Config, shape: ModelShape, shards: int) -> float:
     return checkpoint_gib(config, shape) * GIB / (1 if config.lora.enabled else shards) / SLOW_DISK_BYTES_PER_SECOND
 
 
+def disk_gib(config: Config, shape: ModelShape, saved: int = 0) -> float:
+    """What checkpoints and the result take at most, beyond `saved` checkpoints that are there already."""
+    # A new checkpoint is whole before the oldest goes, and a mirror holds on to the one that it is sending.
+    copies = config.checkpoint.keep + 1 + config.train.keep_best + bool(config.checkpoint.mirror)
+    result = 4 * trainable_parameters(config, shape) + 2**20
+    return max(1, copies - saved) * checkpoint_gib(config, shape) + result / GIB
+
+
 def host_gib_with_copy(inputs: PlannerInputs, plan: Plan) -> float:
     """What a node's workers hold on the host while a copy of the checkpoint is written from there."""
     nodes, is_sharded = inputs.machine.nodes, plan.strategy == "fsdp" and not inputs.config.lora.enabled

@@ -5,7 +5,8 @@ from ftlaunch.config.schema import Config
 from ftlaunch.data.batches import total_steps
 from ftlaunch.data.summary import DataSummary
 from ftlaunch.model.shape import ModelShape
-from ftlaunch.planning.plan import Plan
+from ftlaunch.planning.forecast import Forecast
+from ftlaunch.planning.plan import ASSUMED_EXAMPLES, Plan
 from ftlaunch.report.progress import describe_evaluation
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import history_of, stored
@@ -30,6 +31,16 @@ def show_plan(config: Config, shape: ModelShape, data: DataSummary | None, plan:
         f"{plan.memory.estimate_gib:.1f} of {plan.memory.available_gib:.1f} GiB",
     ]
     say_labelled("plan", ", ".join(how))
+
+
+def show_forecast(expected: Forecast, has_data: bool = True) -> None:
+    low, high = (duration(float(f"{seconds:.2g}")) for seconds in (expected.low, expected.high))
+    facts = [f"{low} to {high}, {'from a few timed steps' if expected.basis == 'measured' else 'estimated'}"]
+    if not has_data:
+        facts[0] += f" for {ASSUMED_EXAMPLES:,} examples of the greatest length"
+    if expected.price_per_hour is not None:
+        facts.append(f"costs {expected.cost(expected.low):,.2f} to {expected.cost(expected.high):,.2f}")
+    say_labelled("time", "; ".join([*facts, f"up to {max(0.1, expected.disk_gib):,.1f} GiB of disk"]))
 
 
 def _one_line(text: object, width: int = 100) -> str:

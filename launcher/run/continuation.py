@@ -35,7 +35,8 @@ LOCATION_KEYS = ("model.name", "model.revision", "data.path", "data.eval_path", 
 
 
 def _settings(config: Config) -> dict[str, object]:
-    return flatten(dataclasses.asdict(config)) | {"train.batch_size": config.batch_size}
+    size = None if config.train.batch_tokens else config.batch_size  # It follows from the data.
+    return flatten(dataclasses.asdict(config)) | {"train.batch_size": size}
 
 
 def changes_between(old: Config, new: Config) -> dict[str, str]:

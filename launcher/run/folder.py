@@ -18,7 +18,7 @@ from ftlaunch.model.identity import Identity
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.source import ModelFiles
 from ftlaunch.model.vocabulary import Vocabulary
-from ftlaunch.planning.plan import Plan, PlannerInputs, workload_of
+from ftlaunch.planning.plan import Plan, PlannerInputs, with_batch_size, workload_of
 from ftlaunch.run.checkpoints import last_step
 from ftlaunch.run.command import CommandRecord
 from ftlaunch.run.events import Event, EventReader, append_event
@@ -63,6 +63,7 @@ class RunRecord:
 
     def planner_inputs(self, config: Config, given_processes: int | None = None) -> PlannerInputs:
         workload = workload_of(config, self.shape, self.data)
+        config = with_batch_size(config, workload)
         return PlannerInputs(
             config=config, machine=self.machine, shape=self.shape, workload=workload, given_processes=given_processes
         )

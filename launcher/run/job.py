@@ -27,6 +27,8 @@ class Job:
     local_processes: int = 1
     address: str = "127.0.0.1"
     port: int = 0
+    is_trial: bool = False
+    """Time a few steps, and stop."""
 
     def __post_init__(self) -> None:
         self.heartbeat_file = self.scratch / f"beat-{self.rank}"

@@ -54,6 +54,7 @@ class PreparedRun:
     """The folder of the base model on this node."""
     gpu_ids: list[str]
     """This node's usable GPUs, in the order of the ranks that take them."""
+    is_trial: bool = False
 
 
 class WorkerSupervisor(Supervisor[Plan]):
@@ -83,7 +84,7 @@ class WorkerSupervisor(Supervisor[Plan]):
         return decision
 
     def _take(self, event: Event) -> None:
-        if "plan" in event:  # A single worker shrinks its plan in place.
+        if "plan" in event:  # Workers correct their plan in place, after a rehearsal or running out of memory.
             self._adopt(from_json(Plan, event["plan"]))
         super()._take(event)
 
@@ -130,7 +131,10 @@ class WorkerSupervisor(Supervisor[Plan]):
         ending = attempt.watch(self.group, self._stop, self._tick)
         if used and ending.failures:
             ending.failures.extend(self._vanished_gpus(used, jobs, first_cause(ending.failures)))
-        return self.group.all_gather(Ending, ending)
+        endings = self.group.all_gather(Ending, ending)
+        self._read_events()
+        self.plan = self.group.all_gather(Plan, self.plan)[0]  # Only the leader reads what the workers made of it.
+        return endings
 
     def _vanished_gpus(self, used: list[str], jobs: list[Job], seen: Failure) -> list[Failure]:
         """Asks NVML which GPUs fell off the bus. To a worker that is a launch failure or a hang like any other."""
@@ -169,6 +173,7 @@ class WorkerSupervisor(Supervisor[Plan]):
                 local_processes=place.local_size * count,
                 address=place.address,
                 port=start.port,
+                is_trial=self.prepared.is_trial,
             )
             for offset in range(count)
         ]

@@ -15,8 +15,10 @@ from ftlaunch.training.distributed import connect, host_group, set_up_device
 from ftlaunch.training.loading import load_parts
 from ftlaunch.training.loop import TrainingLoop
 from ftlaunch.training.recipe import Recipe
+from ftlaunch.training.rehearsal import rehearse
 from ftlaunch.training.result import write_model, write_samples
 from ftlaunch.training.step_runner import StepRunner
+from ftlaunch.training.timing import time_the_run
 
 # The first call compiles a thousand patterns. Made here, in the standby, it serves the checks and every worker.
 get_checkpoint_conversion_mapping("llama")
@@ -38,8 +40,13 @@ def run_session(job: Job, heartbeat: HeartbeatWriter) -> ExitReason:
     recipe: Recipe = load_object(job.config.trainer, "recipe").build(parts, arguments)
     if job.plan.device == "cpu":
         keep_freed_memory()
+    if job.plan.device == "cuda" and job.plan.memory.measured_gib is None:
+        rehearse(recipe)
     if job.from_step == 0:
         write_samples(context, recipe.model, trained=False)
+    if job.is_trial:
+        time_the_run(StepRunner(recipe))
+        return "stopped"
     exit_reason = TrainingLoop(StepRunner(recipe)).run()
     if exit_reason == "finished":
         write_model(context, recipe.model)

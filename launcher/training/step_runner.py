@@ -40,7 +40,7 @@ class StepRunner:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.context, self.trainer = recipe, recipe.context, recipe.trainer
         self.faults, self.lr_cuts = Faults(self.context, self.trainer.model), LrCuts(self.context.run)
-        self._use_plan(self.context.plan)
+        self._use_plan(recipe.plan)
         with self.context.heartbeat.waiting():  # DDP begins by broadcasting the weights.
             internals.prepare_trainer(self.trainer)
         self._notify("on_train_begin")
@@ -78,14 +78,15 @@ class StepRunner:
 
     def evaluate(self, between_batches: Callable[[], None]) -> dict[str, float]:
         """Returns means over the held-out rows: `loss`, and whatever the recipe adds to its `sums`."""
-        return self._evaluate(self.context.eval_rows, range(len(self.context.eval_rows)), between_batches)
+        return self.evaluate_rows(self.context.eval_rows, range(len(self.context.eval_rows)), between_batches)
 
     def loss_now(self, step: int) -> float:
         """The loss that the present weights have on the rows of an earlier step."""
         examples = self.context.train_rows
-        return self._evaluate(examples, rows_of_step(self.context.config, len(examples), step), lambda: None)["loss"]
+        rows = rows_of_step(self.context.config, len(examples), step)
+        return self.evaluate_rows(examples, rows, lambda: None)["loss"]
 
-    def _evaluate(self, examples: Examples, rows: Sequence[int], between: Callable[[], None]) -> dict[str, float]:
+    def evaluate_rows(self, examples: Examples, rows: Sequence[int], between: Callable[[], None]) -> dict[str, float]:
         context, totals = self.context, Sums()
         set_seed(seed_of(context.config.train.seed))
         self.trainer.model_wrapped.eval()

@@ -56,7 +56,7 @@ def test_the_plan_that_must_come_out(arguments, expected):
         (("2x4090-broken-p2p", "llama-7b", SHORT, "strategy=device_map"), "strategy", "strategy=auto"),
         (("2xv100-windows", "qwen-3b", *GRPO, "train.precision=bf16"), "precision", "train.precision=auto"),
         (("1xt4", "llama-7b", "recipe=sft_full"), "out_of_memory", "sft_qlora"),
-        (("1xt4", "llama-70b", "strategy=device_map"), "out_of_memory", "sft_qlora"),
+        (("1xt4", "llama-70b", "strategy=device_map"), "out_of_memory", "2xa100-80gb"),
         (("1xt4", "t5", "train.precision=fp16"), "precision", "train.precision=auto"),
         (("1xt4", "t5", "hardware.processes=2"), "device_mismatch", "hardware.processes=1"),
         (("2x4090-windows", "llama-7b", "strategy=fsdp"), "strategy", "strategy=auto"),

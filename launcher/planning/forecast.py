@@ -1,0 +1,75 @@
+"""What a whole run will take: time, money and disk."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ftlaunch.data.batches import total_steps
+from ftlaunch.planning import speed
+from ftlaunch.planning.memory import GIB
+from ftlaunch.planning.plan import Plan, PlannerInputs
+from ftlaunch.planning.saving import SLOW_DISK_BYTES_PER_SECOND, checkpoint_gib, disk_gib
+
+STARTING_SECONDS = 12
+LOADING_BYTES_PER_SECOND = 500e6
+SAMPLED_TOKENS = 100
+MEASURED_DOUBT = 1.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Times:
+    """In seconds."""
+
+    start: float
+    step: float
+    evaluation: float
+    samples: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    basis: Literal["measured", "estimated"]
+    seconds: float
+    low: float
+    high: float
+    price_per_hour: float | None
+    disk_gib: float
+
+    def cost(self, seconds: float) -> float | None:
+        return None if self.price_per_hour is None else round(self.price_per_hour * seconds / 3600, 2)
+
+    def as_json(self) -> dict[str, Any]:
+        times = {"estimate_seconds": self.seconds, "low_seconds": self.low, "high_seconds": self.high}
+        time = {name: round(seconds, 1) for name, seconds in times.items()} | {"basis": self.basis}
+        return {"time": time, "cost": self.cost(self.seconds), "disk_gib": math.ceil(100 * self.disk_gib) / 100}
+
+
+def forecast(inputs: PlannerInputs, plan: Plan, measured: Times | None = None) -> Forecast:
+    """From the first step on, without failures or downloads."""
+    config, times = inputs.config, measured or _estimated(inputs, plan)
+    steps = total_steps(config, inputs.workload.examples)
+    evaluations = 1 + math.ceil(steps / (config.train.eval_every or steps))
+    saving = checkpoint_gib(config, inputs.shape) * GIB / SLOW_DISK_BYTES_PER_SECOND
+    seconds = times.start + steps * times.step + evaluations * times.evaluation + times.samples + saving
+    doubt = MEASURED_DOUBT if measured else speed.rates_of(inputs, plan).doubt
+    return Forecast(
+        basis="measured" if measured else "estimated",
+        seconds=seconds,
+        low=seconds / doubt,
+        high=seconds * doubt,
+        price_per_hour=config.hardware.price_per_hour,
+        disk_gib=disk_gib(config, inputs.shape),
+    )
+
+
+def _estimated(inputs: PlannerInputs, plan: Plan) -> Times:
+    config, shape, held_out = inputs.config, inputs.shape, math.ceil(inputs.workload.held_out / plan.processes)
+    step = speed.step_seconds(inputs, plan)
+    passes = 1 + config.task_spec.needs_reference(config.trainer_args)
+    scoring = passes * speed.forward_seconds(inputs, plan, held_out)
+    return Times(
+        start=STARTING_SECONDS + shape.parameters * shape.stored_bytes / LOADING_BYTES_PER_SECOND,
+        step=step,
+        evaluation=step * inputs.workload.held_out / config.batch_size if config.task_spec.generates else scoring,
+        samples=SAMPLED_TOKENS * speed.token_seconds(inputs, plan) if held_out else 0,
+    )

@@ -1,0 +1,97 @@
+"""How long a pass and a step take, from counts of operations and bytes. `scripts/bench_estimates.py` tests it."""
+
+import math
+from dataclasses import dataclass
+
+from ftlaunch.hardware.catalog import CARDS, PCIE_GB_PER_SECOND, card_of
+from ftlaunch.planning.memory import generation_batch, share_of_batch, trainable_parameters, weight_bytes
+from ftlaunch.planning.plan import Plan, PlannerInputs
+
+SHARE_OF_PEAK = 0.75
+"""What large kernels reach of a data sheet's figures."""
+CORE_FLOPS = {"bf16": 190e9, "fp32": 80e9}
+CORE_BYTES_PER_SECOND = 12e9
+LAUNCH_SECONDS = 0.8e-3
+"""The host's time for one layer's forward pass. A GPU that is done sooner waits."""
+NETWORK_BYTES_PER_SECOND = 10e9
+OPTIMIZER_BYTES = 40
+"""Read and written for each trained weight, with clipping."""
+PADDING = 1.3
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Of one device, each second."""
+
+    flops: float
+    memory_bytes: float
+    link_bytes: float
+    doubt: float
+    """The factor by which a time may be off, either way."""
+
+
+def rates_of(inputs: PlannerInputs, plan: Plan) -> Rates:
+    machine = inputs.machine
+    if not machine.gpus:
+        cores = plan.threads**0.8
+        flops = CORE_FLOPS["bf16" if plan.precision == "bf16" and machine.cpu_bf16 else "fp32"]
+        return Rates(flops * cores, CORE_BYTES_PER_SECOND * cores, 1e9, doubt=2)
+    if plan.device == "mps":
+        return Rates(6e12, 150e9, math.inf, doubt=3)
+    listed = card_of(gpu := machine.gpus[0])
+    card = listed or min(CARDS.values(), key=lambda each: abs(each.memory_gib - gpu.memory_gib))
+    link = 1e9 * (card.link_gb_per_second if machine.peer_to_peer == "ok" else PCIE_GB_PER_SECOND / 2)
+    return Rates(
+        flops=SHARE_OF_PEAK * 1e12 * (card.fp32_tflops if plan.precision == "fp32" else card.tflops),
+        memory_bytes=SHARE_OF_PEAK * 1e9 * card.memory_gb_per_second,
+        link_bytes=SHARE_OF_PEAK * (link if machine.nodes == 1 else min(link, NETWORK_BYTES_PER_SECOND)),
+        doubt=1.7 if listed else 4,
+    )
+
+
+def step_seconds(inputs: PlannerInputs, plan: Plan) -> float:
+    config, shape, rates = inputs.config, inputs.shape, rates_of(inputs, plan)
+    examples, trained = share_of_batch(inputs, plan), trainable_parameters(config, shape)
+    # In forward passes. A frozen weight needs no gradient of its own.
+    work = (2 if config.lora.enabled else 3) + plan.gradient_checkpointing
+    work += config.task_spec.needs_reference(config.trainer_args)
+    is_sharded = plan.strategy == "fsdp" and not config.lora.enabled
+    updating = OPTIMIZER_BYTES * trained / (plan.processes if is_sharded else 1)
+    updating /= 4 * CORE_BYTES_PER_SECOND if plan.offload and is_sharded else rates.memory_bytes
+    reducing = 8 * trained * (1 - 1 / plan.processes) / rates.link_bytes / 2  # Half of it hides behind computing.
+    return work * forward_seconds(inputs, plan, examples) + _sampling(inputs, plan, examples) + updating + reducing
+
+
+def forward_seconds(inputs: PlannerInputs, plan: Plan, examples: int) -> float:
+    """For so many typical examples on one rank: the device's time, the host's or the links', whichever is longest."""
+    shape, workload, rates = inputs.shape, inputs.workload, rates_of(inputs, plan)
+    passes = math.ceil(examples / plan.micro_batch_size)
+    tokens = examples * workload.typical * (1 if plan.packing or plan.micro_batch_size == 1 else PADDING)
+    width = 4 if plan.precision == "fp32" else 2
+    layers = shape.layers * (0.6 if shape.encoder_decoder else 1)
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    weights = shape.hidden * (2 * queries + 2 * keys + (3 if shape.gated else 2) * shape.intermediate)
+    attended = workload.typical / inputs.config.task_spec.sequences_per_example
+    head = shape.vocab_size * workload.longest_labels / workload.longest
+    flops = 2 * tokens * (layers * (weights + 2 * attended * queries) + head * shape.hidden)
+    # Norms, activations, rotations and adapters compute little, but read and write each token's states.
+    moved = tokens * width * (layers * (40 * shape.hidden + 10 * shape.intermediate) + 4 * head)
+    moved += passes * width * shape.parameters * (1 if plan.quantization == "none" else 2.25)
+    device = flops / rates.flops + moved / rates.memory_bytes
+    gathered = passes * weight_bytes(shape, plan.quantization, width) * (plan.strategy == "fsdp")
+    link = min(rates.link_bytes, PCIE_GB_PER_SECOND * 1e9 * plan.processes) if plan.offload else rates.link_bytes
+    return max(device, passes * shape.layers * LAUNCH_SECONDS, gathered * (1 - 1 / plan.processes) / link)
+
+
+def token_seconds(inputs: PlannerInputs, plan: Plan) -> float:
+    """For one more token of every sequence that is being generated."""
+    read = (4 if plan.precision == "fp32" else 2) * inputs.shape.parameters / rates_of(inputs, plan).memory_bytes
+    return max(read, inputs.shape.layers * LAUNCH_SECONDS)
+
+
+def _sampling(inputs: PlannerInputs, plan: Plan, completions: int) -> float:
+    if not inputs.config.task_spec.generates:
+        return 0
+    rounds = math.ceil(completions / generation_batch(inputs.config.batch_size, plan))
+    one_by_one = rounds * inputs.config.grpo.max_completion_length * token_seconds(inputs, plan)
+    return one_by_one + forward_seconds(inputs, plan, completions)
