@@ -12,7 +12,7 @@ from ftlaunch.compute.proving import is_close, rounding_of
 
 T = TypeVar("T", bound=Tensor | tuple[Tensor, ...])
 # Without `deterministic`, Inductor times several orders of a sum and takes the fastest.
-OPTIONS: dict[str, str | int | bool] = {"deterministic": True, "compile_threads": 1}
+OPTIONS: dict[str, Any] = {"deterministic": True, "compile_threads": 1}
 log = logging.getLogger(__name__)
 
 

@@ -62,7 +62,7 @@ def fuse_feed_forward(scorer: "Scorer") -> list[bool]:
         if {name for name, _ in block.named_children()} == PARTS and is_fusible(block.down_proj):
             kind = _activation_of(block, scorer.device)
             verdicts.append(bool(kind and _equals_block(block, kind, scorer)))
-            if verdicts[-1]:
+            if kind and verdicts[-1]:
                 block.forward = partial(_fused_block, block, kind)
     return verdicts
 

@@ -7,7 +7,7 @@ Anything else gathers them side by side, padded.
 import inspect
 import logging
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,9 +20,6 @@ from ftlaunch.compute.cuda_attention import lean_sdpa
 from ftlaunch.compute.packing import Packing
 from ftlaunch.compute.passes import current_pass
 from ftlaunch.compute.proving import agree, rounding_of, sample_like
-
-if TYPE_CHECKING:
-    from ftlaunch.compute.scoring import Scorer
 
 ATTENTION = "ftlaunch_sdpa"
 WIDEST_FLASH_HEAD = 256
@@ -82,12 +79,10 @@ def _side_by_side(module: Any, query: Tensor, key: Tensor, value: Tensor, packin
     return output.flatten(0, 1).index_select(0, scatter)
 
 
-def use_attention(kind: str, scorer: "Scorer") -> list[bool]:
-    """Attends with `blocks` or `varlen`, if that gives plain attention's output and gradients at the model's sizes."""
-    text = scorer.model.config.get_text_config()
+def attention_proves_itself(kind: str, text: Any, like: Tensor) -> bool:
+    """Whether `blocks` or `varlen` gives plain attention's output and gradients, at the sizes of a text config."""
     heads = getattr(text, "num_attention_heads", 1)
     key_heads, width = getattr(text, "num_key_value_heads", None) or heads, getattr(text, "head_dim", None) or 64
-    like = torch.empty(0, dtype=scorer.dtype, device=scorer.device)
     packing = Packing([np.array(row) for row in ([1, 2, 3, 4, 5], [1, 2, 6], [7, 8, 9, 10])], like.device, kind)
     query, key, value = states = [
         sample_like(like, 1, count, len(packing.tokens), width, seed=seed).requires_grad_()
@@ -104,18 +99,13 @@ def use_attention(kind: str, scorer: "Scorer") -> list[bool]:
                 sees[place, places[:end][-(window or end) :]] = True
         keys, values = (each.float().repeat_interleave(heads // key_heads, 1) for each in (key, value))
         scores = (query.float() @ keys.mT * width**-0.5).masked_fill(~sees.to(like.device), -torch.inf)
-        return (scores.softmax(-1) @ values).transpose(1, 2).to(like.dtype)
+        return torch.matmul(scores.softmax(-1), values).transpose(1, 2).to(like.dtype)
 
     try:
-        is_right = all(agree(partial(fast, w), partial(plain, w), states, rounding_of(like.dtype)) for w in (None, 2))
+        return all(agree(partial(fast, w), partial(plain, w), states, rounding_of(like.dtype)) for w in (None, 2))
     except (RuntimeError, NotImplementedError):  # This build of torch has no such kernel for this GPU.
         log.warning("%s attention failed", kind, exc_info=True)
-        is_right = False
-    scorer.attention = kind if is_right else "side by side"
-    return [is_right]
-
-
-use_blocks, use_varlen = partial(use_attention, "blocks"), partial(use_attention, "varlen")
+        return False
 
 
 def _mask(**options: Any) -> Any:

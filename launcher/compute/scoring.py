@@ -41,8 +41,8 @@ class Scores(ModelOutput):  # type: ignore[misc]
 
 def _padded(rows: Rows, filler: int) -> Tokens:
     padded = np.full((len(rows), max(map(len, rows))), filler, dtype=np.int64)
-    for target, row in zip(padded, rows, strict=True):
-        target[: len(row)] = row
+    for number in range(len(rows)):
+        padded[number, : len(rows[number])] = rows[number]
     return padded
 
 
@@ -193,7 +193,7 @@ class Scorer:
         ids = torch.tensor([[5, 6]], device=self.device)
         decoder = {"decoder_input_ids": ids} if self.model.config.is_encoder_decoder else {}
         with head.register_forward_hook(record, prepend=True):
-            logits = self._forward(input_ids=ids, use_cache=False, **decoder).logits
+            logits = self.model(input_ids=ids, use_cache=False, **decoder).logits
         is_own_output = len(calls) == 1 and calls[0][1] and torch.equal(calls[0][0], logits.float())
         return is_own_output and self._changes_nothing("fused_head")
 

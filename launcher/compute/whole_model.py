@@ -1,9 +1,12 @@
 """The kernels that are proven on a pass through the whole model, in the form that the table of kernels calls."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
 from ftlaunch.compute.compiling import compile_kernels
+from ftlaunch.compute.packed_attention import attention_proves_itself
 from ftlaunch.compute.scoring import Scorer, host_batch
 from ftlaunch.model.internals import is_plain_linear
 
@@ -13,6 +16,16 @@ SAMPLE_LENGTHS = (131, 152)
 
 def use_fused_head(scorer: Scorer) -> list[bool]:
     return [scorer.try_fused_head()] if is_plain_linear(scorer.model.get_output_embeddings()) else []
+
+
+def _use_attention(kind: str, scorer: Scorer) -> list[bool]:
+    like = torch.empty(0, dtype=scorer.dtype, device=scorer.device)
+    is_right = attention_proves_itself(kind, scorer.model.config.get_text_config(), like)
+    scorer.attention = kind if is_right else "side by side"
+    return [is_right]
+
+
+use_blocks, use_varlen = partial(_use_attention, "blocks"), partial(_use_attention, "varlen")
 
 
 def use_packing(scorer: Scorer) -> list[bool]:

@@ -52,11 +52,11 @@ NORMS = Kernel("fused norms", "fused_norms:fuse_norms", _fuses, OWN)
 ROTARY = Kernel("fused rotary embeddings", "fused_rotary:fuse_rotary", _fuses, OWN)
 BLOCKS = Kernel(
     "attention in blocks",
-    "packed_attention:use_blocks",
+    "whole_model:use_blocks",
     lambda _, plan: plan.packing and plan.device == "cpu",
     "attention is padded",
 )
-VARLEN = Kernel("variable-length attention", "packed_attention:use_varlen", _has_flash, "attention is padded")
+VARLEN = Kernel("variable-length attention", "whole_model:use_varlen", _has_flash, "attention is padded")
 PACKING = Kernel("packed examples", "whole_model:use_packing", lambda _, plan: plan.packing, "rows are padded")
 LAST_LAYER = Kernel(
     "a last layer for label tokens only",

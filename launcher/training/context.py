@@ -61,4 +61,4 @@ class Context:
         if self.rank == 0:
             with self._events_lock:  # The thread that saves has events too.
                 self.run.log_event(event, **fields)
-        log.info("%s %s", event, "" if event == "failure" else fields)
+        log.info("%s %s", event, "" if "plan" in fields else fields)

@@ -16,12 +16,11 @@ from ftlaunch.compute.fused_feed_forward import fuse_feed_forward
 from ftlaunch.compute.fused_lora import fuse_lora
 from ftlaunch.compute.fused_norms import fuse_norms
 from ftlaunch.compute.fused_rotary import fuse_rotary
-from ftlaunch.compute.packed_attention import use_blocks
 from ftlaunch.compute.packing import Packing
 from ftlaunch.compute.passes import Pass, enable_checkpointing, inside
 from ftlaunch.compute.sampling import Sampling, sample
 from ftlaunch.compute.scoring import Scorer, host_batch, padded_batch
-from ftlaunch.compute.whole_model import use_compiling
+from ftlaunch.compute.whole_model import use_blocks, use_compiling
 from ftlaunch.config.compose import load_config
 from ftlaunch.config.schema import Config
 from ftlaunch.data.batches import rows_of_step, split_by_budget

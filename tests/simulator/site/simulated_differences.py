@@ -119,13 +119,14 @@ def attention_backward(operator, query, key, value, dropout_p, is_causal, scale,
     return tuple(gradients)
 
 
-def variable_length(query, key, value, cum_seq_q, cum_seq_k, scale, is_causal, window_size_left, **_):
+def variable_length(query, key, value, cum_seq_q, cum_seq_k, scale, is_causal, **rest):
     """FlashAttention on (tokens, heads, width). Its causal mask ends at the last query and the last key."""
     if not (query.dtype == key.dtype == value.dtype in HALVES and cum_seq_q.dtype == cum_seq_k.dtype == torch.int32):
         raise RuntimeError("FlashAttention only supports fp16 and bf16 data type, and int32 sequence lengths")
     for (a, b), (c, d) in zip(pairwise(cum_seq_q.tolist()), pairwise(cum_seq_k.tolist()), strict=True):
         behind = torch.arange(a - b, 0)[:, None] - torch.arange(c - d, 0)
-        hidden = (behind < 0) & is_causal | (behind > window_size_left) & (window_size_left >= 0)
+        left, right = rest["window_size_left"], 0 if is_causal else rest["window_size_right"]
+        hidden = (behind > left) & (left >= 0) | (-behind > right) & (right >= 0)
         states = [each.transpose(0, 1)[None] for each in (query[a:b], key[c:d], value[c:d])]
         yield slice(a, b), slice(c, d), states, {"attn_bias": torch.where(hidden, -torch.inf, 0), "scale": scale}
 
