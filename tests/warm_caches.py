@@ -13,7 +13,7 @@ from ftlaunch.launch.inspection import Inspection, versions
 from ftlaunch.launch.nodes import Node
 from ftlaunch.planning.plan import Plan
 from ftlaunch.processes.task import Outcome
-from ftlaunch.report import page
+from ftlaunch.report import html
 from ftlaunch.run.folder import RunRecord
 from ftlaunch.run.result import Result
 from ftlaunch.supervisor.attempt import Ending
@@ -27,7 +27,8 @@ type_adapter(list[tuple[RunRecord, Plan]])
 load_config(["train.lr=1e-3"])
 find_signature("")
 versions()
-page._template()
+for name in html._environment().list_templates(["jinja"]):
+    html._environment().get_template(name)
 template._compiled(CHATML)
 for step in ("JSON arguments", "tool calls"):
     template._compiled_steps(frozenset([step]))

@@ -1,12 +1,14 @@
-"""Scores the original and the tuned model on the held-out rows, or on data.eval_path=FILE."""
+"""Scores the original and the tuned model on held-out rows, or on data.eval_path=FILE, and shows what went wrong."""
 
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 
 from ftlaunch.commands.options import Parser
-from ftlaunch.common.terminal import findings_json, print_findings, print_json, print_table, say
-from ftlaunch.findings import Exit
-from ftlaunch.report.page import score_rows
+from ftlaunch.common.terminal import findings_json, print_findings, print_json, say
+from ftlaunch.findings import Exit, refuse
+from ftlaunch.report.page import write_report
+from ftlaunch.report.scores import print_evaluation
+from ftlaunch.run.card import refresh_scores
 from ftlaunch.run.folder import RunFolder
 
 
@@ -15,7 +17,11 @@ def main(argv: list[str]) -> int:
     parser.add_argument("run", metavar="RUN")
     parser.add_overrides()
     parser.add_argument("--step", type=int, help="use this checkpoint")
+    searched = "search so many training rows for wrong labels; 0 for none; default: those of a million tokens"
+    parser.add_argument("--suspects", type=int, metavar="ROWS", help=searched)
     arguments = parser.parse(argv)
+    if (arguments.suspects or 0) < 0:
+        raise refuse("usage", "--suspects is out of range", "give a number of rows, or 0")
     run = RunFolder.open(arguments.run)
     config = run.config(arguments.overrides)
 
@@ -23,16 +29,17 @@ def main(argv: list[str]) -> int:
     from ftlaunch.inference.models import TrainedRun
 
     with redirect_stdout(sys.stderr):  # Users' rewards and metrics may print.
-        evaluation = Evaluation(TrainedRun.open(run, config, arguments.step))
+        evaluation = Evaluation(TrainedRun.open(run, config, arguments.step), arguments.suspects)
         print_findings(evaluation.findings)
         result = evaluation.run()
+    report = None
+    with suppress(OSError):  # The run may be read-only.
+        report = write_report(run)
+        refresh_scores(run)
     if arguments.json:
         print_json(findings_json(evaluation.findings) | result)
     else:
-        rows = [
-            [name, *(f"{mean} ({ends})" if ends else mean for mean, ends in cells)]
-            for name, cells in score_rows(result)
-        ]
-        print_table(["", "original", "tuned"], rows)
-        say(f"\n{result['rows']:,} rows, with 95% intervals. Every answer is in {result['answers']}")
+        print_evaluation(result)
+        if report:
+            say(f"The longer lists are in {report}")
     return Exit.DONE

@@ -3,7 +3,7 @@
 import inspect
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +17,8 @@ from ftlaunch.findings import refuse
 RESAMPLES = 1000
 LONG_ANSWER_WORDS = 5
 Z_95 = 1.96
+LEAST_DIFFERING = 6
+"""With fewer rows that differ, chance alone puts them all on one side more than once in twenty times."""
 UNSPACED = re.compile(r"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 """Thai, Lao, Burmese, Khmer, kana and Han."""
 
@@ -27,30 +29,82 @@ class Measure:
 
     values: Sequence[float]
     weights: Sequence[float] | None = None
+    """0 for a row to which the measure does not apply."""
 
     @property
     def mean(self) -> float:
         return float(np.average(self.values, weights=self.weights))
 
+    @property
+    def sums(self) -> list[float]:
+        return list(np.multiply(self.values, self.weights or 1).tolist())
+
+    def by_row(self, rows: Sequence[int], count: int) -> "Measure":
+        """Joins the values of each row's turns, which are not independent. One value for all of them stays."""
+        if len(self.values) != len(rows):
+            return self
+        weights = np.bincount(rows, self.weights, count)
+        means = np.bincount(rows, self.sums, count) / np.maximum(weights, 1)
+        return Measure(means.tolist(), None if (weights == 1).all() else weights.tolist())
+
     def interval(self) -> tuple[float, float]:
         """95%: Wilson's for a share of rows, which stays honest at 0 and 100%; otherwise a bootstrap over rows."""
-        values, count = np.asarray(self.values, dtype=float), len(self.values)
-        if self.weights is None and np.isin(values, (0, 1)).all():
+        values, weights = self._counted()
+        if self._is_share():
+            count = len(values)
             centre = (values.sum() + Z_95**2 / 2) / (count + Z_95**2)
             radius = Z_95 * np.sqrt(values.var() * count + Z_95**2 / 4) / (count + Z_95**2)
             return max(0.0, float(centre - radius)), min(1.0, float(centre + radius))
-        weights, random = np.asarray(self.weights or np.ones(count)), np.random.RandomState(0)
-        picks = (random.randint(count, size=count) for _ in range(RESAMPLES))
-        low, high = np.percentile([np.average(values[each], weights=weights[each]) for each in picks], (2.5, 97.5))
-        return float(low), float(high)
+        return _bootstrap(len(values), lambda picks: np.average(values[picks], weights=weights[picks]))
+
+    def difference(self, other: "Measure") -> "Difference":
+        """This less the other, on the same rows. Pairing them takes out how hard each row is."""
+        applies = (np.asarray(self.weights or 1) > 0) & (np.asarray(other.weights or 1) > 0)
+        (ours, our_weights), (theirs, their_weights) = self._counted(applies), other._counted(applies)
+
+        def gap(picks: Any) -> Any:
+            mean = np.average(ours[picks], weights=our_weights[picks])
+            return mean - np.average(theirs[picks], weights=their_weights[picks])
+
+        if self._is_share() and other._is_share():  # Agresti and Min's interval for paired shares.
+            count, won, lost = len(ours) + 2, (ours > theirs).sum() + 0.5, (ours < theirs).sum() + 0.5
+            radius = Z_95 * np.sqrt(won + lost - (won - lost) ** 2 / count) / count
+            low, high = max(-1, (won - lost) / count - radius), min(1, (won - lost) / count + radius)
+        else:
+            low, high = _bootstrap(len(ours), gap)
+        is_real = (low > 0 or high < 0) and (ours != theirs).sum() >= LEAST_DIFFERING
+        return Difference(float(gap(slice(None))), (float(low), float(high)), bool(is_real))
+
+    def _counted(self, applies: Any = True) -> tuple[Any, Any]:
+        weights = np.asarray(self.weights or np.ones(len(self.values)))
+        kept = (weights > 0) & applies
+        return np.asarray(self.values, dtype=float)[kept], weights[kept]
+
+    def _is_share(self) -> bool:
+        values, weights = self._counted()
+        return bool(np.isin(values, (0, 1)).all() and (np.ptp(weights) == 0 or np.ptp(values) == 0))
+
+
+@dataclass(frozen=True)
+class Difference:
+    mean: float
+    interval: tuple[float, float]
+    is_real: bool
+
+
+def _bootstrap(count: int, statistic: Callable[[Any], Any]) -> tuple[float, float]:
+    random = np.random.RandomState(0)
+    low, high = np.percentile([statistic(random.randint(count, size=count)) for _ in range(RESAMPLES)], (2.5, 97.5))
+    return float(low), float(high)
+
+
+def plain(text: str) -> str:
+    """Without the differences of case and white space."""
+    return " ".join(text.casefold().split())
 
 
 def text_measures(answers: Sequence[str], references: Sequence[str]) -> dict[str, Measure]:
     """Scores exact match, which ignores case and white space, and ROUGE where the references are long."""
-
-    def plain(text: str) -> list[str]:
-        return text.casefold().split()
-
     pairs = list(zip(answers, references, strict=True))
     measures = {"exact_match": Measure([float(plain(given) == plain(expected)) for given, expected in pairs])}
     if np.median([max(len(each.split()), len(_words(each))) for each in references]) > LONG_ANSWER_WORDS:
@@ -75,12 +129,14 @@ def _words(text: str) -> list[str]:
     return UNSPACED.sub(r" \g<0> ", letters).split()
 
 
-def own_measure(spec: str, answers: Sequence[str], rows: Sequence[Row]) -> dict[str, Measure]:
+def own_measure(
+    spec: str, answers: Sequence[str], rows: Sequence[Row], references: Sequence[str | None]
+) -> dict[str, Measure]:
     """The user's `function(predictions, references)`. It gets `rows`, the columns, if it names that argument."""
     function, name = load_object(spec, "metric"), spec.rpartition(":")[2]
     extra = {"rows": [row.columns for row in rows]} if "rows" in inspect.signature(function).parameters else {}
     try:
-        result: Any = function(list(answers), [row.reference for row in rows], **extra)
+        result: Any = function(list(answers), list(references), **extra)
         named = result if isinstance(result, dict) else {name: result}
         measures = {key: Measure(np.asarray(value, dtype=float).ravel().tolist()) for key, value in named.items()}
         if any(

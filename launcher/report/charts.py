@@ -1,15 +1,16 @@
-"""The geometry of a curve over steps. `chart.svg.jinja` draws it."""
+"""The geometry of curves over steps. `chart.svg.jinja` draws it."""
 
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ftlaunch.report.curves import Points
 from ftlaunch.run.history import History
 
 Point = tuple[float, float]
-HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 240, 52, 14, 12, 30
+LEFT, RIGHT, TOP, BOTTOM = 56, 14, 12, 30
+WIDE, NARROW, SMALL = (960, 240), (380, 220), (420, 160)
 MOST_POINTS = 300
 MOST_MARKS = 100
 SMOOTH_FROM = 60
@@ -22,20 +23,25 @@ class Mark:
     label: str
 
 
+@dataclass(frozen=True)
+class Line:
+    points: str
+    raw: str
+    """SVG points behind the line: each step or, in a long run, the extremes of each stretch. May be empty."""
+    held_out: list[Mark]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Chart:
     title: str
     caption: str
     width: int
-    raw: str
-    """SVG points behind the line: each step or, in a long run, the extremes of each stretch. May be empty."""
-    line: str
-    held_out: list[Mark]
-    checkpoints: list[Mark]
-    failures: list[Mark]
+    height: int
+    lines: list[Line]
     x_ticks: list[Mark]
     y_ticks: list[Mark]
-    height: int = HEIGHT
+    checkpoints: list[Mark] = field(default_factory=list)
+    failures: list[Mark] = field(default_factory=list)
     left: int = LEFT
     top: int = TOP
 
@@ -91,36 +97,66 @@ def _scale(low: float, high: float, start: float, end: float) -> Callable[[float
 def _short(value: float) -> str:
     if 1e6 <= abs(value) < 1e9:
         return f"{value / 1e6:.4g}M"
+    if 0 < abs(value) < 0.01:
+        mantissa, power = f"{value:.1e}".split("e")
+        return f"{float(mantissa):g}e{int(power)}"
     return f"{value / 1e3:.4g}k" if 1e4 <= abs(value) < 1e6 else f"{value:.4g}"
 
 
 def chart(
     title: str, caption: str, points: Points, held_out: Sequence[Point], history: History, *, wide: bool
+) -> list[Chart]:
+    """One run's curve. A wide chart comes with a second form, for narrow screens."""
+    return [
+        _chart(title, caption, [points], [held_out], history, size) for size in ((WIDE, NARROW) if wide else [SMALL])
+    ]
+
+
+def overlaid(
+    title: str, caption: str, curves: list[Points], held_out: Sequence[Sequence[Point]], *, wide: bool
+) -> list[Chart]:
+    """A line for each run."""
+    marks = held_out or [[] for _ in curves]
+    return [_chart(title, caption, curves, marks, History(), size) for size in ((WIDE, NARROW) if wide else [SMALL])]
+
+
+def _chart(
+    title: str,
+    caption: str,
+    curves: list[Points],
+    held_out: Sequence[Sequence[Point]],
+    history: History,
+    size: tuple[int, int],
 ) -> Chart:
-    width = 960 if wide else 460
-    outline = extremes(points)
-    values = [value for _, value in (*outline, *held_out)]
-    last = max(1, int(points[-1, 0]), *(step for step, _ in held_out), *(each["step"] for each in history.failures))
-    # Speed and memory start at zero, so that noise does not look like a trend.
-    levels = ticks(min(values) if wide else 0, max(values), 6 if wide else 4)
-    x, y = _scale(0, last, LEFT, width - RIGHT), _scale(levels[0], levels[-1], HEIGHT - BOTTOM, TOP)
+    (width, height), is_small = size, size == SMALL
+    lines = [_smoothed(points) if len(points) >= SMOOTH_FROM else points.tolist() for points in curves]
+    # Several runs' noise would hide their lines.
+    outlines = [extremes(points) if len(curves) == 1 and len(points) >= SMOOTH_FROM else [] for points in curves]
+    values = [value for some in (*lines, *outlines, *held_out) for _, value in some]
+    ends = [*(points[-1, 0] for points in curves if len(points)), *(step for some in held_out for step, _ in some)]
+    last = int(max(1, *ends, *(each["step"] for each in history.failures)))
+    # The small ones start at zero, so that noise does not look like a trend.
+    levels = ticks(0 if is_small else min(values), max(values), 3 if is_small else 6)
+    x, y = _scale(0, last, LEFT, width - RIGHT), _scale(levels[0], levels[-1], height - BOTTOM, TOP)
 
     def path(some: Sequence[Point]) -> str:
         return " ".join(f"{x(step)},{y(value)}" for step, value in (list(some) * 2 if len(some) == 1 else some))
 
-    is_smoothed = len(points) >= SMOOTH_FROM
-    saved = sorted(step for step in history.checkpoints if step <= last)
+    def dots(some: Sequence[Point]) -> list[Mark]:
+        return _thinned([Mark(x(step), y(value), f"held out, step {step:,}: {value:.4g}") for step, value in some])
+
+    saved = [] if is_small else sorted(step for step in history.checkpoints if step <= last)
+    steps = ticks(0, last, 10 if size == WIDE else 5, least=1)
     return Chart(
         title=title,
         caption=caption,
         width=width,
-        raw=path(outline) if is_smoothed else "",
-        line=path(_smoothed(points) if is_smoothed else points.tolist()),
-        held_out=_thinned(
-            [Mark(x(step), y(value), f"held out, step {step:,}: {value:.4g}") for step, value in held_out]
-        ),
+        height=height,
+        lines=[
+            Line(path(line), path(raw), dots(some)) for line, raw, some in zip(lines, outlines, held_out, strict=True)
+        ],
         checkpoints=_thinned([Mark(x(step), 0, f"checkpoint, step {step:,}") for step in saved]),
         failures=_thinned([Mark(x(f["step"]), 0, f"{f['cause']}, step {f['step']:,}") for f in history.failures]),
-        x_ticks=[Mark(x(step), 0, _short(step)) for step in ticks(0, last, 10 if wide else 5, least=1) if step <= last],
+        x_ticks=[Mark(x(step), 0, _short(step)) for step in steps if step <= last],
         y_ticks=[Mark(0, y(level), _short(level)) for level in levels],
     )

@@ -3,12 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ftlaunch.run.events import EventReader, objects_in
+from ftlaunch.run.events import EventReader, is_number, objects_in
 from ftlaunch.run.folder import RunFolder
+from ftlaunch.run.history import History
 
 Points = NDArray[np.float64]
 """Rows of a step and a value."""
-NAMES = ("step", "seconds", "loss", "reward", "tokens", "memory_gib")
+NAMES = ("step", "seconds", "loss", "reward", "tokens", "memory_gib", "lr", "grad_norm")
 
 
 class Curves:
@@ -26,6 +27,10 @@ class Curves:
     def __getitem__(self, name: str) -> Points:
         known = np.isfinite(self._columns[name])
         return np.column_stack([self._columns["step"][known], self._columns[name][known]])
+
+
+def held_out(history: History, name: str) -> list[tuple[int, float]]:
+    return [(step, event[name]) for step, event in sorted(history.evaluations.items()) if is_number(event.get(name))]
 
 
 def _rows(block: bytes) -> NDArray[np.float64]:

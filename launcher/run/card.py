@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 
+from ftlaunch.common.files import atomic_write
 from ftlaunch.common.secrets import redacted
 from ftlaunch.common.terminal import printable
 from ftlaunch.model.source import ModelFiles
@@ -68,8 +69,21 @@ def model_card(run: RunFolder, result: Result, adapter_for: ModelFiles | None = 
         + _section("# A model fine-tuned with ftlaunch", ("Setting", "Value"), [f for f in facts.items() if f[1]])
         + _section("## Warnings", ("Kind", "Warning"), warnings)
         + _section("## Stages", ("Stage", "Recipe", "Data", "Steps", "Rewards"), stages if len(stages) > 1 else [])
-        + _section("## Results", ("Measure", "Original", "Tuned"), list(_scores(run, result)))
+        + _results(run, result)
     )
+
+
+def _results(run: RunFolder, result: Result) -> str:
+    return _section("## Results", ("Measure", "Original", "Tuned"), list(_scores(run, result)))
+
+
+def refresh_scores(run: RunFolder) -> None:
+    """Puts the last evaluation into the card of `model/`, if it is of those weights. What users wrote there stays."""
+    card, result = run.model / "README.md", read_result(run.model)
+    if result and card.is_file() and stored(run.eval_file).get("weights") == result.weights:
+        text, results = card.read_text(encoding="utf-8", errors="replace"), _results(run, result)
+        changed, found = re.subn(r"\n## Results\n\n(\|.*\n)+", lambda _: results, text, count=1)
+        atomic_write(card, changed if found else text + results)
 
 
 def _earlier_result(model: ModelFiles) -> str:

@@ -72,7 +72,7 @@ def test_status_and_report_of_a_real_run(real):
     assert (status.status, status.step, status.total_steps, status.seconds_left) == ("finished", 10, 10, None)
     assert status.restart_causes == ["cuda_fault"] and 0 < status.lost_seconds < status.seconds
     page = Page(real)
-    assert page.tags.count("svg") == 3
+    assert page.tags.count("svg") == 6 and "Learning rate" in page.text and "Gradient norm" in page.text
     assert {("class", "checkpoint"), ("class", "failure"), ("class", "held-out")} <= set(page.attributes)
     for expected in ("unspecified launch failure", real.plan().reasons[0], "What is", "train.lr", "transformers 5"):
         assert expected in page.text
@@ -138,7 +138,7 @@ def test_rewards_and_evaluation_are_shown_and_a_long_run_stays_small(written):
     sides = {"original": {"exact_match": 0.0}, "tuned": {"exact_match": 0.625, "loss": None}}
     (run.path / "eval.json").write_text(json.dumps(sides | {"intervals": {"tuned": {"exact_match": [0.5, 0.7]}}}))
     page = Page(run)
-    assert page.tags.count("svg") == 4 and "62.5% 50.0% to 70.0%" in page.text
+    assert page.tags.count("svg") == 6 and "62.5% 50.0% to 70.0%" in page.text
     assert (run.path / "report.html").stat().st_size < 100_000
 
 

@@ -1,0 +1,142 @@
+"""A closed set of labels: noticing one in the training data, and finding the likeliest of them for a prompt."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from ftlaunch.data.store import Examples
+from ftlaunch.inference.answers import to_text
+from ftlaunch.inference.decoding import Decoder, Prompts
+from ftlaunch.inference.models import TrainedRun
+from ftlaunch.inference.progress import Advance
+from ftlaunch.inference.responses import offers_tools
+from ftlaunch.inference.turns import learned_answers, learns_answers_alone
+from ftlaunch.model.generation import decoder_prompt
+
+MOST_LABELS, LONGEST_LABEL = 1000, 32
+MOST_UNIQUE = 0.1
+"""The share of answers that may occur only once. It estimates how often a new row needs a label outside the set."""
+BEAMS, LEAST_SHARE = 5, 0.01
+"""The search follows this many beginnings, and none that has less than this share of the leader's probability."""
+TOKENS_PER_BATCH = 4096
+
+
+class Choice(NamedTuple):
+    label: str
+    confidence: float
+    """The label's share of the probability that the model gives to all labels."""
+
+
+@dataclass
+class _Node:
+    children: dict[int, "_Node"] = field(default_factory=dict)
+    label: str | None = None
+
+
+class _Beam(NamedTuple):
+    log_prob: float
+    node: _Node
+    parent: int = 0
+    token: int = 0
+
+
+@dataclass
+class _Search:
+    """One prompt's way through the tree of labels."""
+
+    beams: list[_Beam]
+    best: _Beam | None = None
+    settled: list[float] = field(default_factory=list)
+    """The log-probabilities of whole labels, and of the beginnings that were given up."""
+
+    def step(self, candidates: list[_Beam]) -> None:
+        candidates = sorted(candidates, key=lambda beam: -beam.log_prob)
+        whole = [beam for beam in (self.best, *candidates) if beam and beam.node.label is not None]
+        self.best = max(whole, key=lambda beam: beam.log_prob, default=None)
+        begun = [beam for beam in candidates if beam.node.label is None]
+        floor = max(beam.log_prob for beam in (*whole, *begun)) + math.log(LEAST_SHARE)
+        self.beams = [beam for beam in begun[:BEAMS] if not beam.log_prob < floor]
+        self.settled += [beam.log_prob for beam in candidates if beam.node.label is not None]
+        self.settled += [beam.log_prob for beam in begun[len(self.beams) :]]
+
+    def choice(self) -> Choice:
+        assert self.best and self.best.node.label is not None
+        total = torch.tensor(self.settled, dtype=torch.float64).logsumexp(0).item()
+        return Choice(self.best.node.label, round(math.exp(self.best.log_prob - total), 4))
+
+
+@dataclass(frozen=True)
+class LabelSet:
+    labels: dict[tuple[int, ...], str]
+    """Each label by its tokens, with the end token."""
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(set(self.labels.values()))
+
+    def choose(self, decoder: Decoder, prompts: Prompts, advance: Advance) -> list[Choice]:
+        """A beam search that may only spell labels."""
+        longest, shape = max(map(len, self.labels)), decoder.record.shape
+        if shape.max_positions and not shape.encoder_decoder:
+            prompts = [prompt[-max(1, shape.max_positions - longest) :] for prompt in prompts]
+        root, choices = self._tree(decoder.model), dict[int, Choice]()
+        for places in decoder.batches(prompts, TOKENS_PER_BATCH):
+            sequences = decoder.start([prompts[place] for place in places], longest)
+            searches = active = [_Search([_Beam(0.0, root)]) for _ in places]
+            while active:
+                log_probs, row = sequences.logits.log_softmax(1).cpu(), 0
+                for search in active:
+                    candidates, row = list(_continued(search.beams, log_probs, row)), row + len(search.beams)
+                    search.step(candidates)
+                if active := [search for search in active if search.beams]:
+                    beams = [beam for search in active for beam in search.beams]
+                    sequences.extend([beam.parent for beam in beams], [beam.token for beam in beams])
+            choices |= zip(places, map(_Search.choice, searches), strict=True)
+            advance(len(places))
+        return [choices[place] for place in range(len(prompts))]
+
+    def _tree(self, model: Any) -> _Node:
+        root, forced = _Node(), decoder_prompt(model)[1:] if model.config.is_encoder_decoder else []
+        for tokens, label in self.labels.items():
+            node = root
+            for token in tokens[len(forced) :] if list(tokens[: len(forced)]) == forced else tokens:
+                node = node.children.setdefault(token, _Node())
+            node.label = label
+        return root
+
+
+def _continued(beams: list[_Beam], log_probs: torch.Tensor, first_row: int) -> Iterable[_Beam]:
+    for row, beam in enumerate(beams, first_row):
+        children = beam.node.children
+        for (token, child), gain in zip(children.items(), log_probs[row, list(children)].tolist(), strict=True):
+            yield _Beam(beam.log_prob + gain, child, row, token)
+
+
+def label_set(trained: TrainedRun) -> LabelSet | None:
+    """The run's labels, if its answers are short and keep repeating."""
+    if not learns_answers_alone(trained) or trained.config.task_spec.examples != "responses" or offers_tools(trained):
+        return None
+    record, examples = trained.record, Examples(trained.run.data, "train")
+    counts: Counter[tuple[int, ...]] = Counter()
+    for number in distinct_examples(examples):
+        counts.update(tuple(ids) for _, ids in learned_answers(examples[number], record.shape.encoder_decoder))
+        if len(counts) > MOST_LABELS:
+            return None
+    whole = [ids for ids in counts if ids[-1] in record.vocabulary.end_ids]
+    unique = sum(count == 1 for count in counts.values())
+    if len(whole) < 2 or unique > MOST_UNIQUE * counts.total() or max(map(len, counts)) > LONGEST_LABEL:
+        return None
+    return LabelSet({ids: to_text(trained.tokenizer, record, ids).strip() for ids in whole})
+
+
+def distinct_examples(examples: Examples) -> Iterable[int]:
+    """Their numbers, without the repeats that weighted sources make, which follow each other."""
+    last = None
+    for number in range(len(examples)):
+        if (this := (examples.origin(number), examples.lengths[number])) != last:
+            yield number
+        last = this

@@ -1,0 +1,152 @@
+"""Every measure of one model on a set of rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ftlaunch.common.user_code import changed_files, code_checksums
+from ftlaunch.findings import refuse, warning
+from ftlaunch.inference.answers import to_text
+from ftlaunch.inference.classes import macro_f1
+from ftlaunch.inference.decoding import Decoder
+from ftlaunch.inference.eval_rows import EvalRows, prepare_file
+from ftlaunch.inference.labels import Choice, label_set
+from ftlaunch.inference.likelihood import Labelled, Likelihood
+from ftlaunch.inference.measures import Measure, own_measure, plain, text_measures
+from ftlaunch.inference.models import Side, TrainedRun
+from ftlaunch.inference.progress import progress
+from ftlaunch.inference.responses import offers_tools, response_template
+from ftlaunch.inference.tool_calls import call_measures
+from ftlaunch.inference.turns import turns_of
+from ftlaunch.model.loading import free_memory
+from ftlaunch.rewards.calls import RewardError, load_rewards, weighted_totals
+
+LONGEST_ANSWER = 512
+
+
+@dataclass
+class Scores:
+    measures: dict[str, Measure] = field(default_factory=dict)
+    """By row."""
+    preference: list[float] = field(default_factory=list)
+    """For each pair, the log-probability of the chosen answer less that of the rejected one."""
+    # The rest is by turn.
+    answers: list[str] = field(default_factory=list)
+    correct: list[bool] = field(default_factory=list)
+    grades: Sequence[float] = ()
+    """How good each answer is, where that is a matter of degree."""
+    choices: list[Choice] = field(default_factory=list)
+
+
+class LoadedModel:
+    def __init__(self, trained: TrainedRun, side: Side) -> None:
+        free_memory()
+        model: Any = trained.load(side)
+        self.side = side
+        self.likelihood = Likelihood(model, trained.record.shape)
+        self.decoder = Decoder(model, trained.record_for(side), trained.config.eval.batch_size)
+
+
+class Scoring:
+    """It finds what is wrong with the rows, the rewards and the metrics before any weights load."""
+
+    def __init__(self, trained: TrainedRun, rows: EvalRows) -> None:
+        self._trained, self._config, self.rows = trained, trained.config, rows
+        self.findings = list(rows.findings)
+        self.turns = turns_of(trained, rows.examples, rows.numbers, rows.rows)
+        self.references = [turn.reference or "" for turn in self.turns]
+        self.labels = label_set(trained)
+        self._other = None
+        if other := self._config.eval.forgetting_path:
+            self._other, findings = prepare_file(trained, other, detect=True)
+            self.findings += findings
+        self._rewards = load_rewards(self._config) if self._config.task_spec.generates else []
+        if changed := changed_files(trained.result.code, code_checksums(each.spec for each in self._rewards)):
+            message = f"the code in {changed} has changed since training, so these rewards are not the ones trained on"
+            self.findings.append(warning("code_changed", message))
+        self._template = None
+        if offers_tools(trained) or any("tool_calls" in each for row in rows.rows for each in row.messages):
+            self._template, reads_calls = response_template(trained)
+            if not reads_calls:
+                message = "this model's form of tool calls is not known, so they are compared as text"
+                self.findings.append(warning("tool_calls", message, "give its tokenizer a response_template"))
+        for spec in self._config.eval.metric:
+            some = self.turns[:3]
+            own_measure(spec, self.references[:3], [rows.rows[t.row] for t in some], [t.reference for t in some])
+
+    def score(self, model: LoadedModel) -> Scores:
+        found = Scores()
+        self._score_likelihood(found, model)
+        if self._rewards or any(turn.reference is not None for turn in self.turns):
+            by_turn = self._score_answers(found, model) | self._score_labels(found, model)
+            places = [turn.row for turn in self.turns]
+            found.measures |= {name: each.by_row(places, len(self.rows.rows)) for name, each in by_turn.items()}
+        return found
+
+    def _score_likelihood(self, found: Scores, model: LoadedModel) -> None:
+        def loss(sequences: Sequence[Labelled], what: str) -> Measure:
+            with progress(f"{model.side}: {what}", len(sequences)) as advance:
+                return model.likelihood.losses(sequences, advance)
+
+        examples = [self.rows.examples[number] for number in self.rows.numbers]
+        if not self._config.task_spec.generates:
+            found.measures["loss"] = loss([(each.input_ids, each.labels) for each in examples], "loss")
+        if self._config.task_spec.examples == "pairs":
+            rejected = loss([(each.rejected_ids or [], each.rejected_labels or []) for each in examples], "rejected")
+            found.preference = [
+                bad - good for good, bad in zip(found.measures["loss"].sums, rejected.sums, strict=True)
+            ]
+            found.measures["preference_accuracy"] = Measure([float(margin > 0) for margin in found.preference])
+        if self._other:
+            others = [self._other[number] for number in range(len(self._other))]
+            found.measures["forgetting_loss"] = loss([(each.input_ids, each.labels) for each in others], "second file")
+
+    def _score_answers(self, found: Scores, model: LoadedModel) -> dict[str, Measure]:
+        trained, turns, measures = self._trained, self.turns, dict[str, Measure]()
+        longest = max(map(len, trained.tokenizer(self.references)["input_ids"]))
+        with progress(f"{model.side}: answers", len(turns)) as advance:
+            ids = model.decoder.greedy([turn.prompt_ids for turn in turns], answer_room(trained, longest), advance)
+        texts = [to_text(trained.tokenizer, trained.record, each) for each in ids]
+        found.answers = [text.strip() for text in texts]
+        rows = [self.rows.rows[turn.row] for turn in turns]
+        if any(turn.reference is not None for turn in turns):
+            measures |= text_measures(found.answers, self.references)
+            found.correct = list(map(bool, measures["exact_match"].values))
+            found.grades = measures["rougeL"].values if "rougeL" in measures else ()
+        if self._template and (calls := call_measures(self._template, found.answers, self.references)):
+            measures |= calls
+            arguments = calls["tool_arguments_accuracy"]
+            verdicts = zip(arguments.values, arguments.weights or [], found.correct, strict=True)
+            found.correct = [bool(as_call) if is_call else as_text for as_call, is_call, as_text in verdicts]
+        if self._rewards:
+            try:
+                scores = [reward(rows, texts, ids) for reward in self._rewards]
+            except RewardError as problem:
+                raise refuse("reward", str(problem), "correct the reward") from problem
+            found.grades = totals = weighted_totals(self._config, scores)
+            measures |= {"loss": Measure([0 - total for total in totals]), "reward": Measure(totals)}
+            for reward, each in zip(self._rewards, scores, strict=True):
+                measures[f"rewards/{reward.name}"] = Measure([score or 0.0 for score in each])
+        for spec in self._config.eval.metric:
+            measures |= own_measure(spec, found.answers, rows, [turn.reference for turn in turns])
+        return measures
+
+    def _score_labels(self, found: Scores, model: LoadedModel) -> dict[str, Measure]:
+        if not self.labels:
+            return {}
+        with progress(f"{model.side}: labels", len(self.turns)) as advance:
+            found.choices = self.labels.choose(model.decoder, [turn.prompt_ids for turn in self.turns], advance)
+        known, chosen = set(map(plain, self.labels.names)), [choice.label for choice in found.choices]
+        pairs = zip(chosen, self.references, strict=True)
+        return {
+            "invalid_labels": Measure([float(plain(answer) not in known) for answer in found.answers]),
+            "label_accuracy": Measure([float(plain(label) == plain(reference)) for label, reference in pairs]),
+            "macro_f1": Measure([macro_f1(chosen, self.references)]),
+        }
+
+
+def answer_room(trained: TrainedRun, longest_reference: int) -> int:
+    """How many tokens an answer may have."""
+    config = trained.config
+    usual = min(LONGEST_ANSWER, longest_reference * 5 // 4 + 4)
+    return config.eval.max_new_tokens or (config.grpo.max_completion_length if config.task_spec.generates else usual)

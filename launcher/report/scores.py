@@ -1,0 +1,117 @@
+"""What `eval` has found, in words and in the terminal."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rich.text import Text
+
+from ftlaunch.common.terminal import print_table, say
+from ftlaunch.run.events import is_number
+
+SHARES = ("exact_match", "accuracy", "invalid_labels", "tool_calls")
+"""The endings of the measures that are shares."""
+SHOWN = 5
+
+
+def percent(value: Any) -> str:
+    return f"{value:.0%}" if is_number(value) else "-"
+
+
+def figure(name: str, value: Any, sign: str = "") -> str:
+    return "-" if not is_number(value) else f"{value:{sign}.1%}" if name.endswith(SHARES) else f"{value:{sign}.3f}"
+
+
+def span(name: str, ends: Any, sign: str = "") -> str:
+    return " to ".join(figure(name, end, sign) for end in ends) if isinstance(ends, list | tuple) else ""
+
+
+def _part(tree: Any, *keys: str) -> dict[str, Any]:
+    for key in keys:
+        tree = tree.get(key) if isinstance(tree, dict) else None
+    return tree if isinstance(tree, dict) else {}
+
+
+def score_rows(evaluation: dict[str, Any]) -> Iterator[tuple[str, list[tuple[str, str]]]]:
+    """Each measure of `eval.json`, with its value and interval for the original and the tuned model."""
+
+    def cell(side: str, name: str) -> tuple[str, str]:
+        value, ends = _part(evaluation, side).get(name), _part(evaluation, "intervals", side).get(name)
+        return figure(name, value), span(name, ends)
+
+    for name, value in _part(evaluation, "tuned").items():
+        if is_number(value):
+            yield name, [cell("original", name), cell("tuned", name)]
+
+
+def entries(evaluation: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    """One of the lists in `eval.json`, which may be old or damaged."""
+    found = evaluation.get(key)
+    return [each for each in found if isinstance(each, dict)] if isinstance(found, list) else []
+
+
+def _short(text: object, width: int) -> str:
+    line = " ".join(str(text or "").split())
+    return line if len(line) <= width else line[: width - 3] + "..."
+
+
+def _section(title: str, header: list[str], rows: list[list[str]]) -> None:
+    if rows:
+        say(Text(f"\n{title}", style="bold cyan"))
+        print_table(header, rows[:SHOWN])
+
+
+def print_evaluation(result: dict[str, Any]) -> None:
+    rows = [
+        [name, *(f"{mean} ({ends})" if ends else mean for mean, ends in cells)] for name, cells in score_rows(result)
+    ]
+    print_table(["", "original", "tuned"], rows)
+    answers = f" with {result['turns']:,} answers" if result["turns"] != result["rows"] else ""
+    say(f"\n{result['rows']:,} rows{answers}, with 95% intervals.")
+    if "labels" in result:
+        say(f"label_accuracy and macro_f1 hold the model to the data's {len(result['labels']):,} labels.")
+    _section(
+        "The weakest classes",
+        ["label", "rows", "precision", "recall", "F1"],
+        [
+            [
+                _short(each["label"], 50),
+                str(each["rows"]),
+                *(percent(each[key]) for key in ("precision", "recall", "f1")),
+            ]
+            for each in entries(result, "classes")
+            if each["rows"] and each["f1"] < 1
+        ],
+    )
+    _section(
+        "The commonest confusions",
+        ["expected", "predicted", "rows"],
+        [
+            [_short(c["reference"], 50), _short(c["predicted"], 50), str(c["rows"])]
+            for c in entries(result, "confusions")
+        ],
+    )
+    _print_mistakes(result)
+    _print_suspects(result)
+    say(f"\nEvery answer is in {result['answers']}")
+
+
+def _print_mistakes(result: dict[str, Any]) -> None:
+    mistakes = entries(result, "mistakes")
+    is_graded = bool(mistakes) and "score" in mistakes[0]
+    _section(
+        "The answers with the lowest scores" if is_graded else f"Wrong answers: {result['wrong']} of {result['turns']}",
+        ["row", "prompt", "expected", "answered"],
+        [[each["row"], *(_short(each[key], 36) for key in ("prompt", "reference", "tuned"))] for each in mistakes],
+    )
+
+
+def _print_suspects(result: dict[str, Any]) -> None:
+    suspects = entries(result, "suspects")
+    if not suspects:
+        return
+    keys = ("prompt", "reference", "label") if "label" in suspects[0] else ("prompt", "reference")
+    _section(
+        f"The least likely of {result['rows_searched']:,} training rows, where wrong labels hide",
+        ["row", "loss", "prompt", "the data says", "the model says"][: 2 + len(keys)],
+        [[each["row"], f"{each['loss']:.2f}", *(_short(each[key], 34) for key in keys)] for each in suspects],
+    )

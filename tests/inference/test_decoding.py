@@ -1,0 +1,51 @@
+"""The fast ways to answer, held against the plain ones."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+from ftlaunch.compute.sampling import Sampling
+from ftlaunch.inference import labels
+from ftlaunch.inference.answers import generate_ids
+from ftlaunch.inference.decoding import Decoder
+from ftlaunch.run.folder import RunFolder
+from tests.driving import ROOT
+
+PROMPTS = [[5, 6, 7, *range(20, 20 + length)] for length in (0, 9, 2, 2, 14)]
+
+
+@pytest.fixture(scope="module", params=["llama", "gpt2", "gemma2", "lfm2", "t5"])
+def decoder(request, tiny):
+    kind = request.param
+    options = {"t5": {}, "gemma2": {"sliding_window": 8}}.get(kind, {"initializer_range": 0.1})
+    model = (AutoModelForSeq2SeqLM if kind == "t5" else AutoModelForCausalLM).from_pretrained(tiny(kind, **options))
+    record = RunFolder(ROOT / "tests" / "run" / "format_1" / "run").record()
+    shape = replace(record.shape, encoder_decoder=kind == "t5", packable=kind not in ("t5", "lfm2"))
+    vocabulary = replace(record.vocabulary, end_ids=list(range(0, 512, 6)), suppressed_ids=[])
+    found = Decoder(model, replace(record, shape=shape, vocabulary=vocabulary), batch_size=3)
+    assert bool(found.longest_cached) == shape.packable
+    return found
+
+
+def test_batched_answers_are_those_of_transformers(decoder):
+    plain = [generate_ids(decoder.model, decoder.record, [each], Sampling(max_new_tokens=8))[0] for each in PROMPTS]
+    assert decoder.greedy(PROMPTS, 8, lambda _: None) == plain
+
+
+@torch.no_grad()
+def log_prob(model, prompt, label):
+    if model.config.is_encoder_decoder:
+        return -model(torch.tensor([prompt]), labels=torch.tensor([label])).loss * len(label)
+    loss = model(torch.tensor([[*prompt, *label]]), labels=torch.tensor([[*[-100] * len(prompt), *label]])).loss
+    return -loss * len(label)
+
+
+def test_the_chosen_label_is_the_likeliest_and_its_confidence_is_its_share(decoder, monkeypatch):
+    monkeypatch.setattr(labels, "LEAST_SHARE", 1e-30)  # A random model finds every further token unlikely.
+    known = {(40, 41, 0): "a", (40, 42, 0): "b", (43, 41, 0): "c", (44, 45, 0): "d", (44, 45, 46, 0): "e"}
+    choices = labels.LabelSet(known).choose(decoder, PROMPTS, lambda _: None)
+    for prompt, (label, confidence) in zip(PROMPTS, choices, strict=True):
+        shares = torch.stack([log_prob(decoder.model, prompt, each) for each in known]).softmax(0)
+        assert (label, confidence) == ("abcde"[shares.argmax()], pytest.approx(float(shares.max()), abs=2e-4))
