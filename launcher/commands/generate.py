@@ -1,14 +1,12 @@
 """Answers with the tuned model. With no PROMPT it reads standard input, or chats when that is a terminal."""
 
 import argparse
-import json
 import sys
 from pathlib import Path
 from typing import Any
 
-from ftlaunch.commands.options import Parser
-from ftlaunch.common.terminal import print_findings
-from ftlaunch.findings import Exit, note, refuse
+from ftlaunch.commands.options import Parser, open_trained
+from ftlaunch.findings import Exit, refuse
 from ftlaunch.run.folder import RunFolder
 
 
@@ -17,7 +15,11 @@ def main(argv: list[str]) -> int:
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="`-` is standard input")
     parser.add_argument("--compare", action="store_true", help="also give the original model's answer")
-    parser.add_argument("--file", type=Path, help="a prompt on each line; in a .jsonl file, a JSON string or object")
+    parser.add_argument(
+        "--file", type=Path, help="a table or JSON, read as in training; or text with a prompt on each line"
+    )
+    parser.add_argument("--system", help="the system message, in place of the run's")
+    parser.add_argument("--tools", help="the tools on offer: JSON, or a file of it")
     parser.add_argument("--chat", action="store_true", help="a conversation: each line of input is your next turn")
     parser.add_argument("--step", type=int, help="use this checkpoint")
     parser.add_argument("--max-new-tokens", type=int, default=256)
@@ -29,18 +31,17 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse(argv)
     _check_ranges(arguments)
     run = RunFolder.open(arguments.run)
-    prompts = _prompts(arguments)
+    typed, tools = None if arguments.file else _typed_prompts(arguments), _read_tools(arguments.tools)
 
     from ftlaunch.compute.sampling import Sampling  # These import torch.
     from ftlaunch.inference.chat import Chat
-    from ftlaunch.inference.models import TrainedRun
+    from ftlaunch.inference.prompt_files import prompts_in
 
-    trained = TrainedRun.open(run, run.config(), arguments.step)
-    if trained.checkpoint and not arguments.step:
-        print_findings([note("checkpoint", f"the run is unfinished: using step {trained.checkpoint}")])
+    trained = open_trained(run, run.config(), arguments.step)
+    prompts = prompts_in(trained, arguments.file.expanduser()) if arguments.file else typed
     names = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty")
     sampling = Sampling(**{name: getattr(arguments, name) for name in names})
-    chat = Chat(trained, sampling, arguments.compare, arguments.seed)
+    chat = Chat(trained, sampling, arguments.compare, arguments.seed, arguments.system, tools)
     if prompts is None:
         chat.interact()
     elif arguments.json:
@@ -67,34 +68,25 @@ def _check_ranges(arguments: argparse.Namespace) -> None:
         raise refuse("usage", "these options do not go together", "give one of PROMPT, --file and --chat")
 
 
-def _prompts(arguments: argparse.Namespace) -> list[Any] | None:
+def _typed_prompts(arguments: argparse.Namespace) -> list[Any] | None:
     """None asks for a chat."""
-    if arguments.file:
-        prompts = _read_prompts(arguments.file)
-    elif arguments.chat or (arguments.prompt is None and sys.stdin.isatty() and not arguments.json):
+    if arguments.chat or (arguments.prompt is None and sys.stdin.isatty() and not arguments.json):
         return None
-    else:
-        prompts = [sys.stdin.read().strip() if arguments.prompt in (None, "-") else arguments.prompt]
-    if not (prompts and all(prompts)):
+    if not (prompt := sys.stdin.read().strip() if arguments.prompt in (None, "-") else arguments.prompt):
         raise refuse("usage", "the prompt is empty", f'try: ftlaunch generate {arguments.run} "your prompt"')
-    return prompts
+    return [prompt]
 
 
-def _read_prompts(file: Path) -> list[Any]:
+def _read_tools(given: str | None) -> Any:
+    from ftlaunch.data.chat.parts import read_tools
     from ftlaunch.data.readers.text_files import file_encoding, open_text
+    from ftlaunch.data.rows import BadRow
 
-    with open_text(file, file_encoding(file, str(file))) as lines:
-        numbered = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
-    if file.suffix != ".jsonl":
-        return [line for _, line in numbered]
-    prompts = []
-    for number, line in numbered:
-        try:
-            value = json.loads(line)
-        except ValueError:
-            raise refuse("usage", f"{file} line {number} is not JSON", "correct it, or use a .txt file") from None
-        # An object without a prompt or messages fills the fields of the run's `data.prompt` template.
-        prompt = value.get("messages") or value.get("prompt") or line if isinstance(value, dict) else str(value)
-        tools = value.get("tools") if isinstance(value, dict) else None
-        prompts.append({"messages": prompt, "tools": tools} if tools else prompt)
-    return prompts
+    if given and not given.lstrip().startswith(("[", "{")):
+        with open_text(path := Path(given).expanduser(), file_encoding(path, given)) as file:
+            given = file.read()
+    try:
+        return read_tools(given)
+    except BadRow:
+        fix = 'write them as [{"name": "...", "description": "...", "parameters": {...}}]'
+        raise refuse("usage", "--tools is not a JSON list of tools", fix) from None

@@ -2,10 +2,15 @@
 
 import argparse
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
+from ftlaunch.common.terminal import print_findings
 from ftlaunch.config.schema import Config
-from ftlaunch.findings import did_you_mean, refuse
+from ftlaunch.findings import did_you_mean, note, refuse
+
+if TYPE_CHECKING:
+    from ftlaunch.inference.models import TrainedRun
+    from ftlaunch.run.folder import RunFolder
 
 
 class Parser(argparse.ArgumentParser):
@@ -49,3 +54,12 @@ def split_command(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     words = list(argv)
     place = words.index("--") if "--" in words else len(words)
     return words[:place], words[place + 1 :]
+
+
+def open_trained(run: "RunFolder", config: Config, step: int | None) -> "TrainedRun":
+    from ftlaunch.inference.models import TrainedRun  # It imports torch.
+
+    trained = TrainedRun.open(run, config, step)
+    if trained.checkpoint and not step:
+        print_findings([note("checkpoint", f"the run is unfinished: using step {trained.checkpoint}")])
+    return trained

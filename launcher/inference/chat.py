@@ -10,6 +10,7 @@ from transformers import TextStreamer
 
 from ftlaunch.common.terminal import err, print_json, say
 from ftlaunch.compute.sampling import Sampling
+from ftlaunch.data.chat.messages import Tools
 from ftlaunch.data.prompts import encode_prompt
 from ftlaunch.inference.answers import answer, generate_ids, to_text
 from ftlaunch.inference.models import Side, TrainedRun
@@ -39,8 +40,17 @@ class _Streamer(TextStreamer):  # type: ignore[misc]
 
 
 class Chat:
-    def __init__(self, trained: TrainedRun, sampling: Sampling, compare: bool, seed: int | None) -> None:
+    def __init__(
+        self,
+        trained: TrainedRun,
+        sampling: Sampling,
+        compare: bool,
+        seed: int | None,
+        system: str | None = None,
+        tools: Tools = None,
+    ) -> None:
         self._trained, self._sampling, self._seed = trained, sampling, seed
+        self._system, self._tools = system, tools
         self._sides: list[Side] = ["original", "tuned"] if compare else ["tuned"]
 
     def print_json(self, prompts: list[Any], many: bool) -> None:
@@ -89,7 +99,12 @@ class Chat:
         torch.manual_seed(torch.seed() if self._seed is None else self._seed)
 
     def _encode(self, prompt: Any) -> list[int]:
-        return encode_prompt(self._trained.tokenizer, self._trained.run.data, self._trained.config, prompt)
+        asked, tools = _asked(prompt), prompt.get("tools") if isinstance(prompt, dict) else None
+        messages = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
+        if self._system:
+            messages = [{"role": "system", "content": self._system}, *messages[messages[0]["role"] == "system" :]]
+        whole = {"messages": messages, "tools": self._tools or tools}
+        return encode_prompt(self._trained.tokenizer, self._trained.run.data, self._trained.config, whole)
 
     def _reply(self, side: Side, model: Any, prompt: Any) -> str:
         tokenizer, record = self._trained.tokenizer, self._trained.record_for(side)

@@ -1,0 +1,59 @@
+"""Writes the rows of FILE to OUT, each with a `prediction`. After an interruption, the same command continues."""
+
+from pathlib import Path
+
+from ftlaunch.commands.options import Parser, open_trained
+from ftlaunch.common.system import on_stop_signals
+from ftlaunch.common.terminal import err, findings_json, print_findings, print_json, say, say_labelled
+from ftlaunch.findings import Exit, note, refuse
+from ftlaunch.inference.tables import WRITERS
+from ftlaunch.run.folder import RunFolder
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("predict", __doc__, json=True)
+    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("file", metavar="FILE", help="whatever data.path takes; it needs no answers")
+    parser.add_overrides()
+    parser.add_argument("-o", "--out", type=Path, required=True, help=f"ends in one of {', '.join(WRITERS)}")
+    parser.add_argument("--free", action="store_true", help="answer freely, also where the data has a set of labels")
+    parser.add_argument("--step", type=int, help="use this checkpoint")
+    arguments = parser.parse(argv)
+    run, out = RunFolder.open(arguments.run), arguments.out.expanduser()
+    config = run.config(arguments.overrides)
+    if out.suffix.lower() not in WRITERS or out.is_dir():
+        raise refuse("usage", f"{out} is not a file of a known format", f"end it in one of {', '.join(WRITERS)}")
+    data = config.data
+    if out.resolve() in {
+        Path(path).resolve() for path in (data.path, data.eval_path, *(s.path for s in data.sources)) if path
+    }:
+        raise refuse("usage", f"{out} is the run's own data", "give -o another name")
+
+    from ftlaunch.inference.prediction import Prediction  # It imports torch.
+
+    with Prediction(open_trained(run, config, arguments.step), arguments.file, out, arguments.free) as prediction:
+        findings, labels, rows = prediction.file.findings, prediction.labels, prediction.file.count
+        if labels:
+            message = f"the data has a closed set of {len(labels.names):,} labels, so each prediction is one of them"
+            findings.append(note("labels", f"{message}; --free lifts that"))
+        if done := prediction.journal.done:
+            findings.append(note("continued", f"{done:,} of {rows:,} rows were answered before"))
+        print_findings(findings)
+        on_stop_signals(_stop)
+        try:
+            problems = prediction.run()
+        except KeyboardInterrupt:
+            say(f"stopped after {prediction.journal.done:,} of {rows:,} rows; the same command continues", console=err)
+            return Exit.STOPPED
+    print_findings(problems)
+    if arguments.json:
+        print_json(
+            findings_json(findings + problems) | {"out": str(out), "rows": rows, "labels": labels and labels.names}
+        )
+    else:
+        say_labelled("wrote", f"{rows:,} rows to {out}")
+    return Exit.DONE
+
+
+def _stop(*_: object) -> None:
+    raise KeyboardInterrupt

@@ -1,0 +1,202 @@
+"""The rows of a user's file as prompts. It is read as training reads files, and needs no answers."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ftlaunch.common.terminal import print_findings
+from ftlaunch.config.schema import SourceConfig
+from ftlaunch.data.chat.messages import Conversation
+from ftlaunch.data.columns import Column, survey
+from ftlaunch.data.detection import SYSTEMS, TOOLS, detect_layout, header_score
+from ftlaunch.data.encoder import Encoder
+from ftlaunch.data.fields import Field, listed, names_in
+from ftlaunch.data.layout import Layout
+from ftlaunch.data.lengths import length_limit
+from ftlaunch.data.prompts import encode_prompt
+from ftlaunch.data.readers.reader import Reader, format_by_name
+from ftlaunch.data.readers.sources import find_source, training_settings
+from ftlaunch.data.readers.text_files import file_encoding, open_text
+from ftlaunch.data.rows import BadRow, Record, as_text, plain_name
+from ftlaunch.data.store import read_manifest
+from ftlaunch.findings import Finding, Refusal, note, refuse
+from ftlaunch.inference.models import TrainedRun
+
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    is_cut: bool = False
+
+
+def _stem(column: str) -> str:
+    return plain_name(re.split(r"[.\[]", column)[0])
+
+
+class PromptFile:
+    """One pass finds the columns and counts the rows. No row is kept in memory."""
+
+    def __init__(self, trained: TrainedRun, path: str) -> None:
+        self._trained, config = trained, trained.config
+        stored = trained.run.config().data
+        # The sheet and the encoding of the training data say nothing about this file's.
+        given = {key: getattr(config.data, key) for key in ("split", "subset", "encoding")}
+        given = {key: value for key, value in given.items() if value != getattr(stored, key)}
+        source = find_source(
+            SourceConfig(path=path, **given), replace(config, data=replace(stored, limit=None)), held_out=True
+        )
+        if source.slice:
+            raise refuse("data_split", "every row of the file is answered", "leave the slice out of data.split")
+        self._formats = [config.data] if config.data.prompt != stored.prompt else training_settings(config)
+        self.readers = source.readers
+        self.findings: list[Finding] = list(source.findings)
+        self.columns: dict[str, None] = {}
+        """Those of all rows, in the order in which they appear."""
+        self.count = 0
+        self._layouts: list[Layout] = []
+        for reader in self.readers:
+            columns, count = survey(self._checked(reader))
+            if not columns:
+                raise refuse("data_empty", f"{reader.name} has no rows", "a table needs a header, and rows below it")
+            self._layouts.append(self._layout(reader.name, columns))
+            self.count += count
+        self.findings = list(dict.fromkeys([*self.findings, *(f for each in self.readers for f in each.findings)]))
+
+    def _records(self, reader: Reader) -> Iterator[Record]:
+        return reader.records(self._header_score)
+
+    def _header_score(self, cells: list[str]) -> int:
+        prompts = [None, *(each.prompt for each in self._formats)]
+        return max(header_score(SourceConfig(prompt=prompt), cells) for prompt in prompts)
+
+    def _checked(self, reader: Reader) -> Iterator[Record]:
+        for record in self._records(reader):
+            if not isinstance(record.columns, BadRow):
+                self.columns |= dict.fromkeys(record.columns)
+            elif self._trained.config.data.on_bad_rows != "skip":
+                message = f"{reader.name} {reader.unit} {record.line} {record.columns.problem}"
+                raise refuse("data_rows", message, "correct it, or get an empty row for it with data.on_bad_rows=skip")
+            yield record
+
+    def _layout(self, name: str, columns: dict[str, Column]) -> Layout:
+        """The training's own; failing that, its format around whichever column holds the prompt."""
+        failure = None
+        for settings in self._formats:
+            try:
+                return self._as_trained(settings, name, columns)
+            except Refusal as refusal:
+                failure = failure or refusal
+        assert failure
+        settings, has_one_column = self._formats[0], len(columns) == 1
+        fields = set(names_in(settings.prompt or ""))
+        if len(fields) > 1 or settings.prompt != training_settings(self._trained.run.config())[0].prompt:
+            raise failure
+        try:
+            named = SourceConfig(prompt=next(iter(columns)) if has_one_column else None, system=settings.system)
+            layout, _ = detect_layout(named, columns, name, "prompts")
+        except Refusal:
+            message = f"cannot tell which column of {name} is the prompt; its columns are {listed(columns)}"
+            raise refuse("data_columns", message, "name it with data.prompt=COLUMN") from None
+        assert layout.prompt
+        self.findings.append(
+            note("data_columns", f"{name} lacks the training's columns, so the prompt is {layout.prompt}")
+        )
+        if settings.prompt and not layout.is_conversation:
+            template = Field.parse("prompt", settings.prompt, list(fields), name)
+            layout = replace(layout, prompt=Field(template.texts, layout.prompt.names * len(template.names)))
+        return replace(layout, response=None, rejected=None)
+
+    def _as_trained(self, settings: SourceConfig, name: str, columns: dict[str, Column]) -> Layout:
+        if not settings.prompt:
+            # A column that training did not have must not win the detection, or join the prompt.
+            quoted = re.findall(r'"([^"]+)"', self._trained.record.data.description)
+            used = {_stem(each) for each in (*quoted, *SYSTEMS, *TOOLS, *names_in(settings.system or ""))}
+            columns = {key: column for key, column in columns.items() if _stem(key) in used}
+        layout, _ = detect_layout(
+            SourceConfig(prompt=settings.prompt, system=settings.system), columns, name, "prompts"
+        )
+        return replace(layout, response=None, rejected=None)
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        for reader in self.readers:
+            for _, columns in self._records(reader):
+                yield {} if isinstance(columns, BadRow) else columns
+
+    def conversations(self, skip: int = 0) -> Iterator[tuple[str, Conversation | BadRow]]:
+        """Each row's place, and its messages before the answer."""
+        records = (
+            (reader, layout, record)
+            for reader, layout in zip(self.readers, self._layouts, strict=True)
+            for record in self._records(reader)
+        )
+        for reader, layout, (line, columns) in islice(records, skip, None):
+            place = f"{reader.name} {reader.unit} {line}"
+            try:
+                yield place, columns if isinstance(columns, BadRow) else layout.conversation(columns, "prompts")
+            except BadRow as bad:
+                yield place, bad
+
+
+def prompts_in(trained: TrainedRun, path: Path) -> list[Any]:
+    """For `generate`: each row as text, or as an object of `messages` and `tools`. Plain text has one on each line."""
+    if path.is_file() and format_by_name(path) in (None, "text"):
+        with open_text(path, file_encoding(path, str(path))) as text:
+            lines = [line.strip() for line in text if line.strip()]
+        if not lines:
+            raise refuse("data_empty", f"{path} is empty", "write a prompt on each line")
+        if "\t" not in lines[0]:  # Excel saves tables as text too.
+            return lines
+    file, prompts = PromptFile(trained, str(path)), list[Any]()
+    print_findings(file.findings)
+    for place, each in file.conversations():
+        if isinstance(each, BadRow):
+            raise refuse("data_rows", f"{place} {each.problem}", "correct it; `ftlaunch predict` passes over such rows")
+        is_plain = [message["role"] for message in each.history] == ["user"]
+        prompts.append({"messages": each.history[0]["content"] if is_plain else each.history, "tools": each.tools})
+    return prompts
+
+
+class PromptEncoder:
+    """Tokenizes many conversations at once. One that is too long loses its middle, as in training."""
+
+    def __init__(self, trained: TrainedRun, answer_tokens: int) -> None:
+        self._trained, shape = trained, trained.record.shape
+        self._is_text = read_manifest(trained.run.data)["prompts"]["is_text"]
+        limit = length_limit(trained.config, shape)[0]
+        if shape.max_positions and not shape.encoder_decoder:
+            limit = min(limit, max(shape.max_positions - answer_tokens, shape.max_positions // 2))
+        end_ids = trained.record.vocabulary.end_ids
+        self._encoder = Encoder(trained.config, trained.tokenizer, end_ids, limit, shape.encoder_decoder)
+
+    def encode(self, conversations: list[Conversation | BadRow]) -> list[Prompt | BadRow]:
+        results: dict[int, Prompt | BadRow] = {}
+        drafts = {}
+        for place, conversation in enumerate(conversations):
+            try:
+                if isinstance(conversation, BadRow):
+                    raise conversation
+                if SURROGATE.search(as_text([conversation.history, conversation.tools])):
+                    raise BadRow("has bytes that are not valid text")
+                if self._is_text:
+                    results[place] = Prompt(self._as_text(conversation))
+                else:
+                    asked = replace(conversation, answer=None, rejected=None)
+                    drafts[place] = self._encoder.draft(asked, checked=False)
+            except BadRow as bad:
+                results[place] = bad
+        for place, encoded in zip(drafts, self._encoder.encode(list(drafts.values())), strict=True):
+            results[place] = (
+                encoded if isinstance(encoded, BadRow) else Prompt(encoded.prompt_ids, "prompt_cut" in encoded.remarks)
+            )
+        return [results[place] for place in range(len(conversations))]
+
+    def _as_text(self, conversation: Conversation) -> list[int]:
+        trained = self._trained
+        try:
+            return encode_prompt(trained.tokenizer, trained.run.data, trained.config, conversation.history)
+        except Refusal as refusal:
+            raise BadRow("cannot be answered", detail=str(refusal)) from None
