@@ -60,6 +60,14 @@ class Run:
         """What `ftlaunch eval --json` prints."""
         return _ask("eval", str(self.path), *overrides)
 
+    def predict(self, file: str | Path, out: str | Path, *overrides: str) -> Path:
+        """Writes the rows of `file` to `out`, each with a `prediction`."""
+        return Path(_ask("predict", str(self.path), str(file), f"--out={out}", *overrides)["out"])
+
+    def compare(self, *others: "Run | str | Path") -> dict[str, Any]:
+        """What `ftlaunch compare --json` prints."""
+        return _ask("compare", *(str(each.path if isinstance(each, Run) else each) for each in (self, *others)))
+
 
 class TrainingFailed(Exception):
     """Recovery could not save the run. The message has the cause, the evidence and the fix."""

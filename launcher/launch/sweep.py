@@ -1,19 +1,25 @@
 """`--multirun`: one run, in a folder of its own, for each combination of overrides."""
 
+import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from ftlaunch.cluster.placement import detect_placement
 from ftlaunch.common.files import atomic_write, digest_of
-from ftlaunch.common.terminal import print_findings, print_table, say, say_labelled
+from ftlaunch.common.system import on_stop_signals
+from ftlaunch.common.terminal import command_line, print_findings, print_table, say, say_labelled
 from ftlaunch.config.overrides import expand_sweeps, split_override
 from ftlaunch.config.schema import Config
 from ftlaunch.config.storing import comparable
-from ftlaunch.findings import Exit, Refusal
+from ftlaunch.findings import Exit, Refusal, warning
 from ftlaunch.launch.main import launch
+from ftlaunch.processes.children import Children
+from ftlaunch.processes.task import ChildTask
+from ftlaunch.report.comparison import page_beside, print_comparison, with_settings, write_comparison
 from ftlaunch.report.progress import describe_evaluation
 from ftlaunch.report.status import reservations
 from ftlaunch.run.folder import RUNS, RunFolder
@@ -21,6 +27,9 @@ from ftlaunch.run.outcome import result_of
 
 OUTCOMES = {Exit.DONE: "finished", Exit.FAILED: "failed", Exit.REFUSED: "refused", Exit.STOPPED: "stopped"}
 Compose = Callable[[Sequence[str]], Config]
+COMPARE = ChildTask[[list[Path], list[str], str | None], dict[str, Any]](
+    "ftlaunch.inference.comparison:compare_runs", "comparing the runs", seconds=6 * 3600, idle_seconds=600
+)
 
 
 @dataclass(frozen=True)
@@ -89,7 +98,30 @@ def run_sweep(words: Sequence[str], compose: Compose) -> Exit:
             say_labelled("stopped", "the same command continues the whole sweep")
         else:
             bookmark.unlink(missing_ok=True)
+            _compare(
+                [member.folder for member, status in zip(members, statuses, strict=True) if status == Exit.DONE], stem
+            )
     return statuses[0] if len(set(statuses)) == 1 else Exit.STOPPED if Exit.STOPPED in statuses else Exit.FAILED
+
+
+def _compare(runs: list[Path], stem: str) -> None:
+    """The runs have finished, whatever becomes of this."""
+    if len(runs) < 2:
+        return
+    again = command_line("ftlaunch", "compare", *runs)
+    say()
+    say_labelled("comparing", "the finished runs on their held-out rows; Ctrl-C skips it")
+    on_stop_signals(signal.default_int_handler)
+    try:
+        with Children(["ftlaunch.inference.comparison"]) as children:
+            comparison = with_settings(children.run(COMPARE(runs, [], None)))
+    except Refusal as refusal:
+        print_findings([warning("compare", f"the runs were not compared: {refusal}", f"{again} data.eval_path=FILE")])
+    except KeyboardInterrupt:
+        say_labelled("skipped", f"for later: {again}")
+    else:
+        page = RUNS / f"{stem}.html" if runs[0].name.startswith(stem) else page_beside(runs)
+        print_comparison(comparison, write_comparison(comparison, page))
 
 
 def _row(member: Member, status: Exit) -> list[str]:
