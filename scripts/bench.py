@@ -1,7 +1,7 @@
 """ftlaunch beside its peers: the same model, rows in the same order, batch, LoRA settings, label masks and threads.
 
 Runs are interleaved. Speed is real (not padding) tokens per second after the first step. The peers get the very tokens
-and labels that ftlaunch prepared. No tool evaluates: plain peft scores each one's adapter on rows that none has seen.
+and labels that ftlaunch prepared. No tool evaluates: plain transformers scores each result on rows that none has seen.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from measuring import FTLAUNCH, GIB, ROOT, Measured, events, measure
 from peers.environments import python_of
 from peers.jobs import DTYPES, HERE, NO_TELEMETRY, PEERS, Job, Tuning
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ftlaunch.data.batches import rows_of_step
 from ftlaunch.data.store import Example, Examples
@@ -34,19 +34,23 @@ BATCH, COMPLETION_TOKENS = 8, 64
 GSM8K = ("gsm8k/train.jsonl", "data.prompt=question", "data.response=answer")
 WORK = {
     "gsm8k": GSM8K,
+    "dropout": (*GSM8K, "lora.dropout=0.05"),
+    "qlora": (*GSM8K, "recipe=sft_qlora"),
+    "full": (*GSM8K, "recipe=sft_full"),
+    "dpo": (GSM8K[0], "recipe=dpo"),
     "banking77": ("banking77/train.csv", "data.prompt=text", "data.response=category"),
     "dialogsum": ("dialogsum/dev.jsonl", "data.prompt=Summarize: {dialogue}", "data.response=summary"),
     "grpo": (*GSM8K, "recipe=grpo", "grpo.rewards=[length]", f"grpo.max_completion_length={COMPLETION_TOKENS}"),
 }
-# The fastest found on a CPU with bf16; `--tuning` tries others. A GPU takes the whole batch.
+# The fastest found on a CPU with bf16, where it is not one example at a time. A GPU takes the whole batch.
 CPU_TUNING = {
-    "gsm8k": Tuning(micro_batch=1),
     "banking77": Tuning(micro_batch=4, padding_free=True),
-    "dialogsum": Tuning(micro_batch=1),
     "grpo": Tuning(micro_batch=8),
 }
 # On a CPU, attention written out in matrix products beats SDPA, which is every tool's default.
-TOOLS = ("trl-defaults", *PEERS, "llamafactory-eager")
+EAGER = ("trl-eager", "llamafactory-eager", "axolotl-eager")
+TOOLS = ("trl-defaults", *PEERS, *EAGER)
+ONLY_BY = {"grpo": ("trl",), "dpo": ("trl", "llamafactory")}
 COLUMNS = {
     "Tokens/s": 0,
     "s/step": 1,
@@ -66,7 +70,7 @@ class Result:
     """When the first step began, and when each ended."""
     tokens: list[int]
     gpu_gib: float
-    adapter: Path
+    model: Path
 
 
 @dataclass
@@ -85,7 +89,8 @@ class Bench:
 
     def run_ftlaunch(self) -> Result:
         (file, *settings), options, run = WORK[self.work], self.options, self.ours.path
-        words = [f"data.path={options.data / file}", *settings, "data.eval_size=0", f"run.dir={run}"]
+        data = _as_pairs(options.data / file, run.parent) if self.work == "dpo" else options.data / file
+        words = [f"data.path={data}", *settings, "data.eval_size=0", f"run.dir={run}"]
         words += [f"train.batch_size={BATCH}", f"train.max_steps={options.steps}"]
         words += [f"hardware.threads={options.threads}", "hardware.processes=1"]
         measured, steps = measure([*FTLAUNCH, *words], run.with_suffix(".log")), events(run, "step")
@@ -113,13 +118,15 @@ class Bench:
         if self.work == "grpo":
             train = Examples(self.ours.data, "train")
             lines = [{"prompt": train.row(row).messages} for row in self.rows(1, self.options.steps)]
+        elif self.work == "dpo":
+            tokenizer = AutoTokenizer.from_pretrained(self.ours.tokenizer)
+            lines = [_pair(each, tokenizer) for each in self.examples(1, self.options.steps)]
         else:
-            lines = [
-                {"input_ids": each.input_ids, "attention_mask": [1] * len(each.input_ids), "labels": each.labels}
-                for each in self.examples(1, self.options.steps)
-            ]
+            lines = [_tokens(each.input_ids, each.labels) for each in self.examples(1, self.options.steps)]
         (scratch / "rows.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-        tuning = CPU_TUNING[self.work] if plan.device == "cpu" else Tuning(micro_batch=config.batch_size)
+        tuning = CPU_TUNING.get(self.work, Tuning(micro_batch=1))
+        if plan.device != "cpu":
+            tuning = Tuning(micro_batch=config.batch_size)
         if "flash_attn" in self.ours.record().machine.kernels:
             tuning = replace(tuning, attention="flash_attention_2", padding_free=True)
         changes = {"attention": "eager"} | changes if tool.endswith("-eager") else changes
@@ -134,6 +141,10 @@ class Bench:
             on_cpu=plan.device == "cpu",
             tuning=None if tool == "trl-defaults" else replace(tuning, precision=plan.precision, **changes),
             grpo={"max_completion_length": COMPLETION_TOKENS} if self.work == "grpo" else {},
+            has_adapter=config.lora.enabled,
+            dropout=config.lora.dropout,
+            in_4_bits=plan.quantization == "4bit",
+            on_pairs=self.work == "dpo",
         )
 
     def figures(self, result: Result) -> list[float]:
@@ -147,15 +158,18 @@ class Bench:
             measured.process_gib,
             measured.tree_gib,
             result.gpu_gib,
-            self.held_out_loss(result.adapter) if is_sft else 0,
+            self.held_out_loss(result.model) if is_sft else 0,
         ]
 
     @torch.no_grad()
-    def held_out_loss(self, adapter: Path) -> float:
+    def held_out_loss(self, result: Path) -> float:
         """The mean over label tokens, on the batch that would have come next."""
         plan, after = self.ours.plan(), self.options.steps + 1
-        base = AutoModelForCausalLM.from_pretrained(self.ours.record().model.folder, dtype=torch.float32)
-        model, total, count = PeftModel.from_pretrained(base, adapter).merge_and_unload().to(plan.device), 0.0, 0
+        has_adapter = self.ours.config().lora.enabled
+        folder = self.ours.record().model.folder if has_adapter else result
+        model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        model = PeftModel.from_pretrained(model, result).merge_and_unload() if has_adapter else model
+        model, total, count = model.to(plan.device), 0.0, 0
         for example in self.examples(after, after):
             ids, labels = (torch.tensor([each], device=plan.device) for each in (example.input_ids, example.labels))
             learned = int((labels >= 0).sum())
@@ -179,6 +193,31 @@ class Bench:
         return tokens * rate / (4 * (tokens * shape.linear_parameters + labels * shape.vocab_size * shape.hidden))
 
 
+def _as_pairs(gsm8k: Path, folder: Path) -> Path:
+    """Each question with its own answer as the chosen one, and the next question's as the rejected one."""
+    rows = [json.loads(line) for line in gsm8k.read_text().splitlines()]
+    pairs = ({"prompt": a["question"], "chosen": a["answer"], "rejected": b["answer"]} for a, b in pairwise(rows))
+    (file := folder / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    return file
+
+
+def _tokens(ids: list[int], labels: list[int], prefix: str = "") -> dict[str, Any]:
+    return {f"{prefix}input_ids": ids, f"{prefix}attention_mask": [1] * len(ids), f"{prefix}labels": labels}
+
+
+def _pair(pair: Example, tokenizer: Any) -> dict[str, Any]:
+    """As text for trl, which tokenizes pairs itself, and as tokens for LLaMA-Factory."""
+    assert pair.rejected_ids and pair.rejected_labels
+    start = next(place for place, label in enumerate(pair.labels) if label >= 0)
+    parts = {"prompt": pair.input_ids[:start], "chosen": pair.input_ids[start:], "rejected": pair.rejected_ids[start:]}
+    line = {name: tokenizer.decode(ids) for name, ids in parts.items()}
+    return (
+        line
+        | _tokens(pair.input_ids, pair.labels, "chosen_")
+        | _tokens(pair.rejected_ids, pair.rejected_labels, "rejected_")
+    )
+
+
 def cell(values: tuple[float, ...], digits: int) -> str:
     low, middle, high = (f"{pick(values):.{digits}f}" for pick in (min, statistics.median, max))
     return "" if not any(values) else middle if low == high else f"{middle} ({low}-{high})"
@@ -194,12 +233,12 @@ def main(folder: Path, options: argparse.Namespace) -> None:
             bench = Bench(work, RunFolder(folder / f"{work}-{number}"), options)
             runners = {"ftlaunch": bench.run_ftlaunch}
             for peer, changes in product(options.peers, options.tuning):
-                if work != "grpo" or peer.startswith("trl"):
+                if peer.startswith(ONLY_BY.get(work, "")):
                     runners[f"{peer} {changes or ''}".strip()] = partial(bench.run_peer, peer, changes)
             for tool, run in runners.items():
                 results[tool].append(bench.figures(run()))
                 print(work, tool, *(f"{figure:.4g}" for figure in results[tool][-1]), file=sys.stderr, flush=True)
-            if work != "grpo":
+            if work not in ("grpo", "dpo", "full"):
                 results["the limit"].append([bench.limit()] + [0] * (len(COLUMNS) - 1))
         for tool, runs in results.items():
             print(
@@ -208,7 +247,7 @@ def main(folder: Path, options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    usual = [tool for tool in TOOLS if tool != "unsloth" or torch.cuda.is_available()]
+    usual = list(PEERS) if torch.cuda.is_available() else list(EAGER)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--data", type=Path, default=ROOT.parent / "shared" / "data", help="holds gsm8k/, banking77/ and dialogsum/"

@@ -234,3 +234,11 @@ def not_a_number(completions, **_):
 
 def answer_length(predictions, references):
     return [len(prediction) for prediction in predictions]
+
+
+class CrowdingRecipe(SftRecipe):
+    """Takes all but 300 MiB of the GPU, which no estimate knows of."""
+
+    def create_trainer(self, parts, arguments):
+        self.ballast = torch.empty(torch.cuda.mem_get_info()[0] - 300 * 2**20, dtype=torch.uint8, device="cuda")
+        return super().create_trainer(parts, arguments)

@@ -1,4 +1,4 @@
-"""One LoRA job, spelled for each peer. Each function returns a script or module with its arguments."""
+"""One job, spelled for each peer. Each function returns a script or module with its arguments."""
 
 import json
 import tempfile
@@ -43,6 +43,11 @@ class Job:
     """With checkpoints, the peer also gets every safeguard that it has."""
     grpo: dict[str, Any] = field(default_factory=dict)
     lr_key: str = "learning_rate"
+    has_adapter: bool = True
+    dropout: float = 0.0
+    in_4_bits: bool = False
+    on_pairs: bool = False
+    """DPO. Each line has both answers as text, and as tokens."""
 
     def write(self, settings: dict[str, Any], suffix: str) -> str:
         """JSON is YAML too."""
@@ -68,7 +73,9 @@ class Job:
 
 def _script(job: Job, name: str, arguments: dict[str, Any]) -> list[str]:
     settings = {"model": job.model, "data": str(job.data), "out": str(job.out), "resume": bool(job.save_every)}
-    settings |= {"lora": {"r": RANK, "lora_alpha": ALPHA}, "grpo": bool(job.grpo), "arguments": arguments}
+    lora = {"r": RANK, "lora_alpha": ALPHA, "lora_dropout": job.dropout} if job.has_adapter else None
+    trainer = "GRPO" if job.grpo else "DPO" if job.on_pairs else "SFT"
+    settings |= {"lora": lora, "in_4_bits": job.in_4_bits, "trainer": trainer, "arguments": arguments}
     return [str(HERE / name), job.write(settings, ".json")]
 
 
@@ -81,7 +88,8 @@ def trl(job: Job) -> list[str]:
     else:
         arguments["max_length"] = job.max_length
     if tuning := job.tuning:
-        loading = {"dtype": DTYPES[tuning.precision], "attn_implementation": tuning.attention}
+        dtype = DTYPES[tuning.precision if job.has_adapter else "fp32"]  # Trained weights stay in fp32, as ours do.
+        loading = {"dtype": dtype, "attn_implementation": tuning.attention}
         arguments |= {"model_init_kwargs": loading, "activation_checkpointing": False, "use_liger_kernel": tuning.liger}
         arguments |= {"padding_free": True} if tuning.padding_free and not job.grpo else {}
     return _script(job, "trl_script.py", arguments)
@@ -95,9 +103,11 @@ def llamafactory(job: Job) -> list[str]:
     assert job.tuning
     settings = job.arguments() | {
         "model_name_or_path": job.model,
-        "stage": "sft",
+        "stage": "dpo" if job.on_pairs else "sft",
         "do_train": True,
-        "finetuning_type": "lora",
+        "finetuning_type": "lora" if job.has_adapter else "full",
+        "lora_dropout": job.dropout,
+        "quantization_bit": 4 if job.in_4_bits else None,
         "lora_rank": RANK,
         "lora_alpha": ALPHA,
         "lora_target": "all",
@@ -121,7 +131,7 @@ def llamafactory(job: Job) -> list[str]:
 
 
 def axolotl(job: Job) -> list[str]:
-    assert job.tuning and job.tokenized
+    assert job.tuning and job.tokenized and not job.on_pairs  # Its DPO is trl's trainer.
     settings = {
         "base_model": job.model,
         "datasets": [{"path": str(job.data), "ds_type": "json", "type": None}],
@@ -131,10 +141,11 @@ def axolotl(job: Job) -> list[str]:
         "curriculum_sampling": True,
         "sequence_len": job.max_length,
         "pad_to_sequence_len": False,
-        "adapter": "lora",
+        "adapter": "qlora" if job.in_4_bits else "lora" if job.has_adapter else None,
+        "load_in_4bit": job.in_4_bits,
         "lora_r": RANK,
         "lora_alpha": ALPHA,
-        "lora_dropout": 0.0,
+        "lora_dropout": job.dropout,
         "lora_target_linear": True,
         "max_steps": job.steps,
         "micro_batch_size": job.tuning.micro_batch,

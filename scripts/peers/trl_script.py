@@ -1,6 +1,6 @@
 """trl as a peer: one plain script, driven by a JSON file. It imports no ftlaunch.
 
-The file has `model`, `data` (JSON lines), `out`, `lora`, `arguments` for trl's config, `grpo` and `resume`.
+The file has `model`, `data` (JSON lines), `out`, `lora`, `in_4_bits`, `trainer`, its `arguments`, and `resume`.
 """
 
 import json
@@ -11,7 +11,7 @@ from typing import Any
 import trl
 from datasets import load_dataset
 from peft import LoraConfig
-from transformers import set_seed
+from transformers import BitsAndBytesConfig, set_seed
 from transformers.trainer_utils import get_last_checkpoint
 
 
@@ -20,14 +20,18 @@ def length(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
 
 
 def main(job: dict[str, Any]) -> None:
-    out, is_grpo = Path(job["out"]), job["grpo"]
+    out, is_grpo = Path(job["out"]), job["trainer"] == "GRPO"
     out.mkdir(exist_ok=True)
     set_seed(0)
-    trainer = (trl.GRPOTrainer if is_grpo else trl.SFTTrainer)(
+    if job["in_4_bits"]:
+        loading = job["arguments"]["model_init_kwargs"]
+        options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": loading["dtype"]}
+        loading["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, **options)
+    trainer = getattr(trl, f"{job['trainer']}Trainer")(
         model=job["model"],
-        args=(trl.GRPOConfig if is_grpo else trl.SFTConfig)(output_dir=str(out), report_to=[], **job["arguments"]),
+        args=getattr(trl, f"{job['trainer']}Config")(output_dir=str(out), report_to=[], **job["arguments"]),
         train_dataset=load_dataset("json", data_files=job["data"], split="train"),
-        peft_config=LoraConfig(**job["lora"], target_modules="all-linear", task_type="CAUSAL_LM"),
+        peft_config=job["lora"] and LoraConfig(**job["lora"], target_modules="all-linear", task_type="CAUSAL_LM"),
         **({"reward_funcs": length} if is_grpo else {}),
     )
     trainer.train(resume_from_checkpoint=get_last_checkpoint(str(out)) if job["resume"] else None)
