@@ -21,6 +21,10 @@ def with_absolute_paths(config: Config) -> Config:
         file, _, name = reference.rpartition(":")
         return f"{Path(file).resolve()}:{name}" if file.endswith(".py") and Path(file).is_file() else reference
 
+    def reward(spec: str) -> str:
+        is_model = any((Path(spec) / name).exists() for name in ("run.json", "config.json", "adapter_config.json"))
+        return str(Path(spec).absolute()) if is_model else code(spec)
+
     data, template = config.data, config.tokenizer.chat_template
     sources = [replace(source, path=absolute(source.path)) for source in data.sources]
     return replace(
@@ -29,5 +33,5 @@ def with_absolute_paths(config: Config) -> Config:
         model=replace(config.model, name=absolute(config.model.name) or ""),
         tokenizer=replace(config.tokenizer, chat_template=template if "{" in (template or "") else absolute(template)),
         data=replace(data, path=absolute(data.path), eval_path=absolute(data.eval_path), sources=sources),
-        grpo=replace(config.grpo, rewards=[code(reward) for reward in config.grpo.rewards]),
+        grpo=replace(config.grpo, rewards=list(map(reward, config.grpo.rewards))),
     )

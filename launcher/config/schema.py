@@ -32,6 +32,7 @@ class TokenizerConfig:
     add_tokens: list[str] = setting([], "new tokens to add and learn", verbatim=True)
     chat_template: str | None = setting(None, "a Jinja template, or its file, in place of the model's", verbatim=True)
     template_args: dict[str, Any] = setting({}, "arguments for the template, such as `enable_thinking`", verbatim=True)
+    processor_args: dict[str, Any] = setting({}, "settings of the image processor, such as `max_pixels`", verbatim=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,7 @@ class SourceConfig:
     response: str | None = setting(None, "like `prompt`, for the text to learn", verbatim=True)
     rejected: str | None = setting(None, "like `response`, for the worse answer of a preference pair", verbatim=True)
     system: str | None = setting(None, "system message for rows without one; a column or template too", verbatim=True)
+    images: str | None = setting(None, "the column with a row's images, or `none`; unset: detected", verbatim=True)
     split: str | None = setting(None, "a split, or a slice of one such as `train[:20%]`; unset: `train`", verbatim=True)
     subset: str | None = setting(None, "configuration of a hub data set, or sheet of a workbook")
     encoding: str | None = setting(None, "text encoding; unset: detected")
@@ -60,6 +62,7 @@ class DataConfig(SourceConfig):
     eval_size: float | None = setting(None, "fraction or count to hold out, 0 for none; unset: 10%, at most 100", min=0)
     max_length: int | None = setting(None, "tokens per example; unset: the model's limit, at most 2048", min=2)
     limit: int | None = setting(None, "use this many rows, drawn with the seed", min=1)
+    image_urls: bool = setting(False, "fetch the images that rows name by an http or https address")
     on_bad_rows: Literal["stop", "skip"] = setting("stop", "refuse bad rows, or leave them out and count them")
     train_on: Literal["responses", "last", "all"] = setting(
         "responses", "learn every answer, the last one, or prompts too"
@@ -73,6 +76,8 @@ class LoraSettings:
     alpha: float = setting(32.0, "scale, divided by the rank", above=0)
     dropout: float = setting(0.0, "dropout on the adapter's input", min=0, below=1)
     target_modules: list[str] | str = setting("all-linear", "layer names, a regular expression, or `all-linear`")
+    modules_to_save: list[str] = setting([], "modules to train whole beside the adapter, such as `embed_tokens`")
+    experts: bool = setting(False, "also adapt a mixture's fused experts, each with a rank of `r`")
     use_dora: bool = setting(False, "weight-decomposed LoRA")
     use_rslora: bool = setting(False, "divide `alpha` by the square root of the rank")
 
@@ -85,6 +90,9 @@ class TrainConfig:
     batch_tokens: int | None = setting(None, "tokens per step on average; wins over `batch_size`", min=1)
     micro_batch_size: int | Auto = setting("auto", "most examples in one forward pass", min=1)
     lr: float = setting(4e-4, "peak learning rate", min=0)
+    freeze: list[str] = setting([], "weights that full training leaves frozen: names, globs or regular expressions")
+    vision: Literal["frozen", "projector", "all"] = setting("frozen", "how much of a model's image side is trained")
+    router_aux_loss_coef: float = setting(0.0, "for SFT: weight of a mixture of experts' load-balancing loss", min=0)
     seed: int = setting(0, "seed of the split, the order, the adapter and sampling", min=0, below=2**32)
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting("auto", "precision of the computation")
     gradient_checkpointing: bool | Auto = setting("auto", "recompute activations; auto: only when memory needs it")
@@ -98,7 +106,7 @@ class TrainConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class GrpoSettings:
-    rewards: list[str] = setting([], "built-in names, `file.py:function` or `package.module:function`")
+    rewards: list[str] = setting([], "built-in names, reward models, `file.py:function` or `module:function`")
     reward_weights: list[float] = setting([], "one weight for each reward; unset: 1 each")
     num_generations: int = setting(8, "completions per prompt", min=2)
     max_completion_length: int = setting(256, "tokens per completion", min=1)
@@ -113,7 +121,7 @@ class HardwareConfig:
     price_per_hour: float | None = setting(None, "of the whole machine, for the cost in the plan", min=0)
     device: Literal["auto", "cpu"] = setting("auto", "`cpu` ignores this machine's GPUs")
     threads: int | Auto = setting("auto", "CPU threads per worker", min=1)
-    offload: bool | Auto = setting("auto", "full FSDP training from host memory; auto: when nothing else fits")
+    offload: bool | Auto = setting("auto", "keep FSDP's shards in host memory; auto: when nothing else fits")
     host_memory_gib: float | None = setting(None, "host memory that this node's workers may use", above=0)
 
 
@@ -179,8 +187,8 @@ class EvalConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    recipe: str = setting("sft_lora", "`sft_lora`, `sft_qlora`, `sft_full`, `grpo` or `dpo`")
-    task: Literal["sft", "grpo", "dpo"] = setting("sft", "the kind of examples that the recipe takes")
+    recipe: str = setting("sft_lora", "`sft_lora`, `sft_qlora`, `sft_full`, `dpo`, `kto`, `orpo`, `reward` or `grpo`")
+    task: Literal["sft", "grpo", "dpo", "kto", "orpo", "reward"] = setting("sft", "the examples that the recipe takes")
     trainer: str = setting("ftlaunch.recipes.sft:SftRecipe", "the recipe's class, `module:Class` or `file.py:Class`")
     strategy: Literal["auto", "single", "ddp", "fsdp", "device_map"] = setting("auto", "how devices share the work")
     model: ModelConfig = field(default_factory=ModelConfig)

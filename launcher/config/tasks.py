@@ -4,16 +4,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-ExampleKind = Literal["responses", "pairs", "prompts"]
+ExampleKind = Literal["responses", "pairs", "verdicts", "prompts"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSpec:
     examples: ExampleKind
-    """What a row becomes: a sequence with labels, a chosen and a rejected one, or a prompt for the model to answer."""
+    """What a row becomes: a sequence with labels, a chosen and a rejected one, a good or a bad one, or a prompt."""
     example_file: str
     """In `configs/example`, for a launch that names no data."""
     decoder_only: bool = False
+    takes_images: bool = False
+    learns_prompts: bool = False
+    """The loss needs logits for the prompt's tokens too, whatever the labels say."""
+    gives_scores: bool = False
+    """The model gets a head that scores a sequence, in place of the one that predicts tokens."""
     needs_reference: Callable[[Mapping[str, Any]], bool] = lambda _trainer_args: False
     """Whether the loss also runs the starting weights."""
 
@@ -26,11 +31,15 @@ class TaskSpec:
         return 2 if self.examples == "pairs" else 1
 
 
+PAIRS = "ticket_pairs.jsonl"
 TASKS = {
-    "sft": TaskSpec(examples="responses", example_file="tickets.jsonl"),
+    "sft": TaskSpec(examples="responses", example_file="tickets.jsonl", takes_images=True),
     "dpo": TaskSpec(
-        examples="pairs", example_file="ticket_pairs.jsonl", decoder_only=True, needs_reference=lambda _: True
+        examples="pairs", example_file=PAIRS, decoder_only=True, takes_images=True, needs_reference=lambda _: True
     ),
+    "kto": TaskSpec(examples="verdicts", example_file=PAIRS, decoder_only=True, needs_reference=lambda _: True),
+    "orpo": TaskSpec(examples="pairs", example_file=PAIRS, decoder_only=True, learns_prompts=True),
+    "reward": TaskSpec(examples="pairs", example_file=PAIRS, decoder_only=True, gives_scores=True),
     "grpo": TaskSpec(
         examples="prompts",
         example_file="sums.jsonl",

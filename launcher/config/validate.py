@@ -131,6 +131,15 @@ def _contradictions(config: Config) -> Iterator[Finding]:
     train, grpo = config.train, config.grpo
     if config.model.quantization != "none" and not config.lora.enabled:
         yield error("config", "quantized weights cannot be trained in full", "use recipe=sft_qlora")
+    if train.freeze and config.lora.enabled:
+        message = "train.freeze is for full training: under an adapter, all other weights are frozen already"
+        yield error("config", message, "use recipe=sft_full; or choose the adapter's layers with lora.target_modules")
+    if config.lora.enabled and config.lora.experts and (config.lora.dropout or config.lora.use_dora):
+        yield error(
+            "config", "peft adapts experts with neither dropout nor DoRA", "set lora.dropout=0 lora.use_dora=false"
+        )
+    if train.router_aux_loss_coef and config.task != "sft":
+        yield error("config", "only the SFT recipes have a load-balancing loss", "leave train.router_aux_loss_coef out")
     if config.data.path and config.data.sources:
         yield error("config", "data.path and data.sources are both set", "list every file under data.sources")
     if (train.keep_best or train.patience) and not train.eval_every:

@@ -9,6 +9,10 @@ from typing import Any
 
 from ftlaunch.data.chat.saving import Sample, write_samples
 from ftlaunch.data.encoder import Encoder
+from ftlaunch.data.images import stamps
+from ftlaunch.data.images.files import is_path
+from ftlaunch.data.images.placing import readable
+from ftlaunch.data.images.processor import ImageProcessor
 from ftlaunch.data.rows import BadRow
 from ftlaunch.data.scan import File
 from ftlaunch.data.selection import RowNumbers
@@ -17,6 +21,7 @@ from ftlaunch.data.tally import Event, Tally
 from ftlaunch.data.workers import in_batches
 
 HELD_OUT = -1
+IMAGE_ROWS_PER_BATCH = 4
 _Chosen = tuple[int, int, int, dict[str, Any]]
 """A file's number, a line, the row's use, and its columns."""
 _Form = tuple[frozenset[str], bool, frozenset[str]]
@@ -28,26 +33,39 @@ class _Encoded:
     chunks: dict[Split, Chunk]
     events: list[Event] = field(default_factory=list)
     samples: dict[_Form, Sample] = field(default_factory=dict)
+    stamps: list[str] = field(default_factory=list)
+    pixels_per_token: float = 0.0
+
+
+@dataclass(frozen=True)
+class Written:
+    writers: dict[Split, SplitWriter]
+    steps: set[str]
+    """The steps of `adaptations.STEPS` that the rows needed."""
+    pixels_per_token: float
+    """The most pixel values that an example has for each of its tokens."""
 
 
 def write_examples(
-    folder: Path, files: list[File], uses: RowNumbers, encoder: Encoder, tally: Tally
-) -> tuple[dict[Split, SplitWriter], set[str]]:
-    """Writes both splits, and also returns the steps of `adaptations.STEPS` that the rows needed.
-
-    `uses` says for each row how often it is trained on, or that it is `HELD_OUT`.
-    """
+    folder: Path, files: list[File], uses: RowNumbers, encoder: Encoder, tally: Tally, processor: ImageProcessor | None
+) -> Written:
+    """Writes both splits. `uses` says for each row how often it is trained on, or that it is `HELD_OUT`."""
     samples: dict[_Form, Sample] = {}
+    work, pixels_per_token = partial(_encode, files, encoder, processor), 0.0
     with ExitStack() as stack:
-        writers = {split: stack.enter_context(closing(SplitWriter(folder, split))) for split in SPLITS}
-        for encoded in in_batches(partial(_encode, files, encoder), _chosen(files, uses)):
+        writers = {split: stack.enter_context(closing(SplitWriter(folder, split, bool(processor)))) for split in SPLITS}
+        noted = stack.enter_context((folder / stamps.FILE).open("w", encoding="utf-8")) if processor else None
+        for encoded in in_batches(work, _chosen(files, uses), IMAGE_ROWS_PER_BATCH if processor else 0):
+            if noted:
+                noted.writelines(encoded.stamps)
+            pixels_per_token = max(pixels_per_token, encoded.pixels_per_token)
             tally.add(encoded.events)
             samples = encoded.samples | samples
             for split, chunk in encoded.chunks.items():
                 writers[split].write(chunk)
     steps = {step for needed, _, _ in samples for step in needed}
     write_samples(folder, steps, list(samples.values()))
-    return writers, steps
+    return Written(writers, steps, pixels_per_token)
 
 
 def _chosen(files: list[File], uses: RowNumbers) -> Iterator[_Chosen]:
@@ -58,7 +76,7 @@ def _chosen(files: list[File], uses: RowNumbers) -> Iterator[_Chosen]:
                 yield file.number, line, use, columns
 
 
-def _encode(files: list[File], encoder: Encoder, rows: list[_Chosen]) -> _Encoded:
+def _encode(files: list[File], encoder: Encoder, processor: ImageProcessor | None, rows: list[_Chosen]) -> _Encoded:
     result = _Encoded({split: Chunk(encoder.encoder_decoder) for split in SPLITS})
     drafted, drafts = [], []
     for number, line, use, columns in rows:
@@ -66,7 +84,13 @@ def _encode(files: list[File], encoder: Encoder, rows: list[_Chosen]) -> _Encode
         assert layout is not None
         try:
             conversation = layout.conversation(columns, encoder.kind)
-            drafts.append(encoder.draft(conversation, with_prompt=keeps_row))
+            draft = encoder.draft(conversation, with_prompt=keeps_row)
+            if processor and conversation.images:
+                folder, paths = files[number].folder, filter(is_path, conversation.images)
+                result.stamps += [stamps.stamp_line(number, str(path), folder) for path in paths]
+                encoder.add_images(draft, conversation.images, folder, processor)
+                conversation.history, columns = readable(conversation.history), _without_embedded(columns)
+            drafts.append(draft)
             drafted.append((number, line, use, columns, conversation.history if keeps_row else None))
         except BadRow as bad:
             result.events.append((number, line, bad))
@@ -84,6 +108,18 @@ def _encode(files: list[File], encoder: Encoder, rows: list[_Chosen]) -> _Encode
                 (draft.steps, bool(tools), frozenset([each["role"] for each in messages])), draft.rendered
             )
         row = None if history is None else Row(history, draft.reference, encoded.prompt_ids, columns)
-        result.chunks["eval" if use == HELD_OUT else "train"].add(encoded.examples, row, number, line, abs(use))
+        chunk = result.chunks["eval" if use == HELD_OUT else "train"]
+        chunk.add(encoded.examples, row, number, line, abs(use), draft.images)
+        if draft.images:
+            result.pixels_per_token = max(result.pixels_per_token, draft.pixel_values / len(encoded.prompt_ids))
     result.events.sort(key=lambda event: event[:2])
     return result
+
+
+def _without_embedded(value: Any) -> Any:
+    """A row's columns without the images in them, which are stored apart."""
+    if isinstance(value, dict):
+        return {key: _without_embedded(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_embedded, value))
+    return None if isinstance(value, bytes) or (isinstance(value, str) and value.startswith("data:")) else value

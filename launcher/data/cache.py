@@ -53,10 +53,13 @@ def code_hash() -> str:
 key_of = digest_of
 
 
-def cached(key: str, build: Callable[[Path], None]) -> Path:
-    """The entry's folder, which `build` fills first if need be. Launches that want the same entry wait for one."""
+def cached(key: str, build: Callable[[Path], None], is_current: Callable[[Path], bool] = lambda _: True) -> Path:
+    """The entry's folder, which `build` fills first if need be. Launches that want the same entry wait for one.
+
+    `is_current` checks an entry against what no key can hold: the files that its rows name.
+    """
     folder = cache_root() / "data" / key
-    if _is_whole(folder):
+    if _is_whole(folder) and is_current(folder):
         with suppress(OSError):
             os.utime(folder)
         return folder
@@ -64,7 +67,7 @@ def cached(key: str, build: Callable[[Path], None]) -> Path:
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with _wait_for(FileLock(folder.with_suffix(".lock"))):
-            if not _is_whole(folder):
+            if not (_is_whole(folder) and is_current(folder)):
                 with atomic_directory(folder) as staging:
                     build(staging)
     except OSError as failure:

@@ -1,6 +1,11 @@
 """Fits an example into the length limit, giving up the prompt's tokens before the answer's."""
 
+from collections.abc import Collection
+
+from ftlaunch.data.rows import BadRow
 from ftlaunch.data.store import IGNORE_INDEX
+
+LEAST_QUESTION = 16
 
 
 def prompt_room(prompt: int, answer: int, limit: int) -> int:
@@ -12,11 +17,19 @@ def prompt_room(prompt: int, answer: int, limit: int) -> int:
     return min(prompt, limit // 2)
 
 
-def cut_middle(ids: list[int], labels: list[int], keep: int, learns_all: bool = False) -> tuple[list[int], list[int]]:
-    """Keeps both ends: the start has the instructions, and the end the question and the cue to answer."""
+def cut_middle(
+    ids: list[int], labels: list[int], keep: int, learns_all: bool = False, spared: Collection[int] = ()
+) -> tuple[list[int], list[int]]:
+    """Keeps both ends: the start has the instructions, and the end the question and the cue to answer.
+
+    The start that is kept reaches past the last of the `spared` tokens, which are those of images.
+    """
     if len(ids) <= keep:
         return ids, labels
-    head = keep // 3
+    head = max(keep // 3, *(at + 1 for at, token in enumerate(ids) if token in spared), 0) if spared else keep // 3
+    if spared and head + LEAST_QUESTION > keep:
+        fix = "raise data.max_length, or give images fewer tokens with tokenizer.processor_args"
+        raise BadRow("is over the length limit, which would cut into an image", fix, f"{len(ids):,} tokens of prompt")
     tail = len(ids) - (keep - head)
     # An earlier answer that lost its start is no longer learned.
     whole = next((at for at in range(tail, len(ids)) if learns_all or labels[at] == IGNORE_INDEX), len(ids))

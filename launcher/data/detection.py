@@ -33,6 +33,7 @@ REJECTED = (
     ("rejected_messages",),
 )
 TEXTS = (("text",), ("content", "document", "body"))
+CAPTIONS = (("caption", "description", "text"),)
 CONTEXTS = ("input", "context", "passage")
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 TOOLS = ("tools", "functions", "toolconfig", "tool_config")
@@ -55,23 +56,26 @@ def header_score(settings: SourceConfig, cells: list[str]) -> int:
 
 
 def detect_layout(
-    settings: SourceConfig, columns: dict[str, Column], file: str, kind: ExampleKind
+    settings: SourceConfig, columns: dict[str, Column], file: str, kind: ExampleKind, images: str | None = None
 ) -> tuple[Layout, list[Finding]]:
-    """Returns the layout of a file with these columns, and what the user should know about it."""
-    detector = _Detector(settings, columns, file, kind)
+    """Returns the layout of a file with these columns, and what the user should know. `images` is one of them."""
+    detector = _Detector(settings, columns, file, kind, images)
     layout = detector.layout()
     return layout, detector.findings + ([] if kind == "prompts" else detector.about_unused(layout))
 
 
 class _Detector:
-    def __init__(self, settings: SourceConfig, columns: dict[str, Column], file: str, kind: ExampleKind) -> None:
-        self.settings, self.file, self.kind, self.profiles = settings, file, kind, columns
+    def __init__(
+        self, settings: SourceConfig, columns: dict[str, Column], file: str, kind: ExampleKind, images: str | None
+    ) -> None:
+        self.settings, self.file, self.kind, self.profiles, self.images = settings, file, kind, columns, images
         self.findings: list[Finding] = []
         requests = tuple(f"{name}." for name, column in columns.items() if column.kinds["request"])
         self.columns = [name for name in columns if not name.startswith(requests)]
         self.free: dict[str, str] = {}
         for name in self.columns:
-            self.free.setdefault(plain_name(name), name)
+            if name != images:
+                self.free.setdefault(plain_name(name), name)
         if request := self._request():
             del self.free[plain_name(request)]
             for name in columns:
@@ -95,7 +99,7 @@ class _Detector:
         if not response:
             rejected = rejected or self._pick(REJECTED, "rejected")
             response = self._pick(CHOSEN, "response") if rejected else None
-        elif self.kind == "pairs":
+        elif self.kind in ("pairs", "verdicts"):
             rejected = rejected or self._pick(REJECTED, "rejected")
         system_column, tools = self._take(SYSTEMS), self._take(TOOLS)
         conversation = None if prompt else self._conversation()
@@ -108,6 +112,8 @@ class _Detector:
         if not response:
             # Beside a conversation, a "label" or "category" describes it and is not its answer.
             response = self._spans() or self._pick(RESPONSES[:1] if conversation else RESPONSES, "response")
+        if self.images and prompt and not response:
+            response = self._pick(CAPTIONS, "response")
         if prompt:
             history = self._take(("history",))
         if not (prompt or conversation or response or rejected):
@@ -116,8 +122,15 @@ class _Detector:
         if self.kind == "pairs" and not ((response or conversation) and rejected):
             raise refuse(
                 "data_columns",
-                f"DPO needs a better and a worse answer in each row, and {self.file} has {listed(self.columns)}",
-                "name their columns with data.response=COLUMN data.rejected=COLUMN, or use recipe=sft_lora",
+                f"this recipe needs a better and a worse answer in a row, and {self.file} has {listed(self.columns)}",
+                "name their columns with data.response=COLUMN data.rejected=COLUMN, or use "
+                + ("recipe=kto" if verdict else "recipe=sft_lora"),
+            )
+        if self.kind == "verdicts" and not (verdict or rejected):
+            raise refuse(
+                "data_columns",
+                f"KTO needs a verdict on each answer, and {self.file} has {listed(self.columns)}",
+                'add a column "label" with true or false, or give pairs of "chosen" and "rejected"',
             )
         if not conversation and not rejected and not (prompt and (response or self.kind == "prompts")):
             return self._raw_text(prompt, response)
@@ -137,6 +150,7 @@ class _Detector:
             history=history,
             tools=tools,
             verdict=verdict,
+            images=self.images,
             unused=tuple(self.free.values()),
         )
 
@@ -148,9 +162,10 @@ class _Detector:
         findings = [note("data_unused_columns", f"{self.file}: the model does not see {listed(layout.unused)}", fix)]
         for key, name in () if layout.is_text else self.free.items():
             column = self.profiles[name]
-            if key in _MEDIA and column.samples:
-                message = f'{self.file} has "{name}", but only text is trained on'
-                findings.append(warning("data_media", message, "leave out the rows whose answers depend on it"))
+            if key in _MEDIA and column.samples and self.settings.images != "none":
+                message = f'{self.file} has "{name}", which is not trained on'
+                fix = f"if it holds images, add data.images={shlex.quote(name)}" if "image" in key else ""
+                findings.append(warning("data_media", message, fix or "leave out the rows that depend on it"))
             elif (key in VERDICTS or _FLAGS.search(key)) and column.mostly("bit", "truth") and column.has_false:
                 if layout.rejected or (key == "label" and self._is_class(layout.response)):
                     continue
@@ -164,8 +179,10 @@ class _Detector:
         findings = []
         for key in ("prompt", "response", "rejected", "system"):
             spec = getattr(self.settings, key)
+            # Where the images tell the rows apart, all may have one question.
+            may_be_text = key == "system" or (key == "prompt" and bool(self.images) and " " in (spec or ""))
             try:
-                fields.append(spec and Field.parse(key, spec, self.columns, self.file, may_be_text=key == "system"))
+                fields.append(spec and Field.parse(key, spec, self.columns, self.file, may_be_text=may_be_text))
             except Refusal as refusal:
                 findings += refusal.findings
         if findings:
@@ -229,7 +246,7 @@ class _Detector:
         for key in filter(self.free.__contains__, VERDICTS):
             column = self.profiles[self.free[key]]
             # A label of 0 or 1 is as often a class, except beside "completion", where it is trl's format for KTO.
-            is_sure = key == "kto_tag" or "completion" in answers
+            is_sure = key == "kto_tag" or "completion" in answers or self.kind == "verdicts"
             if (is_sure and column.mostly("truth", "bit")) or (
                 column.mostly("truth") and (conversation or answers & set(RESPONSES[0]))
             ):
@@ -242,6 +259,10 @@ class _Detector:
 
     def _raw_text(self, prompt: Field | None, response: Field | None) -> Layout:
         text = None
+        if self.images and not self.settings.prompt:
+            message = f"{self.file} has images, but no question and answer; its columns are {listed(self.columns)}"
+            fix = "give a column or one question for all, as in data.prompt='Describe it.' data.response=COLUMN"
+            raise refuse("data_columns", message, fix)
         if self.kind == "responses" and not self.settings.prompt:
             if self.settings.response:
                 text = response

@@ -1,17 +1,22 @@
 """Turns conversations into examples for a task."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from ftlaunch.config.schema import Config
-from ftlaunch.data.chat.checks import check_shown
+from ftlaunch.data.chat.checks import TEMPLATE_FIX, check_shown
 from ftlaunch.data.chat.messages import Conversation, Message, Tools
+from ftlaunch.data.chat.parts import IMAGE
 from ftlaunch.data.chat.pieces import BREAK, PieceTokenizer
 from ftlaunch.data.chat.saving import Sample
 from ftlaunch.data.chat.template import ChatTemplate
 from ftlaunch.data.chat.turns import Piece, Turns, problem_with_shape, shape_of
 from ftlaunch.data.cutting import cut_middle, prompt_room, windows
+from ftlaunch.data.images.files import name_of, open_image, read_image
+from ftlaunch.data.images.processor import ImageProcessor
 from ftlaunch.data.rows import BadRow, as_text
 from ftlaunch.data.store import IGNORE_INDEX, Example
 from ftlaunch.data.tokenizer import LABEL_START
@@ -34,6 +39,11 @@ class Draft:
     """What the chat template made the prompt from."""
     steps: frozenset[str] = frozenset()
     """The steps of `adaptations.STEPS` that it needed."""
+    desirable: bool | None = None
+    images: Sequence[bytes] = ()
+    image_ids: frozenset[int] = frozenset()
+    """The special tokens that its images became."""
+    pixel_values: int = 0
 
 
 @dataclass(slots=True)
@@ -47,7 +57,8 @@ class Encoded:
 class Encoder:
     def __init__(self, config: Config, tokenizer: Any, end_ids: list[int], limit: int, encoder_decoder: bool) -> None:
         self.kind, self.limit, self.encoder_decoder = config.task_spec.examples, limit, encoder_decoder
-        self.train_on = config.data.train_on
+        self.train_on, self._may_fetch = config.data.train_on, config.data.image_urls
+        self._scores_whole_turns = config.task_spec.gives_scores  # as `apply_chat_template` writes them
         self.template = (
             ChatTemplate(tokenizer, config.tokenizer.template_args, end_ids) if tokenizer.chat_template else None
         )
@@ -76,9 +87,34 @@ class Encoder:
         if "special_text" in remarks and any(_ESCAPED_BREAK in text for each in draft.sequences for text, _ in each):
             raise BadRow("has special-token text in a tool or a call, where this chat template garbles it", "remove it")
         draft.remarks |= remarks
+        draft.desirable = conversation.desirable
         if self.kind == "prompts" and conversation.answer:
             draft.reference = _plain(conversation.answer)
         return draft
+
+    def add_images(self, draft: Draft, sources: list[str | bytes], folder: Path, processor: ImageProcessor) -> None:
+        """Reads and checks a draft's images, and writes their tokens where the chat template has marked them."""
+        draft.images = [read_image(source, folder, self._may_fetch) for source in sources]
+        named = zip(draft.images, map(name_of, sources), strict=True)
+        expansion = processor.expand([open_image(data, name, draft.remarks) for data, name in named])
+
+        def expanded(pieces: list[Piece]) -> list[Piece]:
+            parts, texts = [piece.text.split(processor.token) for piece in pieces], iter(expansion.texts)
+            if sum(len(each) - 1 for each in parts) != len(sources):
+                raise BadRow("has an image that the chat template leaves out", TEMPLATE_FIX)
+            return [
+                Piece(first + "".join(next(texts) + text for text in others), piece.learned)
+                for piece, (first, *others) in zip(pieces, parts, strict=True)
+            ]
+
+        draft.sequences = list(map(expanded, draft.sequences))
+        draft.prompt = draft.prompt and expanded([Piece(draft.prompt, False)])[0].text
+        special = {processor.token, *self.tokens.special.findall("".join(expansion.texts))}
+        draft.image_ids = frozenset(self.tokens.tokenizer.convert_tokens_to_ids(list(special)))
+        draft.pixel_values = expansion.pixel_values
+        if draft.rendered:  # The saved template is tried on text.
+            messages, tools = draft.rendered
+            draft.rendered = [each | {"content": each["content"].replace(IMAGE, "")} for each in messages], tools
 
     def _cleaned(self, message: Message, remarks: set[str]) -> Message:
         """The message with its reasoning apart, no end token of its own, and other special-token text kept as text."""
@@ -129,7 +165,7 @@ class Encoder:
         earlier = self._earlier_answers(history, remarks) if answers and len(history) > 1 else ()
         turns = Turns(template, history, tools, steps, earlier)
         context = turns.context() if checked else [Piece(turns.prompt(), False)]
-        texts = [turns.answer(each) for each in answers]
+        texts = [turns.answer(each) + template.trailer * self._scores_whole_turns for each in answers]
         for shape in shapes:
             if problem := problem_with_shape(template, shape, bool(tools), steps, earlier):
                 raise BadRow(*problem)
@@ -220,18 +256,25 @@ class Encoder:
         room = prompt_room(len(ids), max(map(len, answers)), self.limit)
         if room < len(ids):
             draft.remarks.add("prompt_cut")
-            ids, labels = cut_middle(ids, labels, room, learns_all=self.train_on == "all")
-            prompt = cut_middle(prompt, [IGNORE_INDEX] * len(prompt), room)[0]
+            ids, labels = cut_middle(ids, labels, room, self.train_on == "all", draft.image_ids)
+            prompt = cut_middle(prompt, [IGNORE_INDEX] * len(prompt), room, spared=draft.image_ids)[0]
+        if draft.image_ids and self.train_on == "all":
+            labels = [IGNORE_INDEX if label in draft.image_ids else label for label in labels]
         labels[0] = IGNORE_INDEX  # Nothing predicts the first token.
         for answer in answers:
             self._check_answer(draft, answer)
             if room + len(answer) > self.limit:
                 draft.remarks.add("answer_cut")
                 del answer[self.limit - room :]
-        rejected = (ids + answers[1], labels + answers[1]) if len(answers) > 1 else (None, None)
         if len(answers) > 1 and answers[0] == answers[1]:
             raise BadRow("has answers that do not differ within the length limit", "raise data.max_length")
-        return Encoded([Example(ids + answers[0], labels + answers[0], *rejected)], prompt or ids, draft.remarks)
+        examples = [Example(ids + answer, labels + answer, desirable=draft.desirable) for answer in answers]
+        if len(examples) > 1:
+            chosen, rejected = examples
+            examples = [Example(chosen.input_ids, chosen.labels, rejected.input_ids, rejected.labels)]
+            if self.kind == "verdicts":
+                examples = [replace(chosen, desirable=True), replace(rejected, desirable=False)]
+        return Encoded(examples, prompt or ids, draft.remarks)
 
     def _fit(self, draft: Draft, ids: list[int], room: int) -> list[int]:
         if len(ids) > room:

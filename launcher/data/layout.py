@@ -9,6 +9,7 @@ from ftlaunch.data.chat.keys import truth
 from ftlaunch.data.chat.messages import Conversation, Message, as_turns, read_messages, transcript_turns
 from ftlaunch.data.chat.parts import content_of, holds_only_text, holds_parts, read_text, read_tools
 from ftlaunch.data.fields import Field, cell
+from ftlaunch.data.images.placing import place_images, sources_in
 from ftlaunch.data.rows import BadRow, as_text, structured
 
 _WRITTEN_PARTS = re.compile(r"""\s*\[\s*\{.*["']type["']: ?["']text["']""", re.DOTALL)
@@ -29,6 +30,7 @@ class Layout:
     history: str | None = None
     tools: str | None = None
     verdict: str | None = None
+    images: str | None = None
     unused: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -42,11 +44,12 @@ class Layout:
             "system": f'"{self.system_column}"' if self.system_column else self.system,
             "history": self.history and f'"{self.history}"',
             "tools": self.tools and f'"{self.tools}"',
+            "images": self.images and f'"{self.images}"',
         }
         return ", ".join(f"{role} {field}" for role, field in fields.items() if field)
 
-    def is_undesirable(self, row: dict[str, Any]) -> bool:
-        if self.verdict is None or not as_text(value := cell(row, self.verdict)).strip():
+    def is_undesirable(self, row: dict[str, Any], *, is_required: bool = False) -> bool:
+        if self.verdict is None or not (as_text(value := cell(row, self.verdict)).strip() or is_required):
             return False
         if truth(value) is None:
             raise BadRow(f'has a "{self.verdict}" that is neither true nor false')
@@ -61,7 +64,7 @@ class Layout:
             self._continued(opening, self.response, row, optional, remarks), optional, remarks
         )
         rejected = None
-        if kind == "pairs":
+        if kind == "pairs" or (kind == "verdicts" and self.rejected):
             # Without a column of its own, the chosen answer is the conversation's last.
             other = self._continued(opening if self.response else history, self.rejected, row, False, remarks)
             other_history, rejected = _last_answer(other, False, remarks)
@@ -75,7 +78,9 @@ class Layout:
         if has_default and history[0]["role"] != "system" and (system := self._system(row, remarks)).strip():
             history = [{"role": "system", "content": system}, *history]
         tools = read_tools(cell(row, self.tools)) if self.tools else None
-        return Conversation(history, answer, rejected, tools, None, remarks)
+        history, images = place_images(history, sources_in(cell(row, self.images)) if self.images else None)
+        desirable = None if kind != "verdicts" or rejected else not self.is_undesirable(row, is_required=True)
+        return Conversation(history, answer, rejected, tools, None, remarks, images, desirable)
 
     def _system(self, row: dict[str, Any], remarks: set[str]) -> str:
         value = cell(row, self.system_column) if self.system_column else ""
@@ -90,6 +95,8 @@ class Layout:
             return read_messages(turns, remarks)
         if self.is_conversation:
             return read_messages([value] if isinstance(value, dict) else value, remarks)
+        if holds_parts(value) and not self.context and not self.history:
+            return read_messages([{"role": "user", "content": value}], remarks)
         text = _text(value, remarks)
         if self.context and (context := _text(cell(row, self.context), remarks)).strip():
             text = f"{text}\n\n{context}" if text.strip() else context

@@ -15,6 +15,9 @@ from ftlaunch.data.chat.adaptations import WRITTEN_AS_TEXT
 from ftlaunch.data.chat.saving import check_template, standalone_template
 from ftlaunch.data.chat.template import read_template
 from ftlaunch.data.encoder import Encoder
+from ftlaunch.data.images import stamps
+from ftlaunch.data.images.placing import folder_of
+from ftlaunch.data.images.processor import ImageProcessor, copy_settings, load_processor, read_settings
 from ftlaunch.data.lengths import length_limit
 from ftlaunch.data.prompts import prompt_format
 from ftlaunch.data.readers.sources import Source, find_source, training_settings
@@ -48,6 +51,17 @@ def hash_inputs(config: Config, commits: dict[str, str]) -> str:
     data = replace(data, path=pinned(data.path), eval_path=pinned(data.eval_path), sources=sources, limit=limit)
     config = replace(config, data=data)
     return _hash_inputs(config, *_sources_of_run(config))
+
+
+def has_other_images(config: Config, folder: Path) -> bool:
+    """Whether an image file that the data in `folder` was made from has been written since. A lost one has not."""
+    if not (folder / stamps.FILE).exists():
+        return False
+    return any(now != stamps.MISSING for now in stamps.changed_stamps(folder, _folders(*_sources_of_run(config))))
+
+
+def _folders(sources: list[Source], eval_source: Source | None) -> list[Path]:
+    return [folder_of(reader.path) for source in filter(None, (*sources, eval_source)) for reader in source.readers]
 
 
 def _hash_inputs(config: Config, sources: list[Source], eval_source: Source | None) -> str:
@@ -89,6 +103,7 @@ def _held_out_settings(config: Config, path: str) -> SourceConfig:
         response=data.response,
         rejected=data.rejected,
         system=data.system,
+        images=data.images,
         encoding=data.encoding,
         subset=data.subset if same else None,
     )
@@ -125,7 +140,8 @@ class _Job:
     eval_source: Source | None
 
     def result(self) -> tuple[DataSummary, list[Finding]]:
-        folder = cache.cached(self._key(), self._build)
+        folders = _folders(self.sources, self.eval_source)
+        folder = cache.cached(self._key(), self._build, lambda entry: not any(stamps.changed_stamps(entry, folders)))
         manifest = read_manifest(folder)
         sources = filter(None, (*self.sources, self.eval_source))
         commits = {str(source.settings.path): source.commit for source in sources if source.commit}
@@ -138,22 +154,23 @@ class _Job:
             source and [asdict(source.settings), source.findings, [(r.name, r.content_hash) for r in source.readers]]
             for source in (*self.sources, self.eval_source)
         ]
-        settings = [config.task_spec.examples, config.train.seed, asdict(config.data), asdict(config.tokenizer)]
+        settings = [config.task, config.train.seed, asdict(config.data), asdict(config.tokenizer)]
         model = [length_limit(config, self.shape), self.shape.encoder_decoder, asdict(self.vocabulary)]
+        model.append(self.shape.takes_images and read_settings(self.tokenizer.name_or_path))
         return cache.key_of([cache.code_hash(), files, settings, model, cache.tokenizer_hash(self.tokenizer)])
 
     def _build(self, folder: Path) -> None:
-        config, encoder_decoder = self.config, self.shape.encoder_decoder
+        config, task, encoder_decoder = self.config, self.config.task_spec, self.shape.encoder_decoder
         limit, longer, findings = length_limit(config, self.shape)
         tally = Tally()
         sources = [*self.sources, self.eval_source] if self.eval_source else self.sources
-        scan = Scan(sources, config.task_spec.examples, encoder_decoder, tally)
+        scan = Scan(sources, config.task_spec.examples, self.shape, tally)
         training = [scan.good_rows(source) for source in self.sources]
         held_out = scan.good_rows(self.eval_source) if self.eval_source else None
-        findings += scan.findings + self._check_train_on()
+        findings += scan.findings + self._check_train_on() + self._check_images(scan)
+        skip = config.data.on_bad_rows == "skip"
 
         def checked(encoded: int = 0) -> list[Finding]:
-            skip = config.data.on_bad_rows == "skip"
             found = findings + tally.findings(skip=skip, limit=limit, longer=longer, encoded=encoded)
             if has_errors(found):
                 raise Refusal(*found)
@@ -167,16 +184,17 @@ class _Job:
                 findings += check_prompts(file, scan.prompts[file.span], scan.contents[file.span])
         encoder = Encoder(config, self.tokenizer, self.vocabulary.end_ids, limit, encoder_decoder)
         skipped_before = tally.skipped
-        writers, steps = write_examples(folder, scan.files, uses, encoder, tally)
+        processor = self._keep_processor(folder) if scan.images else None
+        written = write_examples(folder, scan.files, uses, encoder, tally, processor)
         encoded = int(np.count_nonzero(uses)) - (tally.skipped - skipped_before)
-        train, held = writers["train"], writers["eval"]
+        train, held = written.writers["train"], written.writers["eval"]
         main = train if self.sources else held
-        if not main.count:
+        if not main.count and not has_errors(tally.findings(skip=skip, limit=limit, longer=longer)):
             findings.append(error("data_empty", "no usable rows are left", "correct the rows that were left out"))
         if (highest := max(train.highest_id, held.highest_id)) >= self.vocabulary.rows:
             message = f"the tokenizer gives token id {highest:,}, and the model has {self.vocabulary.rows:,} rows"
             findings.append(error("index_out_of_range", message, "use the tokenizer that came with the model"))
-        if missing := " or ".join(sorted(steps & WRITTEN_AS_TEXT)):
+        if missing := " or ".join(sorted(written.steps & WRITTEN_AS_TEXT)):
             message = f"the chat template has no place for {missing}, so they are written into the messages as text"
             findings.append(note("chat_template", message, SEE_THE_DATA))
         if encoder.template:
@@ -184,6 +202,7 @@ class _Job:
                 self.tokenizer, standalone_template(self.tokenizer, config, folder), encoder.template, folder
             )
 
+        longest = max(train.longest, held.longest)
         summary = {
             "fingerprint": cache.key_of([train.hash.hexdigest(), held.hash.hexdigest()]),
             "inputs": _hash_inputs(config, self.sources, self.eval_source) if self.sources else "",
@@ -192,8 +211,10 @@ class _Job:
             "eval_rows": int(np.count_nonzero(uses == HELD_OUT)),
             "skipped": tally.skipped,
             "cut": tally.cut,
-            "longest": max(train.longest, held.longest),
-            "longest_labels": max(train.longest_labels, held.longest_labels),
+            "longest": longest,
+            "longest_labels": longest if task.learns_prompts else max(train.longest_labels, held.longest_labels),
+            "images": scan.images,
+            "pixels_per_token": written.pixels_per_token,
             "mean_length": main.tokens / max(1, main.count),
             "description": _description(
                 [file for file in scan.files if not self.sources or file.source is not self.eval_source]
@@ -204,9 +225,29 @@ class _Job:
             "summary": summary,
             "places": [f"{file.reader.name} {file.reader.unit}" for file in scan.files],
             "encoder_decoder": encoder_decoder,
+            "verdicts": task.examples == "verdicts",
             "prompts": prompt_format([file.layout for file in scan.files if file.layout], self.vocabulary, self.shape),
         }
         write_manifest(folder, contents)
+
+    def _keep_processor(self, folder: Path) -> ImageProcessor:
+        """Images are processed as they are needed, so the prepared data holds its processor."""
+        tokenizer = copy.copy(self.tokenizer)
+        tokenizer.chat_template = None
+        tokenizer.save_pretrained(folder)
+        copy_settings(self.tokenizer.name_or_path, folder, self.config.tokenizer.processor_args)
+        return load_processor(folder)
+
+    def _check_images(self, scan: Scan) -> list[Finding]:
+        if not scan.images or (self.shape.takes_images and self.config.task_spec.takes_images):
+            return []
+        if self.shape.takes_images:
+            who, fix = f"task={self.config.task} takes", "use an SFT recipe or recipe=dpo"
+        else:
+            who, fix = f"{self.config.model.name} reads", "name a vision-language model, such as Qwen2.5-VL or SmolVLM"
+        if any(file.layout and file.layout.images for file in scan.files):
+            fix += "; or leave the images out with data.images=none"
+        return [error("data_images", f"the data has {scan.images:,} image(s), and {who} only text", fix)]
 
     def _check_train_on(self) -> list[Finding]:
         if self.config.data.train_on != "all":

@@ -2,18 +2,21 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ftlaunch.config.schema import Config
 from ftlaunch.data.chat.messages import Conversation, Message, read_messages
-from ftlaunch.data.chat.parts import read_tools
+from ftlaunch.data.chat.parts import IMAGE, read_tools
 from ftlaunch.data.chat.turns import Piece
 from ftlaunch.data.encoder import Encoder
 from ftlaunch.data.fields import Field
+from ftlaunch.data.images.placing import place_images, sources_in
+from ftlaunch.data.images.processor import load_processor
 from ftlaunch.data.layout import Layout
 from ftlaunch.data.rows import BadRow, as_text
-from ftlaunch.data.store import read_manifest
+from ftlaunch.data.store import ImageTokens, read_manifest
 from ftlaunch.findings import refuse
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.vocabulary import Vocabulary
@@ -24,18 +27,27 @@ def prompt_format(layouts: list[Layout], vocabulary: Vocabulary, shape: ModelSha
     layout = next((layout for layout in layouts if not layout.is_text), Layout(is_text=True))
     return {
         "is_text": layout.is_text,
-        "template": vars(layout.prompt) if layout.prompt and not layout.prompt.is_column else None,
+        "template": vars(layout.prompt)
+        if layout.prompt and layout.prompt.names and not layout.prompt.is_column
+        else None,
         "system": layout.system.texts[0] if layout.system and not layout.system.names else None,
+        "takes_images": shape.takes_images,
         "end_ids": vocabulary.end_ids,
         "positions": shape.max_positions,
     }
 
 
 def encode_prompt(
-    tokenizer: Any, data_folder: str | Path, config: Config, prompt: str | list[Message] | dict[str, Any]
+    tokenizer: Any,
+    data_folder: str | Path,
+    config: Config,
+    prompt: str | list[Message] | dict[str, Any],
+    *,
+    image_folder: Path | None = None,
 ) -> list[int]:
-    """Tokenizes the user's text, a chat history, or an object of `messages` and `tools`.
+    """Tokenizes the user's text, a chat history, or an object of `messages`, `tools` and `images`.
 
+    Images may be embedded. Their paths start at `image_folder`, and without one no file is read and no URL fetched.
     A prompt that leaves the model no room to answer is refused.
     """
     manifest = read_manifest(data_folder)
@@ -45,20 +57,29 @@ def encode_prompt(
         tools = read_tools(prompt.get("tools")) if isinstance(prompt, dict) else None
         turns = prompt.get("messages") if isinstance(prompt, dict) else prompt
         messages = read_messages([{"role": "user", "content": turns}] if isinstance(turns, str) else turns)
+        given = sources_in(prompt.get("images")) if isinstance(prompt, dict) else []
+        messages, images = place_images(_as_trained(messages, saved), given or None)
         as_text([messages, tools]).encode()
+        _check_images(images, saved, image_folder)
         if saved["is_text"]:
             text = "".join(message["content"] for message in messages)
             ids = encoder.started(encoder.tokens.encode([[Piece(text, False)]])[0][0])
         else:
-            (encoded,) = encoder.encode(
-                [encoder.draft(Conversation(_as_trained(messages, saved), tools=tools), checked=False)]
-            )
+            draft = encoder.draft(Conversation(messages, tools=tools), checked=False)
+            if images:
+                encoder.add_images(draft, images, image_folder or Path(), load_processor(Path(tokenizer.name_or_path)))
+            (encoded,) = encoder.encode([draft])
             if isinstance(encoded, BadRow):
                 raise encoded
-            ids = encoded.prompt_ids
+            ids = (
+                ImageTokens(encoded.prompt_ids, draft.images, Path(tokenizer.name_or_path))
+                if images
+                else encoded.prompt_ids
+            )
     except BadRow as bad:
         detail = f": {bad.detail}" if bad.detail else ""
-        raise refuse("prompt", f"the prompt {bad.problem}{detail}", "give text, or role and content messages") from None
+        fix = bad.fix if "image" in bad.problem else "give text, or role and content messages"
+        raise refuse("prompt", f"the prompt {bad.problem}{detail}", fix) from None
     except UnicodeEncodeError:
         raise refuse("prompt", "the prompt has bytes that are not valid text", "give it as UTF-8") from None
     if saved["positions"] and len(ids) >= saved["positions"]:
@@ -67,16 +88,28 @@ def encode_prompt(
     return ids
 
 
+def _check_images(images: Sequence[str | bytes], saved: dict[str, Any], folder: Path | None) -> None:
+    if images and (saved["is_text"] or not saved.get("takes_images")):
+        raise BadRow("has an image, and this run's model reads only text", "leave it out")
+    if not folder and any(isinstance(each, str) and not each.startswith("data:") for each in images):
+        raise BadRow("has an image that is named, not embedded", "send it as a data: URL in base64")
+
+
 def _as_trained(messages: list[Message], saved: dict[str, Any]) -> list[Message]:
     if saved["template"]:
         template = Field(tuple(saved["template"]["texts"]), tuple(saved["template"]["names"]))
         messages = [
-            each | {"content": _filled(template, each["content"])} if each["role"] == "user" else each
+            each | {"content": _filled_behind_images(template, each["content"])} if each["role"] == "user" else each
             for each in messages
         ]
     if saved["system"] and messages[0]["role"] != "system":
         return [{"role": "system", "content": saved["system"]}, *messages]
     return messages
+
+
+def _filled_behind_images(template: Field, text: str) -> str:
+    question = text.lstrip(IMAGE)
+    return text.removesuffix(question) + _filled(template, question)
 
 
 def _filled(template: Field, text: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ftlaunch.config.tasks import ExampleKind
 from ftlaunch.data.chat.messages import Conversation, Message
 from ftlaunch.data.columns import Column, survey
 from ftlaunch.data.detection import detect_layout, header_score
+from ftlaunch.data.images.placing import folder_of, images_column
 from ftlaunch.data.layout import Layout
 from ftlaunch.data.readers.reader import Reader
 from ftlaunch.data.readers.sources import Source
@@ -23,6 +25,7 @@ from ftlaunch.data.selection import Keys, RowNumbers
 from ftlaunch.data.tally import Event, Tally
 from ftlaunch.data.workers import in_batches
 from ftlaunch.findings import Finding, Refusal, error, warning
+from ftlaunch.model.shape import ModelShape
 
 _Row = tuple[int, int, dict[str, Any] | BadRow]
 """A file's number, a line, and its columns."""
@@ -44,6 +47,10 @@ class File:
     def span(self) -> slice:
         return slice(self.first_row, self.first_row + len(self.rows))
 
+    @property
+    def folder(self) -> Path:
+        return folder_of(self.reader.path)
+
     def all_records(self) -> Iterator[Record]:
         return self.reader.records(partial(header_score, self.source.settings))
 
@@ -52,8 +59,10 @@ class File:
 
 
 class Scan:
-    def __init__(self, sources: list[Source], kind: ExampleKind, encoder_decoder: bool, tally: Tally) -> None:
-        self.kind, self.encoder_decoder = kind, encoder_decoder
+    def __init__(self, sources: list[Source], kind: ExampleKind, shape: ModelShape, tally: Tally) -> None:
+        self.kind, self._shape = kind, shape
+        self.images = 0
+        """How many the good rows have."""
         self.files: list[File] = []
         self.findings: list[Finding] = []
         for source in sources:
@@ -65,8 +74,9 @@ class Scan:
 
         keys = array("Q")
         rows = ((file.number, *record) for file in self.files for record in file.records())
-        for found, events in in_batches(self._check, rows):
+        for found, events, images in in_batches(self._check, rows):
             keys += found
+            self.images += images
             tally.add(events)
         if len(keys) != 2 * first_row:
             raise Refusal(error("data_format", "the data changed while it was read", "launch again once it is written"))
@@ -105,8 +115,10 @@ class Scan:
             report = error if len(file.source.readers) == 1 else warning
             raise Refusal(report("data_empty", f"{name} has no rows", "check that it is the right file"))
         if file.columns:
-            layout, findings = detect_layout(file.source.settings, file.columns, name, self.kind)
-            if layout.is_text and self.encoder_decoder:
+            settings = file.source.settings
+            images = images_column(settings.images, file.columns, name, self._shape.takes_images)
+            layout, findings = detect_layout(settings, file.columns, name, self.kind, images)
+            if layout.is_text and self._shape.encoder_decoder:
                 message = f"{name} is raw text, and an encoder-decoder model needs an input and a target"
                 raise Refusal(error("data_columns", message, "name them with data.prompt=COLUMN data.response=COLUMN"))
             if all(other.layout != layout for other in self.files):
@@ -114,8 +126,8 @@ class Scan:
             file.layout = layout
         file.rows = range(count)
 
-    def _check(self, rows: list[_Row]) -> tuple["array[int]", list[Event]]:
-        keys = array("Q")
+    def _check(self, rows: list[_Row]) -> tuple["array[int]", list[Event], int]:
+        keys, images = array("Q"), 0
         events: list[Event] = []
         for number, line, columns in rows:
             layout, found = self.files[number].layout, (0, 0)
@@ -124,14 +136,15 @@ class Scan:
                     raise columns
                 if layout is None:
                     raise BadRow("has no columns")
-                if self.kind != "prompts" and layout.is_undesirable(columns):
+                if self.kind in ("responses", "pairs") and layout.is_undesirable(columns):
                     events.append((number, line, {f"undesirable:{layout.verdict}"}))
                 else:
-                    found = _keys(layout.conversation(columns, self.kind))
+                    found = _keys(conversation := layout.conversation(columns, self.kind))
+                    images += len(conversation.images)
             except BadRow as bad:
                 events.append((number, line, bad))
             keys.extend(found)
-        return keys, events
+        return keys, events, images
 
 
 def _keys(conversation: Conversation) -> tuple[int, int]:
@@ -146,6 +159,8 @@ def _keys(conversation: Conversation) -> tuple[int, int]:
         raise BadRow(TOO_LARGE)
     try:
         key = xxhash.xxh3_64_intdigest(" ".join(prompt.casefold().split()).encode())
+        for source in conversation.images:
+            key = xxhash.xxh3_64_intdigest(source if isinstance(source, bytes) else source.encode(), key)
         return key, xxhash.xxh3_64_intdigest(" ".join(rest.casefold().split()).encode(), key) or 1
     except UnicodeEncodeError:
         raise BadRow("has bytes that are not valid text", "save the file as UTF-8 or set data.encoding") from None

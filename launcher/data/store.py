@@ -2,11 +2,14 @@
 
 A split is three files. `SPLIT.tokens` has every token as a 32-bit id whose top bit says that it is learned.
 `SPLIT.index` has a record per example; repeated examples share their tokens. `SPLIT.rows` has JSON lines.
+With images there are two more: `SPLIT.images` has their files as they were, and `SPLIT.image_index` says for each
+example where its own begin.
 """
 
 import json
 import struct
 from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -30,6 +33,21 @@ _RECORD = np.dtype([("start", "<i8"), ("sizes", "<i4", 4), ("row", "<i8"), ("fil
 _PACKED = struct.Struct("<q4iqiq")
 
 
+class ImageTokens(list[int]):
+    """Token ids that bring their images along, to wherever they are made into a batch."""
+
+    def __init__(self, ids: Iterable[int], images: Sequence[bytes], processor: Path) -> None:
+        super().__init__(ids)
+        self.images, self.processor = images, processor
+
+    def __add__(self, more: list[int]) -> "ImageTokens":  # type: ignore[override]
+        return ImageTokens([*self, *more], self.images, self.processor)
+
+
+def images_of(ids: Sequence[int]) -> Sequence[bytes]:
+    return ids.images if isinstance(ids, ImageTokens) else ()
+
+
 @dataclass(frozen=True)
 class Example:
     input_ids: list[int]
@@ -37,6 +55,8 @@ class Example:
     """Aligned with `input_ids` and unshifted, -100 where nothing is learned; or an encoder-decoder's target."""
     rejected_ids: list[int] | None = None
     rejected_labels: list[int] | None = None
+    desirable: bool | None = None
+    """The verdict on an unpaired answer. A bad one is stored as a rejected answer without a chosen one."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +105,11 @@ class Examples:
         self._index = _mapped(self.folder / f"{split}.index", _RECORD)
         self.lengths: NDArray[np.int64] = np.asarray(self._index["sizes"]).sum(axis=1, dtype=np.int64)
         """Tokens in each example, over all of its sequences."""
+        self.chosen_lengths: NDArray[np.int32] = self._index["sizes"][:, 0]
+        """Tokens in the first sequence alone; 0 for an answer whose verdict is bad."""
+        self._has_verdicts: bool = manifest.get("verdicts", False)
+        self.has_images = f"{split}.image_index" in manifest["sizes"]
+        self._image_index = _mapped(self.folder / f"{split}.image_index", "<i8") if self.has_images else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A data loader's worker maps the files again, in place of receiving a copy of them.
@@ -96,14 +121,29 @@ class Examples:
     def __getitem__(self, index: int) -> Example:
         record = self._index[index]
         edges = record["start"] + np.cumsum([0, *record["sizes"]])
-        chosen = self._sequence(*edges[:3])
-        return Example(*chosen, *self._sequence(*edges[2:])) if record["sizes"][2] else Example(*chosen)
+        images, is_chosen = self.images(index), bool(record["sizes"][0])
+        first = self._sequence(images, *edges[:3]) if is_chosen else self._sequence(images, *edges[2:])
+        if is_chosen and record["sizes"][2]:
+            return Example(*first, *self._sequence(images, *edges[2:]))
+        return Example(*first, desirable=is_chosen if self._has_verdicts else None)
 
-    def _sequence(self, start: int, middle: int, end: int) -> tuple[list[int], list[int]]:
+    def images(self, index: int) -> list[bytes]:
+        """The files of an example's images."""
+        if self._image_index is None or self._image_index[index] < 0:
+            return []
+        with (self.folder / f"{self.split}.images").open("rb") as file:
+            file.seek(self._image_index[index])
+            (count,) = struct.unpack("<I", file.read(4))
+            return [file.read(size) for size in struct.unpack(f"<{count}I", file.read(4 * count))]
+
+    def _with_images(self, ids: list[int], images: list[bytes]) -> list[int]:
+        return ImageTokens(ids, images, self.folder) if images else ids
+
+    def _sequence(self, images: list[bytes], start: int, middle: int, end: int) -> tuple[list[int], list[int]]:
         stored = np.asarray(self._tokens[start:middle], dtype=np.int64)
         ids = stored & (_LEARNED - 1)
         labels = self._tokens[middle:end] if self._encoder_decoder else np.where(stored >= _LEARNED, ids, IGNORE_INDEX)
-        return ids.tolist(), labels.tolist()
+        return self._with_images(ids.tolist(), images), labels.tolist()
 
     def origin(self, index: int) -> str:
         record = self._index[index]
@@ -116,7 +156,8 @@ class Examples:
             raise LookupError(f"the {self.split} split keeps only its tokens")
         with (self.folder / f"{self.split}.rows").open("rb") as file:
             file.seek(offset)
-            return Row(**json.loads(file.readline()))
+            stored = json.loads(file.readline())
+        return Row(**stored | {"prompt_ids": self._with_images(stored["prompt_ids"], self.images(index))})
 
 
 class Chunk:
@@ -125,10 +166,17 @@ class Chunk:
     def __init__(self, encoder_decoder: bool) -> None:
         self._encoder_decoder = encoder_decoder
         self.tokens, self.index, self.rows, self.hashed = bytearray(), bytearray(), bytearray(), bytearray()
+        self.images, self.image_index = bytearray(), array("q")
         self.longest = self.longest_labels = 0
 
-    def add(self, examples: list[Example], row: Row | None, file: int, line: int, repeats: int) -> None:
+    def add(
+        self, examples: list[Example], row: Row | None, file: int, line: int, repeats: int, images: Sequence[bytes] = ()
+    ) -> None:
         row_offset = -1
+        self.image_index.extend([len(self.images) if images else -1] * len(examples) * repeats)
+        if images:
+            self.images += struct.pack(f"<{len(images) + 1}I", len(images), *map(len, images)) + b"".join(images)
+            self.hashed += b"".join(map(xxhash.xxh3_128_digest, images))
         if row is not None:
             row_offset, encoded = len(self.rows), json.dumps(vars(row), default=str).encode() + b"\n"
             self.rows += encoded
@@ -136,6 +184,8 @@ class Chunk:
         for example in examples:
             parts = self._parts(example.input_ids, example.labels)
             parts += self._parts(example.rejected_ids, example.rejected_labels)
+            if example.desirable is False:
+                parts = parts[2:] + parts[:2]
             sizes = list(map(len, parts))
             stored = array("I", parts[0] + parts[1] + parts[2] + parts[3]).tobytes()
             self.index += _PACKED.pack(len(self.tokens) // 4, *sizes, row_offset, file, line) * repeats
@@ -155,13 +205,19 @@ class Chunk:
 class SplitWriter:
     """Appends chunks to one split, and adds up their measures."""
 
-    def __init__(self, folder: Path, split: Split) -> None:
-        self._files = [(folder / f"{split}.{kind}").open("wb") for kind in ("tokens", "index", "rows")]
+    def __init__(self, folder: Path, split: Split, with_images: bool = False) -> None:
+        kinds = ["tokens", "index", "rows", *["images", "image_index"] * with_images]
+        self._files = [(folder / f"{split}.{kind}").open("wb") for kind in kinds]
         self.hash = xxhash.xxh3_128()
         self.count = self.tokens = self.longest = self.longest_labels = self.highest_id = 0
 
     def write(self, chunk: Chunk) -> None:
-        tokens, index, rows = self._files
+        tokens, index, rows, *for_images = self._files
+        if for_images:
+            images, image_index = for_images
+            starts = np.asarray(chunk.image_index, "<i8")
+            image_index.write(np.where(starts < 0, starts, starts + images.tell()).tobytes())
+            images.write(chunk.images)
         records = np.frombuffer(chunk.index, _RECORD).copy()
         records["start"] += tokens.tell() // 4
         records["row"][records["row"] >= 0] += rows.tell()

@@ -27,6 +27,9 @@ class DataSummary:
     longest_labels: int
     """Most learned tokens in one sequence."""
     mean_length: float
+    images: int = 0
+    pixels_per_token: float = 0.0
+    """The most pixel values that an example has for each of its tokens."""
     description: str
     """What was detected, in a line: `train.csv: prompt "text", response "category"`."""
 

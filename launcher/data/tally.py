@@ -45,8 +45,9 @@ REMARKS = {
         warning,
         "data_undesirable",
         'is marked as a bad answer ("{names}" is false) and left out',
-        "if that column says something else about the rows, rename it",
+        "recipe=kto learns from those too; if that column says something else about the rows, rename it",
     ),
+    "image_changed": (note, "data_image_changed", "has an image that is {names}", ""),
     "lost_text": (
         warning,
         "data_lost_text",

@@ -33,9 +33,12 @@ def worker_count() -> int:
     return min(len(os.sched_getaffinity(0)), MOST_WORKERS) if sys.platform == "linux" else 1
 
 
-def in_batches(work: Callable[[list[Item]], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Yields what `work` returns for each batch of `items`. It may run in forks, so what it changes is lost."""
-    batches, workers, start = _batches(items), worker_count(), time.monotonic()
+def in_batches(work: Callable[[list[Item]], Result], items: Iterable[Item], most: int = 0) -> Iterator[Result]:
+    """Yields what `work` returns for each batch of `items`. It may run in forks, so what it changes is lost.
+
+    `most` limits the items in a batch, where small items give large results.
+    """
+    batches, workers, start = _batches(items, most), worker_count(), time.monotonic()
     for batch in batches:
         yield work(list(map(pickle.loads, batch)))
         if workers > 1 and time.monotonic() - start > ALONE_SECONDS:
@@ -60,11 +63,11 @@ def in_batches(work: Callable[[list[Item]], Result], items: Iterable[Item]) -> I
             pool.shutdown(cancel_futures=True)
 
 
-def _batches(items: Iterable[Any]) -> Iterator[list[bytes]]:
+def _batches(items: Iterable[Any], most: int) -> Iterator[list[bytes]]:
     batch, size = [], 0
     for item in items:
         batch.append(packed := pickle.dumps(item))
-        if (size := size + len(packed)) > BATCH_BYTES:
+        if (size := size + len(packed)) > BATCH_BYTES or len(batch) == most:
             yield batch
             batch, size = [], 0
     if batch:

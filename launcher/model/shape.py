@@ -4,6 +4,17 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
+class VisionShape:
+    layers: int = 0
+    hidden: int = 0
+    intermediate: int = 0
+    patch_values: int = 1
+    """Pixel values in one patch."""
+    patches_per_token: float = 0.0
+    """The most that any of the run's examples has, for each of its tokens; 0 without images."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelShape:
     model_type: str
     vocab_size: int
@@ -27,7 +38,15 @@ class ModelShape:
     """The embedding and the output head, counted once where they are tied."""
     linear_parameters: int = 0
     """Parameters that bitsandbytes can quantize."""
+    expert_parameters: int = 0
+    """Those of fused experts, which 4 bits quantize too. 0 in a run of 0.1.0, which keeps them unquantized."""
+    experts_per_token: int = 0
     adapter_parameters: int = 0
+    """With the modules that are trained whole beside it."""
+    saves_head: bool = False
+    """The output head is one of those."""
+    frozen_parameters: int = 0
+    """Those that full training leaves as they are."""
     stored_bytes: int = 2
     """Bytes per parameter in the model's files."""
     stored_quantization: str = "none"
@@ -38,6 +57,8 @@ class ModelShape:
     supports_flash: bool = False
     packable: bool = False
     """Tokens meet only in attention, so several examples can share one row."""
+    takes_images: bool = False
+    vision: VisionShape = VisionShape()
 
     @property
     def overflows_in_fp16(self) -> bool:

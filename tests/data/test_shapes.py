@@ -71,11 +71,11 @@ def test_preference_shapes(tmp_path, row):
         ({"prompt": "q", "answer": "a", "response": "b"}, {}, "more than one column that could be the response"),
         ({"text": "q", "team": "a"}, {}, "data.prompt=text data.response=team; for raw text, data.response=text"),
         ({"question": "q", "answer": "a"}, {"prompt": "Q: {qestion}"}, 'did you mean "question"?'),
-        ({"question": "q", "answer": "a"}, {"task": "dpo"}, "DPO needs a better and a worse answer"),
+        ({"question": "q", "answer": "a"}, {"task": "dpo"}, "needs a better and a worse answer"),
         ({"prompt": "q", "chosen": "a", "rejected": "a"}, {"task": "dpo"}, "the same chosen and rejected"),
         ({"messages": [user("q")]}, {}, "no assistant message to learn"),
         ({"messages": [{"role": "robot", "content": "q"}]}, {}, 'unknown role (line 1: "robot")'),
-        ({"messages": [user([{"type": "image"}]), assistant("a")]}, {}, "not text"),
+        ({"messages": [user([{"type": "image"}]), assistant("a")]}, {}, "1 for 0 images"),
         ({"text": "some text"}, {"parts": model(encoder_decoder=True)}, "needs an input and a target"),
     ],
 )

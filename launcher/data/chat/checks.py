@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ftlaunch.data.chat.messages import Message, Tools
+from ftlaunch.data.chat.parts import IMAGE
 from ftlaunch.data.rows import BadRow
 
 TEMPLATE_FIX = "give another template with tokenizer.chat_template"
@@ -71,7 +72,7 @@ def check_learned(text: str, message: Message) -> None:
 def check_shown(text: str, messages: list[Message]) -> None:
     """Checks that none of these messages, which are not learned, has vanished from `text`."""
     for message in messages:
-        content = message["content"]
+        content = message["content"].replace(IMAGE, " ")
         if "tool_calls" in message:
             # Templates drop the reasoning of earlier turns on purpose, and some count text beside a call as that.
             is_shown = _holds_calls(text, message)

@@ -7,7 +7,9 @@ from typing import Any
 
 from ftlaunch.data.chat.keys import FLAGS, check_keys, first_of, is_learned, snake_keys
 from ftlaunch.data.chat.parts import (
+    IMAGE,
     KINDS,
+    Image,
     Part,
     Reasoning,
     Text,
@@ -20,7 +22,9 @@ from ftlaunch.data.chat.parts import (
 from ftlaunch.data.rows import MAX_MESSAGES, BadRow, as_text, structured
 
 Message = dict[str, Any]
-"""A message as chat templates take it. One with `"weight": 0` is never learned."""
+"""A message as chat templates take it. One with `"weight": 0` is never learned.
+
+Its text has `IMAGE` for each image. Their sources are under "images", until `place_images` collects them."""
 Tools = list[dict[str, Any]] | None
 
 _CALLERS = ("function_call", "tool_call")
@@ -54,6 +58,10 @@ class Conversation:
     text: str | None = None
     remarks: set[str] = field(default_factory=set)
     """Keys of `tally.REMARKS`."""
+    images: list[str | bytes] = field(default_factory=list)
+    """The source of each `IMAGE` in `history`."""
+    desirable: bool | None = None
+    """The verdict on an answer that is not one of a pair."""
 
 
 @dataclass(slots=True)
@@ -64,13 +72,16 @@ class Turn:
     name: str = ""
 
     def message(self) -> Message:
-        text = "".join(part.text for part in self.parts if isinstance(part, Text | ToolResult))
+        shown = [part for part in self.parts if isinstance(part, Text | ToolResult | Image)]
+        text = "".join(IMAGE if isinstance(part, Image) else part.text for part in shown)
         message: Message = {"role": self.role, "content": text}
         if self.name:
             message["name"] = self.name
         for part in self.parts:
             if isinstance(part, ToolResult) and part.call_id:
                 message["tool_call_id"] = part.call_id
+            elif isinstance(part, Image):
+                message.setdefault("images", []).append(part.source)
             elif isinstance(part, ToolCall):
                 call = {"type": "function", "function": {"name": part.name, "arguments": part.arguments}}
                 message.setdefault("tool_calls", []).append({"id": part.id, **call} if part.id else call)
@@ -234,13 +245,15 @@ def _split(turn: Turn) -> Iterator[Turn]:
     """Gives each tool result a turn of its own. Anthropic, Gemini and Bedrock put them in the user's."""
     if turn.role != "assistant" and any(isinstance(part, Reasoning | ToolCall) for part in turn.parts):
         raise BadRow("has reasoning or a tool call in a message that is not the assistant's")
+    if turn.role != "user" and any(isinstance(part, Image) for part in turn.parts):
+        raise BadRow("has an image in a message that is not the user's", "move it to a user's message")
     results = [part for part in turn.parts if isinstance(part, ToolResult)]
     if results and turn.role == "assistant":
         raise BadRow("has a tool's result in the assistant's message", "give the result a message of its own")
     for result in results:
         yield Turn("tool", [result], turn.is_learned, result.name)
     rest: list[Part] = [part for part in turn.parts if not isinstance(part, ToolResult)]
-    if not results or any(isinstance(part, Text) and part.text.strip() for part in rest):
+    if not results or any(not isinstance(part, Text) or part.text.strip() for part in rest):
         yield Turn(turn.role, rest, turn.is_learned, turn.name)
 
 

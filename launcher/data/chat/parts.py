@@ -33,7 +33,15 @@ class ToolResult:
     call_id: str = ""
 
 
-Part = Text | Reasoning | ToolCall | ToolResult
+@dataclass(frozen=True, slots=True)
+class Image:
+    source: str | bytes | None
+    """A path, an address or the file's bytes; None for the next image in the row's column of images."""
+
+
+Part = Text | Reasoning | ToolCall | ToolResult | Image
+IMAGE = "\ufdd2"
+"""A noncharacter that stands for an image in a message's text."""
 
 # A part's `type`, or in Gemini's and Bedrock's parts, which have none, its key.
 KINDS = {
@@ -42,7 +50,8 @@ KINDS = {
     **dict.fromkeys(["tool_use", "tool_call", "function_call"], "call"),
     **dict.fromkeys(["tool_result", "tool_response", "function_response", "function_call_output"], "result"),
     **dict.fromkeys(["cache_point", "redacted_thinking"], "nothing"),
-    **dict.fromkeys(["image", "image_url", "input_image", "inline_data", "file_data", "document", "file"], "media"),
+    **dict.fromkeys(["image", "image_url", "input_image"], "image"),
+    **dict.fromkeys(["inline_data", "file_data", "document", "file"], "media"),
     **dict.fromkeys(["input_file", "audio", "audio_url", "input_audio", "video", "video_url"], "media"),
 }
 _TEXT_KEYS = ("text", "value", "content", "refusal")
@@ -50,6 +59,7 @@ _REASONING_KEYS = ("thinking", "reasoning", "reasoning_content", "reasoning_text
 _ARGUMENT_KEYS = ("arguments", "args", "parameters", "input", "params")
 _ID_KEYS = ("call_id", "tool_call_id", "tool_use_id", "id")
 _RESULT_KEYS = ("content", "response", "output", "value", "result")
+_IMAGE_KEYS = ("bytes", "image", "image_url", "inline_data", "source", "url", "path", "base64", "data", "value")
 _BOOKKEEPING = {"type", "id", "index", "status", "cache_control", "signature", "thought_signature", "thought"}
 _BOOKKEEPING |= {"annotations", "citations", "logprobs", "encrypted_content", "extras", "caller"}
 
@@ -112,6 +122,8 @@ def content_of(value: Any) -> Any:
 def read_text(value: Any, remarks: set[str]) -> str:
     """Reads a value that can only be text, such as a system message."""
     parts = read_parts(content, remarks) if holds_parts(content := content_of(value)) else [Text(as_text(content))]
+    if any(isinstance(part, Image) for part in parts):
+        raise BadRow("has an image where only text can be", "put it in a user's message")
     if not all(isinstance(part, Text) for part in parts):
         raise BadRow("has reasoning or a tool call where only text can be")
     return "".join(part.text for part in parts if isinstance(part, Text))
@@ -122,8 +134,11 @@ def _read_part(item: Any, remarks: set[str]) -> Iterator[Part]:
         yield Text(item)
         return
     kind = _kind(item)
+    if kind == "image" or (kind == "media" and _is_inline_image(snake_keys(item).get("inline_data"))):
+        yield Image(image_source(item))
+        return
     if kind == "media":
-        raise BadRow("has an image or another part that is not text", "keep only the text")
+        raise BadRow("has a part that is neither text nor an image", "remove it")
     if kind is None:
         name = item.get("type") or ", ".join(map(str, item)) if isinstance(item, dict) else item
         fix = "remove it; content that is meant as JSON has to be a string"
@@ -141,6 +156,25 @@ def _read_part(item: Any, remarks: set[str]) -> Iterator[Part]:
         if (text := first_of(part, _TEXT_KEYS)) is None:
             raise BadRow("has a text part without text")
         yield Text(as_text(text))
+
+
+def _is_inline_image(data: Any) -> bool:
+    return isinstance(data, dict) and as_text(snake_keys(data).get("mime_type")).startswith("image/")
+
+
+def image_source(value: Any) -> str | bytes | None:
+    """The path, address or bytes in an image's part or cell, from inside the objects that APIs wrap them in."""
+    if not isinstance(value, dict):
+        if isinstance(value, str | bytes | None):
+            return (value.strip() if isinstance(value, str) else value) or None
+        raise BadRow("has an image that is neither a path nor a file's bytes", detail=as_text(value)[:40])
+    part = snake_keys(value)
+    key = next((key for key in _IMAGE_KEYS if part.get(key)), "")
+    if key in ("base64", "data", "bytes") and isinstance(part[key], str) and not part[key].startswith("data:"):
+        return f"data:;base64,{part[key]}"
+    if not key and (others := part.keys() - {*_BOOKKEEPING, *_IMAGE_KEYS, "text", "detail", "format"}):
+        raise BadRow("has an image under an unknown key", 'put its path under "image"', f'"{min(others)[:40]}"')
+    return image_source(part.get(key))
 
 
 def _reasoning(value: Any) -> str:
@@ -176,7 +210,7 @@ def read_result(result: dict[str, Any], remarks: set[str]) -> ToolResult:
     content = first_of(result, _RESULT_KEYS)
     if isinstance(content, list):  # Bedrock wraps data in a part.
         content = [{"text": as_text(each["json"])} if _has_only(each, "json") else each for each in content]
-    is_content = isinstance(content, list) and all(_kind(each) in ("text", "media") for each in content)
+    is_content = isinstance(content, list) and all(_kind(each) in ("text", "image", "media") for each in content)
     text = read_text(content, remarks) if content and is_content else as_text(content)
     return ToolResult(text, as_text(result.get("name")), as_text(first_of(result, _ID_KEYS)))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ftlaunch.data.chat.adaptations import adapted
 from ftlaunch.data.chat.messages import Message, Tools
+from ftlaunch.data.chat.parts import IMAGE
 from ftlaunch.data.rows import BadRow
 from ftlaunch.findings import refuse
 
@@ -71,6 +72,16 @@ def _exchange(call_id: str = "c00000000", text: str = "") -> list[Message]:
     return [_USER, {"role": "assistant", "content": text, "tool_calls": [call]}, result]
 
 
+def _with_image_parts(message: Message) -> Message:
+    """The message as a processor takes it. The steps may have put its text into one part."""
+    text = content if isinstance(content := message["content"], str) else content[0]["text"]
+    if IMAGE not in text:
+        return message
+    pieces = filter(None, re.split(f"({IMAGE})", text))
+    parts = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+    return message | {"content": parts}
+
+
 class ChatTemplate:
     """Raises `BadRow` where the template fails. `stop_ids` are the tokens at which the model is known to stop."""
 
@@ -94,6 +105,9 @@ class ChatTemplate:
         self._has_later_system = all(in_place.search(self._trial(each)) for each in (later, [_SYSTEM, *later]))
         self._has_tools = self._shows([_USER], "TOOLMARK", tools=[TOOL])
         self.end, self.closing = self._find_end(tokenizer.eos_token)
+        after = self.render([_USER, _ANSWER]).rpartition("ANSWERMARK")[2]
+        self.trailer = after.partition(self.end)[2] if self.end else ""
+        """What follows the end token, where the conversation ends with an answer."""
         self.stop = any_of({self.end, *self.stops} - {""})
         """Matches any token that ends generation."""
         self._try_calls()
@@ -107,13 +121,20 @@ class ChatTemplate:
         messages = [
             {"thinking": each["reasoning_content"]} | each if "reasoning_content" in each else each for each in messages
         ]
-        given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": prompt}
+        given: dict[str, Any] = {
+            "messages": messages,
+            "tools": tools,
+            "documents": None,
+            "add_generation_prompt": prompt,
+        }
         try:
             template = _compiled(self._sources[bool(tools)])
             self._globals = self._globals or {**template.globals, **self._arguments}
             if steps or self._always:
                 rewritten = vars(_compiled_steps(steps | self._always).make_module(given))
                 given |= {name: rewritten[name] for name in ("messages", "tools") if name in rewritten}
+            if any(IMAGE in each["content"] for each in messages):
+                given["messages"] = list(map(_with_image_parts, given["messages"]))
             return "".join(template.root_render_func(template.new_context(self._globals | given, shared=True)))
         except Exception as failure:  # A template is a program, and can raise anything.
             fix = "correct them, or give another template with tokenizer.chat_template"

@@ -76,7 +76,10 @@ class Reader:
     def _records(self, header_score: HeaderScore) -> Iterator[Record]:
         if self.path is None:
             self.unit = "row"
-            yield from _typed_records(self.dataset, self.dataset.features.to_dict())
+            rows, features = self.dataset, self.dataset.features.to_dict()
+            if "'_type': 'Image'" in str(features):  # As their files, which `datasets` would decode.
+                rows = (row for batch in rows.with_format("arrow").iter(_BATCH_ROWS) for row in batch.to_pylist())
+            yield from _typed_records(rows, features)
             return
         kind = self._format
         if kind in ("parquet", "arrow", "workbook"):

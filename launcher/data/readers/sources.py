@@ -34,14 +34,15 @@ class Source:
 
 
 def training_settings(config: Config) -> list[SourceConfig]:
-    """Each source's settings. What a source leaves unset of `system` and `encoding` comes from `data`."""
+    """Each source's settings. What a source leaves unset of `system`, `images` and `encoding` comes from `data`."""
     data = config.data
     if not data.sources:
         return [SourceConfig(**{each.name: getattr(data, each.name) for each in fields(SourceConfig)})]
     if not all(source.path for source in data.sources):
         raise refuse("data_sources", "an entry of data.sources has no path", "give each entry a `path`")
+    shared = ("system", "images", "encoding")
     return [
-        replace(source, system=source.system or data.system, encoding=source.encoding or data.encoding)
+        replace(source, **{name: getattr(source, name) or getattr(data, name) for name in shared})
         for source in data.sources
     ]
 
