@@ -1,7 +1,7 @@
 """Supervised fine-tuning, of an adapter or of all weights, for decoders and encoder-decoders.
 
-The loss is the mean negative log-probability over the label tokens of the global batch. A mixture of experts gets no
-load-balancing loss: it would depend on how the batch is split.
+The loss is the mean negative log-probability over the label tokens of the global batch. A mixture of experts may
+add its load-balancing loss.
 """
 
 from typing import Any
@@ -10,11 +10,13 @@ import torch
 
 from ftlaunch.compute.scoring import host_batch
 from ftlaunch.data.store import IGNORE_INDEX, Example, Examples
+from ftlaunch.training.load_balancing import LoadBalancing
 from ftlaunch.training.recipe import Item, Parts, Recipe
 
 
 class SftRecipe(Recipe):
     task = "sft"
+    _balancing: LoadBalancing | None = None
 
     def create_trainer(self, parts: Parts, arguments: dict[str, Any]) -> Any:
         if arguments.get("label_smoothing_factor"):
@@ -29,7 +31,21 @@ class SftRecipe(Recipe):
             Item(each, tokens, sum(label != IGNORE_INDEX for label in each.labels[first:])) for each, tokens in chosen
         ]
 
+    def local_batch(self, step: int, rows: list[int]) -> list[Item]:
+        items = super().local_batch(step, rows)
+        if self.context.config.train.router_aux_loss_coef:
+            self._balancing = LoadBalancing(self, self._token_loss)
+            self._balancing.count(items)
+        return items
+
     def loss(self, model: Any, values: list[Example]) -> torch.Tensor:
+        if not (self._balancing and model.training):
+            return self._token_loss(model, values)
+        loss, balance = self._balancing.losses(model, values)
+        self.sums["aux_loss"] += balance.detach()
+        return loss + self.context.config.train.router_aux_loss_coef * balance
+
+    def _token_loss(self, model: Any, values: list[Example]) -> torch.Tensor:
         batch = host_batch([each.input_ids for each in values], [each.labels for each in values])
         scores = model(**batch, fused_lm_head=True)
         smoothing = self.args.label_smoothing_factor if model.training else 0

@@ -1,7 +1,8 @@
 """The log-probabilities of label tokens: the one forward pass that every recipe trains on.
 
 It answers `model(input_ids=, attention_mask=, labels=, fused_lm_head=True)`, which is how trl's trainers ask. The
-model's own forward pass runs; a hook before the output head passes on only the positions that have a label.
+model's own forward pass runs; a hook before the output head passes on only the positions that have a label. A reward
+model answers with its score of the tokens before each label.
 """
 
 import functools
@@ -20,9 +21,12 @@ from ftlaunch.compute.last_layer import trim_last_layer
 from ftlaunch.compute.packed_attention import ATTENTION
 from ftlaunch.compute.packing import Packing, Tokens
 from ftlaunch.compute.passes import Pass, inside, upload
+from ftlaunch.compute.score_head import scores_at
+from ftlaunch.data.images.processor import TOKEN_TYPES, image_arrays
 from ftlaunch.data.store import IGNORE_INDEX
 from ftlaunch.model.generation import decoder_inputs
 from ftlaunch.model.internals import is_plain_linear
+from ftlaunch.model.score_models import gives_scores
 
 Rows = Sequence[Sequence[int]] | Sequence[Tokens]
 
@@ -46,15 +50,24 @@ def _padded(rows: Rows, filler: int) -> Tokens:
     return padded
 
 
-def host_batch(sequences: Rows, labels: Rows) -> dict[str, Tokens]:
+def host_batch(sequences: Rows, labels: Rows) -> dict[str, Any]:
     """Like `padded_batch`, for `fused_lm_head=True` alone. It stays on the host, so the device is not waited for."""
-    mask = _padded([[1] * len(sequence) for sequence in sequences], 0)
-    return {"input_ids": _padded(sequences, 0), "attention_mask": mask, "labels": _padded(labels, IGNORE_INDEX)}
+    ids, mask = _padded(sequences, 0), _padded([[1] * len(sequence) for sequence in sequences], 0)
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": _padded(labels, IGNORE_INDEX)}
+    return batch | image_arrays(sequences, ids)
 
 
 def padded_batch(sequences: Rows, labels: Rows, device: Any) -> dict[str, Tensor]:
     """Pads examples on the right. The mask goes by position, so the padding's token does not matter."""
     return {name: upload(values, torch.device(device)) for name, values in host_batch(sequences, labels).items()}
+
+
+def sequence_scores(model: Any, sequences: Sequence[Sequence[int]], pad_id: int) -> Tensor:
+    """A reward model's scores, taken where transformers takes them: at the last token that is not the pad token."""
+    rows = [[*ids[: 1 + max(at for at, token in enumerate(ids) if token != pad_id)], 0] for ids in sequences]
+    labels = [[IGNORE_INDEX] * (len(row) - 1) + [0] for row in rows]
+    scores: Tensor = model(**host_batch(rows, labels), fused_lm_head=True).log_probs.sum(1)
+    return scores
 
 
 @dataclass
@@ -73,7 +86,7 @@ class Scorer:
     """Of the step, where the adapter has `SeededDropout`."""
 
     def __post_init__(self) -> None:
-        self._forward = self.model.forward
+        self._forward, self._is_trial = self.model.forward, False
         self.device: torch.device = self.model.get_input_embeddings().weight.device
         """Where the model takes its input."""
         self.dtype: torch.dtype = self.model.dtype
@@ -87,11 +100,16 @@ class Scorer:
         def forward(*arguments: Any, fused_lm_head: bool = False, **inputs: Any) -> Any:
             if not fused_lm_head:
                 return self._forward(*arguments, **inputs)
-            return self.score(inputs["input_ids"], inputs["attention_mask"], inputs["labels"])
+            given = inputs.pop("input_ids"), inputs.pop("attention_mask"), inputs.pop("labels")
+            images = {name: value for name, value in inputs.items() if isinstance(value, Tensor | np.ndarray)}
+            return self.score(*given, **(images if "pixel_values" in images else {}))
 
         self.model.forward = forward
 
-    def score(self, input_ids: Tensor | Tokens, attention_mask: Tensor | Tokens, labels: Tensor | Tokens) -> Scores:
+    def score(
+        self, input_ids: Tensor | Tokens, attention_mask: Tensor | Tokens, labels: Tensor | Tokens, **images: Any
+    ) -> Scores:
+        """`images` are the processor's inputs, for rows that are padded on the right."""
         given = input_ids, attention_mask, labels
         ids, mask, targets = (each.cpu().numpy() if isinstance(each, Tensor) else each for each in given)
         if self.model.config.is_encoder_decoder:
@@ -102,7 +120,11 @@ class Scorer:
         else:
             targets = targets[:, 1:]
             wanted = targets != IGNORE_INDEX
-            inputs, places, now = self._causal_inputs(ids, mask, wanted)
+            # Models place an image's tokens, and let them see each other, row by row.
+            inputs, places, now = self._causal_inputs(ids, mask, wanted, self.packed and not images)
+            for name, values in images.items():
+                values = values[:, : inputs["input_ids"].shape[1]] if name in TOKEN_TYPES else values
+                inputs[name] = values if isinstance(values, Tensor) else self._upload(values)
 
         with inside(now):
             values = self._at_places(inputs, self._upload(places), self._upload(targets[wanted]))
@@ -117,7 +139,9 @@ class Scorer:
     def _upload(self, values: Tokens) -> Tensor:
         return upload(values, self.device)
 
-    def _causal_inputs(self, input_ids: Tokens, mask: Tokens, wanted: Any) -> tuple[dict[str, Any], Tokens, Pass]:
+    def _causal_inputs(
+        self, input_ids: Tokens, mask: Tokens, wanted: Any, packed: bool
+    ) -> tuple[dict[str, Any], Tokens, Pass]:
         """Returns the model's inputs, and the places among them that predict a label."""
         sequences: list[Tokens] = []
         columns = []
@@ -127,7 +151,7 @@ class Scorer:
             # What follows the last prediction changes nothing.
             sequences.append(ids[real][: columns[-1].max(initial=0) + 1])
         inputs: dict[str, Any] = {}
-        if self.packed:
+        if packed:
             attention = self.attention or ("blocks" if self.device.type == "cpu" else "side by side")
             packing = inputs["packing"] = Packing(sequences, self.device, attention)
             rows, inputs["position_ids"] = packing.tokens[None], self._upload(packing.positions[None])
@@ -140,15 +164,18 @@ class Scorer:
         inputs["input_ids"] = self._upload(rows)
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
 
-        needed = np.unique(places) if self.trims_last_layer and self.packed and len(places) else None
+        needed = np.unique(places) if self.trims_last_layer and packed and len(places) else None
         offsets = {}
         if self.dropout_seed is not None and self.model.training:
             each = [mask_offsets(sequence, self.dropout_seed) for sequence in sequences]
-            flat = packing.in_row(each) if self.packed else _padded(each, 0).flatten()
+            flat = packing.in_row(each) if packed else _padded(each, 0).flatten()
             offsets = {len(some): self._upload(some) for some in [flat] + ([] if needed is None else [flat[needed]])}
-        return inputs, places, Pass(self.packed, rows.size, None if needed is None else self._upload(needed), offsets)
+        return inputs, places, Pass(packed, rows.size, None if needed is None else self._upload(needed), offsets)
 
     def _at_places(self, inputs: dict[str, Any], places: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        if gives_scores(self.model):
+            forward = functools.partial(self._forward, **inputs, use_cache=False)
+            return {"log_probs": scores_at(self.model, forward, places, self._is_trial)}
         head, selected = self.model.get_output_embeddings(), []
         fused = self.fused_head and not self.extras
 
@@ -235,7 +262,11 @@ class Scorer:
     def _sample_beside(self, neighbour: list[int], unlabelled: int = 0) -> Tensor:
         rows = [neighbour, [5, 6, 30, 31, 32, 33, 34]]
         labels = [[IGNORE_INDEX] * unlabelled + row[unlabelled:] for row in rows]
-        return torch.as_tensor(self.model(**host_batch(rows, labels), fused_lm_head=True).log_probs[1])
+        self._is_trial = True
+        try:
+            return torch.as_tensor(self.model(**host_batch(rows, labels), fused_lm_head=True).log_probs[1])
+        finally:
+            self._is_trial = False
 
     def _is_exact(self) -> bool:
         return self.model.dtype == self.dtype == torch.float32 and not getattr(self.model, "is_quantized", False)

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from ftlaunch.compute.sampling import Sampling
+from ftlaunch.data.images.processor import image_inputs
 from ftlaunch.findings import refuse
 from ftlaunch.model.generation import can_cache, decoder_prompt
 from ftlaunch.run.folder import RunRecord
@@ -53,7 +54,7 @@ def _generate(
         **(shaping if sampling.temperature > 0 else {}),
     )
     model.eval()
-    inputs = {"input_ids": tokens, "attention_mask": mask}
+    inputs = {"input_ids": tokens, "attention_mask": mask} | image_inputs(prompts, tokens)
     if shape.encoder_decoder:  # As part of the prompt, a forced first token is neither streamed nor returned.
         tokens = inputs["decoder_input_ids"] = tokens.new_tensor([decoder_prompt(model)] * len(prompts))
     answers = model.generate(**inputs, generation_config=settings, streamer=streamer)[:, tokens.shape[1] :].tolist()

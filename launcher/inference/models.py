@@ -8,7 +8,6 @@ from typing import Any, Literal, Self
 
 import torch
 import transformers
-from peft import PeftModel
 from transformers import AutoTokenizer
 
 from ftlaunch.common.terminal import command_line
@@ -16,11 +15,11 @@ from ftlaunch.config.schema import Config
 from ftlaunch.data.store import Examples
 from ftlaunch.findings import refuse
 from ftlaunch.inference.placement import best_device, device_map_on_cuda
-from ftlaunch.model import internals
 from ftlaunch.model.embeddings import apply_vocabulary
 from ftlaunch.model.files import fetch_weights, relocate
 from ftlaunch.model.generation import start_like
-from ftlaunch.model.loading import add_adapter, freeze_all_but_text, load_weights
+from ftlaunch.model.loading import add_adapter, load_adapter, load_weights
+from ftlaunch.model.partial import freeze
 from ftlaunch.model.stacking import LAST_STAGE
 from ftlaunch.model.tensors import adapted_layers, read_tensors
 from ftlaunch.planning.memory import weight_bytes
@@ -103,7 +102,8 @@ class TrainedRun:
         dtype, placement = export_as or self._dtype(device), {"": device} if device.type == "cpu" else None
         if device.type == "cuda":
             placement = device_map_on_cuda(weight_bytes(self.record.shape, quantization, dtype.itemsize))
-        model = load_weights(folder, config, dtype, quantization, device_map=placement)
+        packs = bool(self.record.shape.expert_parameters)
+        model = load_weights(folder, config, dtype, quantization, pack_experts=packs, device_map=placement)
         token_ids = apply_vocabulary(model, self.record.vocabulary)
         if side == "tuned" and self.record.shape.encoder_decoder:
             start_like(model, Examples(self.run.data, "train")[0].labels)
@@ -111,13 +111,10 @@ class TrainedRun:
             checkpoint = checkpoints.folder_of(self.run.checkpoints, self.checkpoint)
             if config.lora.enabled:
                 model = add_adapter(model, config, token_ids, adapted_layers(checkpoint))
-            read_tensors(checkpoint, model if config.lora.enabled else freeze_all_but_text(model))
+            read_tensors(checkpoint, model if config.lora.enabled else freeze(model, config))
         elif side == "tuned" and config.lora.enabled:
             adapter = own if (own := self.run.model / LAST_STAGE).exists() else self.run.model
-            with internals.adapting(model):
-                # peft would read it onto the first GPU, which may be someone else's.
-                model = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
-            internals.bring_inputs_to_token_rows(model)
+            model = load_adapter(model, adapter)
         return (model if placement else model.to(device)).eval().requires_grad_(False)
 
     def _starting_weights(self) -> str:

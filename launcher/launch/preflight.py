@@ -4,23 +4,25 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from transformers import Trainer
 
 from ftlaunch.common.user_code import load_object
 from ftlaunch.config.schema import Config, LoraSettings
-from ftlaunch.data.prepare import hash_inputs
+from ftlaunch.data.images.processor import copy_settings
+from ftlaunch.data.prepare import has_other_images, hash_inputs
 from ftlaunch.data.raw_text import prepare_tokenizer_and_data
 from ftlaunch.data.tokenizer import has_tokenizer
 from ftlaunch.findings import Finding, Refusal, error, note, refuse, warning
 from ftlaunch.launch.inspection import Inspection
-from ftlaunch.model.describe import describe_model, empty_model
+from ftlaunch.model.describe import describe_model, empty_model_for
 from ftlaunch.model.files import fetch_weights, locate_model, relocate
 from ftlaunch.model.identity import Identity, find_same, identify
-from ftlaunch.model.layers import fused_expert_parameters, lora_targets
+from ftlaunch.model.layers import lora_targets
 from ftlaunch.model.probe import attends_both_ways, not_causal
+from ftlaunch.model.score_models import holds_score_model
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.source import ModelFiles
 from ftlaunch.planning.memory import GIB
@@ -30,6 +32,7 @@ from ftlaunch.run.integrity import damaged_tokens, same_model
 from ftlaunch.run.outcome import result_in
 from ftlaunch.run.result import RESULT_FILE, damage_of
 from ftlaunch.training.arguments import check_trainer_args
+from ftlaunch.training.load_balancing import reports_routing
 from ftlaunch.training.recipe import Recipe
 
 T = TypeVar("T")
@@ -57,22 +60,31 @@ def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None) -> In
         checks.findings += check_recipe(recipe, config)
     files = checks.attempt(lambda: _model_of(run, config, checks) if run else _named_model(config))
     shape = files and checks.attempt(lambda: _describe(config, files, checks, is_new=not run))
+    if run and shape:  # 0.1.0 left experts unquantized, and its runs go on like that.
+        shape = replace(shape, expert_parameters=run.record().shape.expert_parameters)
     if not (files and shape):
         return Inspection(findings=checks.findings)
 
-    vocabulary = data = None
+    vocabulary, data, described = None, None, shape
     if run and _keeps_its_tokens(run, config, checks):
         vocabulary, data = run.record().vocabulary, replace(run.record().data, folder=str(run.data))
     elif config.hardware.profile and not has_tokenizer(files.tokenizer_folder):
         checks.findings.append(note("tokenizer", "with no tokenizer, every example is taken to fill data.max_length"))
     elif prepared := checks.attempt(
         lambda: prepare_tokenizer_and_data(
-            config, files.tokenizer_folder, shape, run.record().vocabulary if run else None
+            config, files.tokenizer_folder, described, run.record().vocabulary if run else None
         )
     ):
         tokenizer, vocabulary, data, findings = prepared
         checks.findings += findings
         tokenizer.save_pretrained(tokenizer_folder)
+        checks.attempt(lambda: copy_settings(files.tokenizer_folder, tokenizer_folder, config.tokenizer.processor_args))
+    if data and data.images:  # The vision tower's attention must stay its own.
+        vision = replace(shape.vision, patches_per_token=data.pixels_per_token / shape.vision.patch_values)
+        shape = replace(shape, packable=False, vision=vision)
+    elif data and config.train.vision != "frozen":
+        message = f"train.vision={config.train.vision} has nothing to learn from: the data has no images"
+        checks.findings.append(error("config", message, "name their column with data.images, or leave it out"))
     if recipe and data and recipe.task in (None, config.task):
         checks.findings += recipe.check(config, Path(data.folder))
     gpu_gib = torch.cuda.max_memory_reserved() / GIB if torch.cuda.is_initialized() else 0.0
@@ -90,7 +102,10 @@ def _named_model(config: Config) -> ModelFiles:
 
 def _model_of(run: RunFolder, config: Config, checks: _Collector) -> ModelFiles:
     record = run.record()
-    named = relocate(record.model, config.model) if names_same_model(run, config) else locate_model(config.model)
+    # 0.1.0 did not record its settings, so its config.yaml may have been edited to follow a model that has moved.
+    may_be_edited = not (record.settings or record.model.revision or Path(record.model.folder).exists())
+    is_same = names_same_model(run, config) and not may_be_edited
+    named = relocate(record.model, config.model) if is_same else locate_model(config.model)
     own = find_same(named, record.identity) or named
     if own != named:
         message = f"{config.model.name} has changed, so the run keeps to the earlier result that it began with"
@@ -125,16 +140,33 @@ def check_recipe(recipe: type[Recipe], config: Config) -> Iterator[Finding]:
 
 
 def _describe(config: Config, files: ModelFiles, checks: _Collector, is_new: bool) -> ModelShape:
-    model = empty_model(files.folder, config.model.trust_remote_code)
+    model = empty_model_for(config, files.folder)
+    if files.adapter and holds_score_model(files) and not config.task_spec.gives_scores:
+        fix = "name it in grpo.rewards, and a language model in model.name"
+        raise refuse("model", f"{config.model.name} is a reward model, which does not generate text", fix)
     if is_new and attends_both_ways(model):
         checks.findings += not_causal(model).findings
     if config.lora.enabled and checks.attempt(lambda: lora_targets(model, config.lora)) is None:
         config = replace(config, lora=LoraSettings())  # So that the data is checked all the same.
     shape = describe_model(config, files.folder, model)
-    if config.lora.enabled and (experts := fused_expert_parameters(model)):
-        message = f"the fused experts ({experts / shape.parameters:.0%} of the weights) are left out of the adapter"
-        checks.findings.append(note("experts", message, "recipe=sft_full trains them"))
+    checks.findings += _check_experts(config, shape, model)
     return shape
+
+
+def _check_experts(config: Config, shape: ModelShape, model: Any) -> Iterator[Finding]:
+    experts = f"the fused experts ({shape.expert_parameters / shape.parameters:.0%} of the weights)"
+    if config.train.router_aux_loss_coef and not reports_routing(model):
+        message = f"this {shape.model_type} model has no router that transformers balances"
+        yield error("config", message, "leave train.router_aux_loss_coef out")
+    if not config.lora.enabled:
+        return
+    if config.lora.experts and not shape.expert_parameters:
+        fix = "leave it out; experts that are linear layers are adapted through lora.target_modules"
+        yield error("config", f"lora.experts is set, and this {shape.model_type} model has no fused experts", fix)
+    if shape.expert_parameters and not config.lora.experts:
+        yield note("experts", f"{experts} are left out of the adapter", "lora.experts=true adapts them")
+    if shape.expert_parameters and config.model.quantization == "8bit":
+        yield warning("experts", f"8 bits leave {experts} unquantized", "model.quantization=4bit quantizes them too")
 
 
 def _keeps_its_tokens(run: RunFolder, config: Config, checks: _Collector) -> bool:
@@ -143,7 +175,8 @@ def _keeps_its_tokens(run: RunFolder, config: Config, checks: _Collector) -> boo
         checks.findings.append(note("data_store", f"the run's tokens are damaged ({damage}), so they are made again"))
         return False
     try:
-        return hash_inputs(config, run.record().data.commits) == run.record().data.inputs
+        is_same = hash_inputs(config, run.record().data.commits) == run.record().data.inputs
+        return is_same and not has_other_images(config, run.data)
     except Refusal as refusal:
         is_gone = config.data == run.settings().data and all(each.code == "data_missing" for each in refusal.findings)
         if is_gone:

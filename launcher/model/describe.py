@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,18 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
     PreTrainedModel,
 )
 
 from ftlaunch.common.serialization import read_json
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import refuse
-from ftlaunch.model.layers import NOT_TEXT, fused_expert_parameters, linear_layers, lora_targets
-from ftlaunch.model.shape import ModelShape
+from ftlaunch.model.experts import fused_experts
+from ftlaunch.model.layers import NOT_TEXT, linear_layers, lora_targets
+from ftlaunch.model.partial import frozen_weights, saved_modules, saved_parameters, vision_targets
+from ftlaunch.model.score_models import HEAD, head_of
+from ftlaunch.model.shape import ModelShape, VisionShape
 
 DROPOUT_KEY = re.compile(r"(dropout|dropout_rate|pdrop)$")
 
@@ -35,7 +40,9 @@ def read_model_config(folder: str, trust_remote_code: bool) -> Any:
         raise refuse("model", message, "name a transformers model; a very new one needs a newer transformers") from None
 
 
-def model_class(model_config: Any) -> Any:
+def model_class(model_config: Any, with_score_head: bool = False) -> Any:
+    if with_score_head:
+        return AutoModelForSequenceClassification
     if model_config.is_encoder_decoder:
         return AutoModelForSeq2SeqLM
     is_multimodal = model_config.get_text_config() is not model_config
@@ -44,8 +51,10 @@ def model_class(model_config: Any) -> Any:
     return next((auto for auto in others if type(model_config) in auto._model_mapping), AutoModelForCausalLM)
 
 
-def empty_model(folder: str, trust_remote_code: bool) -> Any:
+def empty_model(folder: str, trust_remote_code: bool, with_score_head: bool = False) -> Any:
     model_config = read_model_config(folder, trust_remote_code)
+    if with_score_head and not model_config.is_encoder_decoder:
+        return _empty_score_model(model_config, trust_remote_code)
     names = model_config.architectures or []
     fix = "name a decoder (Llama, Qwen, GPT-2) or an encoder-decoder (T5)"
     if any(name.endswith(("ForMaskedLM", "Classification", "ForQuestionAnswering")) for name in names):
@@ -61,15 +70,32 @@ def empty_model(folder: str, trust_remote_code: bool) -> Any:
     return model
 
 
+def _empty_score_model(model_config: Any, trust_remote_code: bool) -> Any:
+    model_config.num_labels, model = 1, None
+    with suppress(ValueError), torch.device("meta"):
+        model = AutoModelForSequenceClassification.from_config(model_config, trust_remote_code=trust_remote_code)
+    if not isinstance(getattr(model, HEAD, None), torch.nn.Linear):
+        message = f"transformers has no head that scores a sequence with a {model_config.model_type} decoder"
+        raise refuse("model", message, "name another decoder, such as Llama, Qwen, Gemma or GPT-2")
+    return model
+
+
+def empty_model_for(config: Config, folder: str) -> Any:
+    return empty_model(folder, config.model.trust_remote_code, config.task_spec.gives_scores)
+
+
 def describe_model(config: Config, folder: str, model: Any = None) -> ModelShape:
-    model = model or empty_model(folder, config.model.trust_remote_code)
+    model = model or empty_model_for(config, folder)
     text = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
-    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    embedding, head = model.get_input_embeddings().weight, head_of(model).weight
     hidden = _first(text, "hidden_size", "d_model") or embedding.shape[1]
     heads = _first(text, "num_attention_heads", "num_heads") or 1
     width = _first(text, "moe_intermediate_size", "intermediate_size", "d_ff", "n_inner", "ffn_dim") or 4 * hidden
     decoder_layers = _first(text, "num_decoder_layers", "decoder_layers") if model.config.is_encoder_decoder else 0
-    targets = lora_targets(model, config.lora).values() if config.lora.enabled else []
+    targets = (lora_targets(model, config.lora) | vision_targets(model, config)).values() if config.lora.enabled else []
+    experts = list(fused_experts(model).values())
+    adapters = [sum(layer.weight.shape) for layer in targets]
+    adapters += [len(each) * sum(each.shape[1:]) for each in experts if config.lora.enabled and config.lora.experts]
     names = [name for name, _ in model.named_parameters()]
     parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     stored = read_json(Path(folder) / "config.json")
@@ -81,7 +107,7 @@ def describe_model(config: Config, folder: str, model: Any = None) -> ModelShape
         hidden=hidden,
         intermediate=width * (_first(text, "num_experts_per_tok") or 1),
         gated=any(re.search(r"gate|wi_0|\.w3\.", name) for name in names),
-        separate_gate=any(".mlp.gate_proj." in name for name in names) and not fused_expert_parameters(model),
+        separate_gate=any(".mlp.gate_proj." in name for name in names) and not experts,
         layers=_first(text, "num_hidden_layers", "num_layers") + decoder_layers,
         heads=heads,
         kv_heads=_first(text, "num_key_value_heads") or heads,
@@ -90,14 +116,33 @@ def describe_model(config: Config, folder: str, model: Any = None) -> ModelShape
         parameters=sum(weight.numel() for weight in model.parameters()),
         embedding_parameters=embedding.numel() + (0 if head is embedding else head.numel()),
         linear_parameters=sum(layer.weight.numel() for _, layer in linear_layers(model)),
-        adapter_parameters=sum(config.lora.r * sum(layer.weight.shape) for layer in targets),
+        adapter_parameters=config.lora.r * sum(adapters) + saved_parameters(model, config),
+        frozen_parameters=sum(weight.numel() for weight in frozen_weights(model, config)),
+        expert_parameters=sum(each.numel() for each in experts),
+        experts_per_token=_first(text, "num_experts_per_tok"),
+        saves_head=any(model.get_submodule(name) is head_of(model) for name in saved_modules(model, config)),
         stored_bytes=2 if (stored.get("dtype") or stored.get("torch_dtype")) in ("bfloat16", "float16") else 4,
         stored_quantization=_stored_quantization(stored.get("quantization_config") or {}),
         scaled_logits=any("logit" in key and isinstance(value, float) for key, value in text.to_dict().items()),
         # SDPA silently leaves out the soft cap on attention scores that Gemma 2 was trained with.
         supports_sdpa=all(part._supports_sdpa for part in parts) and not any(_settings(text, "attn_logit_softcapping")),
         supports_flash=all(part._supports_flash_attn for part in parts),
-        packable=_is_packable(model, text),
+        packable=_is_packable(model, text) and not config.train.router_aux_loss_coef,
+        vision=_vision_shape(model),
+        takes_images=not model.config.is_encoder_decoder
+        and "pixel_values" in inspect.signature(model.forward).parameters,
+    )
+
+
+def _vision_shape(model: Any) -> VisionShape:
+    if (tower := getattr(model.config, "vision_config", None)) is None:
+        return VisionShape()
+    hidden = _first(tower, "embed_dim", "hidden_size")
+    return VisionShape(
+        layers=_first(tower, "depth", "num_hidden_layers"),
+        hidden=hidden,
+        intermediate=_first(tower, "intermediate_size") or 4 * hidden,
+        patch_values=3 * (_first(tower, "patch_size") or 14) ** 2 * (_first(tower, "temporal_patch_size") or 1),
     )
 
 

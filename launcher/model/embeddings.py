@@ -6,6 +6,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ftlaunch.model.generation import reset_generation_config
+from ftlaunch.model.score_models import gives_scores
 from ftlaunch.model.vocabulary import Vocabulary
 
 # Rows that training never reached have decayed to nothing, or have all been pushed the same way by the softmax.
@@ -104,4 +105,5 @@ def _align_configs(model: Any, vocabulary: Vocabulary) -> None:
     for config in (model.config, model.config.get_text_config()):
         config.pad_token_id = vocabulary.pad_id
         config.eos_token_id = vocabulary.end_ids[0]
-    reset_generation_config(model, vocabulary)
+    if not gives_scores(model):
+        reset_generation_config(model, vocabulary)

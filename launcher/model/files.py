@@ -24,8 +24,16 @@ DECIDING_FILES = [
 ]
 
 
-def locate_model(model: ModelConfig) -> ModelFiles:
-    """Fetches the config and the tokenizer's files, but no weights."""
+def locate_model(model: ModelConfig, key: str = "model.name") -> ModelFiles:
+    """Fetches the config and the tokenizer's files, but no weights. `key` is the setting that names the model."""
+    try:
+        return _locate_with_base(model)
+    except Refusal as refusal:
+        renamed = (replace(each, message=each.message.replace("model.name=", f"{key}=")) for each in refusal.findings)
+        raise Refusal(*renamed) from refusal.__cause__
+
+
+def _locate_with_base(model: ModelConfig) -> ModelFiles:
     files = _locate(model.name, model.revision, model.trust_remote_code)
     adapter_config = Path(files.folder) / ADAPTER_CONFIG
     if not adapter_config.exists():

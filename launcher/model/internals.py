@@ -88,15 +88,17 @@ def gathered_modules(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 def is_plain_linear(layer: Any) -> bool:
     """Also true of the subclass that FSDP makes, and false where accelerate has replaced the layer's `forward`."""
-    return getattr(layer.forward, "__func__", None) is torch.nn.Linear.forward
+    return layer is not None and getattr(layer.forward, "__func__", None) is torch.nn.Linear.forward
 
 
 def dequantizer(layer: Any) -> Callable[[], torch.Tensor] | None:
     """For a layer of bitsandbytes, a function that unpacks its weight."""
-    if type(layer).__name__ == "Linear4bit":
+    if type(layer).__name__ in ("Linear4bit", "ShardedLinear4bit"):
         from bitsandbytes.functional import dequantize_4bit
 
-        return lambda: dequantize_4bit(layer.weight.data, layer.quant_state or layer.weight.quant_state)
+        return lambda: dequantize_4bit(
+            layer.weight.data.view(torch.uint8), layer.quant_state or layer.weight.quant_state
+        )
     if type(layer).__name__ == "Linear8bitLt":  # Its first call moves the scales from the weight to its state.
         scales = layer.state.SCB if layer.weight.SCB is None else layer.weight.SCB
         return lambda: layer.weight.data * (scales[:, None] / 127)

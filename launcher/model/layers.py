@@ -8,8 +8,9 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from ftlaunch.config.schema import LoraSettings
-from ftlaunch.findings import nearest, refuse
+from ftlaunch.findings import did_you_mean, nearest, refuse
 from ftlaunch.model.internals import peft_can_adapt
+from ftlaunch.model.score_models import head_of
 
 NOT_TEXT = re.compile(r"(^|\.)(\w*(vision|visual|audio|image|multi_modal|mm_proj)\w*|connector)(\.|$)")
 ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
@@ -17,7 +18,7 @@ ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
 
 def linear_layers(model: Any) -> Iterator[tuple[str, Any]]:
     """Yields the linear layers that text passes through, less the output head and the routers of experts."""
-    head = model.get_output_embeddings()
+    head = head_of(model)
     for name, module in model.named_modules():
         is_linear = isinstance(module, torch.nn.Linear | Conv1D) and module is not head
         if is_linear and not NOT_TEXT.search(name) and name.rpartition(".")[2] not in ROUTER_NAMES:
@@ -25,7 +26,29 @@ def linear_layers(model: Any) -> Iterator[tuple[str, Any]]:
 
 
 def named_layers(model: Any, lora: LoraSettings) -> dict[str, Any]:
-    """Returns the layers that `lora.target_modules` names."""
+    """Returns the layers that `lora.target_modules` names, less those that are trained whole."""
+    whole = named_modules(model, lora.modules_to_save)
+    return {name: layer for name, layer in _targeted(model, lora).items() if not is_inside(name, whole)}
+
+
+def named_modules(model: Any, patterns: Iterable[str]) -> list[str]:
+    """Returns the modules that `lora.modules_to_save` names."""
+    names = [name for name, module in model.named_modules() if name and next(module.parameters(), None) is not None]
+    found = []
+    for pattern in patterns:
+        if not (own := [name for name in names if _matches(pattern, name)]):
+            known = [name for name in short_names(names) if not name.isdecimal()]
+            message = f"lora.modules_to_save names {pattern!r}, but this model's modules are {', '.join(known)}"
+            raise refuse("config", message, did_you_mean(pattern, known, "use these names"))
+        found += own
+    return found
+
+
+def is_inside(name: str, modules: Iterable[str]) -> bool:
+    return any(f"{name}.".startswith(f"{module}.") for module in modules)
+
+
+def _targeted(model: Any, lora: LoraSettings) -> dict[str, Any]:
     layers, wanted = dict(linear_layers(model)), lora.target_modules
     if wanted in ("all-linear", ["all-linear"]):
         # A router may also be a module around its linear layer.
@@ -60,8 +83,10 @@ def short_names(names: Iterable[str]) -> list[str]:
     return sorted({name.rpartition(".")[2] for name in names})
 
 
-def fused_expert_parameters(model: Any) -> int:
-    return sum(weight.numel() for name, weight in model.named_parameters() if "expert" in name and weight.ndim == 3)
+def text_blocks(model: Any) -> list[str]:
+    """The outermost modules that the model calls indivisible, less a tower's: a pass without images skips those."""
+    names = [name for name, module in model.named_modules() if type(module).__name__ in (model._no_split_modules or ())]
+    return [name for name in names if not NOT_TEXT.search(name) and not is_inside(name.rpartition(".")[0], names)]
 
 
 def _matches(pattern: str, name: str) -> bool:

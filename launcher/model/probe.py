@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from ftlaunch.failures.diagnosis import diagnose_exception
 from ftlaunch.findings import Refusal, refuse
 from ftlaunch.model.layers import linear_layers
+from ftlaunch.model.score_models import gives_scores, head_of
 
 PAST, FUTURE = 6, 7
 LARGEST_LEAK = 1e-4
@@ -123,6 +124,11 @@ def _ordinary_tokens(model: Any, device: torch.device) -> Tensor:
 
 def _logits(model: Any, ids: Tensor) -> Tensor:
     inputs = {"input_ids": ids}
+    if gives_scores(model):  # It gives one score for a row, so the states before its head stand in.
+        states: list[Tensor] = []
+        with head_of(model).register_forward_hook(lambda _head, given, output: states.append(given[0] + output)):
+            model(**inputs, attention_mask=torch.ones_like(ids), use_cache=False)
+        return states[0]
     if model.config.is_encoder_decoder:  # Only the decoder is given the future.
         inputs = {"input_ids": ids[:, :PAST], "decoder_input_ids": ids}
     logits: Tensor = model(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]), use_cache=False).logits
@@ -166,7 +172,7 @@ def _refusing_errors(model: Any) -> Iterator[None]:
 
 def _token_tables(model: Any) -> list[torch.nn.Embedding]:
     """Returns the token embeddings. An encoder-decoder may have one for each side."""
-    sizes = {len(each.weight) for each in (model.get_input_embeddings(), model.get_output_embeddings())}
+    sizes = {len(each.weight) for each in (model.get_input_embeddings(), head_of(model))}
     return [each for each in model.modules() if isinstance(each, torch.nn.Embedding) and len(each.weight) in sizes]
 
 

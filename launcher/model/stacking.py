@@ -65,5 +65,5 @@ def _add_up(configs: list[dict[str, Any]], others: list[dict[str, torch.Tensor]]
     """Whether both are plain LoRA. Rows of tokens are stored whole, so the later ones must replace all earlier ones."""
     first, second = configs
     is_alike = all(first[key] == second[key] for key in (first.keys() & second.keys()) - MAY_DIFFER)
-    is_plain = not any("lora_" in key for each in others for key in each)
+    is_plain = not any("lora_" in key for each in others for key in each) and not second.get("target_parameters")
     return is_alike and is_plain and (not all(others) or first.get(TOKENS) == second.get(TOKENS))

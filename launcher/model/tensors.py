@@ -29,6 +29,10 @@ def adapted_layers(folder: Path) -> list[str]:
     return [found[1] for key in sorted(keys) if (found := ADAPTER_KEY.fullmatch(key))]
 
 
+def has_token_rows(folder: Path) -> bool:
+    return any("trainable_tokens_delta" in key for key in stored_tensors(min(folder.glob("rank-*.safetensors"))))
+
+
 def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 

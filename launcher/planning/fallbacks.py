@@ -31,7 +31,7 @@ def shrink(
         return None
     elif plan.strategy == "ddp":
         smaller, change = replace(plan, strategy="fsdp"), "weights sharded with FSDP"
-    elif not plan.offload and inputs.config.hardware.offload == "auto" and not inputs.config.lora.enabled:
+    elif not plan.offload and inputs.config.hardware.offload == "auto":
         smaller, change = replace(plan, offload=True), "shards in host memory"
     else:
         return None

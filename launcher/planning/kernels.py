@@ -35,7 +35,8 @@ def _fuses_feed_forward(inputs: PlannerInputs, plan: Plan) -> bool:
 
 def _fuses_head(inputs: PlannerInputs, plan: Plan) -> bool:
     has_token_rows = inputs.config.lora.enabled and bool(inputs.config.tokenizer.add_tokens)
-    return _fuses(inputs, plan) and not (inputs.shape.scaled_logits or has_token_rows)
+    is_other = inputs.shape.scaled_logits or inputs.shape.saves_head or inputs.config.task_spec.gives_scores
+    return _fuses(inputs, plan) and not (is_other or has_token_rows)
 
 
 def _has_flash(inputs: PlannerInputs, plan: Plan) -> bool:

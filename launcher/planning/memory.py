@@ -1,7 +1,7 @@
 """Peak memory per device, from a model's shape alone. `scripts/bench_memory.py` holds it against measurements."""
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 from ftlaunch.compute.limits import BLOCK_QUERIES, FUSED_HEAD_ELEMENTS, MOST_KEPT_KEYS, kept_head_rows
 from ftlaunch.config.schema import Config
@@ -12,11 +12,16 @@ from ftlaunch.planning.plan import Plan, PlannerInputs
 
 GIB = 2**30
 QUANTIZED_BYTES = {"8bit": 1.01, "4bit": 0.52}
+PACKED_BYTES = 0.5
+"""Of a 4-bit weight, without its scales."""
 # The CUDA context with its workspaces; on a CPU, the interpreter with its libraries.
 RUNTIME_BYTES = {"cuda": 0.8 * GIB, "mps": 0.6 * GIB, "cpu": 0.52 * GIB}
 NCCL_BYTES = 0.7 * GIB
 BITSANDBYTES_IMPORTED_BYTES, BITSANDBYTES_IN_USE_BYTES = 0.16 * GIB, 0.25 * GIB
 ALLOCATOR_SLACK, UNEVEN_HEAP_SLACK = 1.1, 0.4
+ADAPTED_EXPERT_COPIES = 2
+GATHERED_LAYERS = 3
+"""FSDP holds the layer at work, the buffer that it came in, and the next one's."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,7 @@ class Estimate:
 
 
 def trainable_parameters(config: Config, shape: ModelShape) -> int:
-    return shape.adapter_parameters if config.lora.enabled else shape.parameters
+    return shape.adapter_parameters if config.lora.enabled else shape.parameters - shape.frozen_parameters
 
 
 def share_of_batch(inputs: PlannerInputs, plan: Plan) -> int:
@@ -61,16 +66,16 @@ def estimate(inputs: PlannerInputs, plan: Plan) -> Estimate:
         devices = plan.gpus or max(1, len(inputs.machine.gpus))
         logits = _logits(inputs, plan, width)
         weights, training, working = weights / devices, training / devices, working / devices + logits
-    if plan.strategy == "fsdp":
-        resident = 0 if plan.offload else 1 / plan.processes
+    resident = 0 if plan.offload else 1 / plan.processes
+    if plan.strategy == "fsdp" and config.lora.enabled:
+        sharded = frozen_shard_bytes(shape, plan)
+        weights += sharded * (resident - 1 + GATHERED_LAYERS / max(1, shape.layers))
+    elif plan.strategy == "fsdp":
         loading = weights / plan.processes  # Shards pass through the device even on their way to the host.
-        replicated = 4 * shape.adapter_parameters
         layer = (shape.parameters - shape.embedding_parameters) / max(1, shape.layers)
-        gathered = 3 * layer + shape.embedding_parameters
-        weights = (weights - replicated) * resident + replicated + gathered * width
-        if not config.lora.enabled:
-            training = training * resident + gathered * 4
-        weights = max(weights, loading - training - working)
+        gathered = GATHERED_LAYERS * layer + shape.embedding_parameters
+        training = training * resident + gathered * 4
+        weights = max(weights * resident + gathered * width, loading - training - working)
     if _has_fp32_states(inputs, plan):
         working += 2 * shape.parameters  # autocast's copies of the master weights
     runtime = RUNTIME_BYTES[plan.device] + NCCL_BYTES * (plan.backend == "nccl")
@@ -95,13 +100,28 @@ def optimizer_bytes(config: Config) -> float:
 def _frozen_bytes(inputs: PlannerInputs, plan: Plan, width: int) -> float:
     config, shape = inputs.config, inputs.shape
     if not config.lora.enabled:
-        return width * shape.parameters if config.task_spec.needs_reference(config.trainer_args) else 0
+        reference = width * shape.parameters if config.task_spec.needs_reference(config.trainer_args) else 0
+        return reference + 4 * shape.frozen_parameters
     return weight_bytes(shape, plan.quantization, width)
 
 
 def weight_bytes(shape: ModelShape, quantization: str, width: int) -> float:
-    per_linear = QUANTIZED_BYTES.get(quantization, width)
-    return per_linear * shape.linear_parameters + width * (shape.parameters - shape.linear_parameters)
+    quantized = shape.linear_parameters + shape.expert_parameters * (quantization == "4bit")
+    return QUANTIZED_BYTES.get(quantization, width) * quantized + width * (shape.parameters - quantized)
+
+
+def frozen_shard_bytes(shape: ModelShape, plan: Plan) -> float:
+    """What FSDP shards under an adapter, over all ranks. Each has the rest whole: embeddings, towers and scales."""
+    width = PACKED_BYTES if plan.quantization == "4bit" else 4 if plan.precision == "fp32" else 2
+    return width * (shape.linear_parameters + shape.expert_parameters)
+
+
+def offloaded_bytes(inputs: PlannerInputs, plan: Plan) -> float:
+    """What FSDP keeps in host memory if it offloads, over all ranks."""
+    if inputs.config.lora.enabled:
+        return frozen_shard_bytes(inputs.shape, plan)
+    whole = estimate(inputs, replace(plan, strategy="single", processes=1))
+    return whole.weights + whole.gradients_and_optimizer
 
 
 def tokens_per_pass(inputs: PlannerInputs, plan: Plan) -> int:
@@ -125,8 +145,31 @@ def _training_pass(inputs: PlannerInputs, plan: Plan, width: int) -> float:
         per_token = live_layers * per_layer + (0 if plan.activation_offload else layers * saved_input)
     else:
         per_token = (layers + 1) * per_layer
+    per_token += shape.vision.patches_per_token * _per_patch(inputs, plan, width)
     dequantized = 2 * width * shape.hidden * shape.intermediate * (plan.quantization != "none")
-    return tokens_per_pass(inputs, plan) * per_token + _logits(inputs, plan, width) + dequantized
+    copies = max(dequantized, _copies_of_experts(inputs, plan, width))
+    return tokens_per_pass(inputs, plan) * per_token + _logits(inputs, plan, width) + copies
+
+
+def _copies_of_experts(inputs: PlannerInputs, plan: Plan, width: int) -> float:
+    """A layer's fused experts are unpacked, or added to their adapter, all at once. The backward pass needs that."""
+    shape, lora = inputs.shape, inputs.config.lora
+    is_adapted, is_packed = lora.enabled and lora.experts, plan.quantization == "4bit"
+    if not (is_adapted or is_packed):
+        return 0
+    layer = shape.expert_parameters / max(1, shape.layers)
+    kept = layer if plan.gradient_checkpointing else shape.expert_parameters
+    return width * kept + layer * (ADAPTED_EXPERT_COPIES * width if is_adapted else 0)
+
+
+def _per_patch(inputs: PlannerInputs, plan: Plan, width: int) -> float:
+    """A patch's pixels, and its states in the vision tower. Some models return those of every layer."""
+    tower = inputs.shape.vision
+    layer = width * (12 * tower.hidden + 3 * tower.intermediate)
+    live_layers = 0.6
+    if inputs.config.train.vision == "all":
+        live_layers = 2 if plan.gradient_checkpointing else tower.layers + 1
+    return (4 + width) * tower.patch_values + width * tower.layers * tower.hidden + live_layers * layer
 
 
 def _saved_by_layer(inputs: PlannerInputs, plan: Plan, width: int) -> float:
@@ -141,6 +184,8 @@ def _saved_by_layer(inputs: PlannerInputs, plan: Plan, width: int) -> float:
     # A quantized layer without an adapter stays with bitsandbytes.
     is_fused = kernels.FEED_FORWARD in used and (plan.quantization == "none" or lora.target_modules == "all-linear")
     feed_forward = shape.intermediate * (2 if is_fused else 4 if shape.gated else 5)
+    if shape.expert_parameters:  # Each expert that a token is sent to gets a copy of it, and returns one.
+        feed_forward += 3 * shape.experts_per_token * shape.hidden
     saved = norms + width * (_saved_by_attention(inputs, plan) + feed_forward)
     # MPS trains through SDPA's plain form, which keeps all scores too.
     if plan.attention == "eager" or plan.device == "mps" or (shape.dropout and plan.device == "cpu"):
@@ -166,7 +211,10 @@ def _saved_by_attention(inputs: PlannerInputs, plan: Plan) -> float:
 
 
 def _logits(inputs: PlannerInputs, plan: Plan, width: int) -> float:
-    shape, workload, is_trained = inputs.shape, inputs.workload, not inputs.config.lora.enabled
+    shape, workload = inputs.shape, inputs.workload
+    if inputs.config.task_spec.gives_scores:
+        return 0
+    is_trained = not inputs.config.lora.enabled or shape.saves_head
     tokens = tokens_per_pass(inputs, plan)
     labels = min(tokens, workload.longest_labels * min(plan.micro_batch_size, math.ceil(tokens / workload.typical)))
     head_gradient = 4 * shape.vocab_size * shape.hidden * is_trained

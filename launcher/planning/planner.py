@@ -8,7 +8,7 @@ from ftlaunch.findings import Finding, Refusal, error, has_errors, warning
 from ftlaunch.hardware.environment import allocator_environment
 from ftlaunch.planning import choices
 from ftlaunch.planning.kernels import kernels_of
-from ftlaunch.planning.memory import GIB, estimate, share_of_batch
+from ftlaunch.planning.memory import GIB, estimate, offloaded_bytes, share_of_batch
 from ftlaunch.planning.plan import Memory, Plan, PlannerInputs, Strategy
 from ftlaunch.planning.rules import check_settings, check_strategy, requested_processes
 from ftlaunch.planning.saving import checkpoint_gib, host_gib_with_copy
@@ -143,16 +143,15 @@ def _layouts(inputs: PlannerInputs) -> list[tuple[Strategy, int]]:
 def _candidates(inputs: PlannerInputs, layouts: list[tuple[Strategy, int]]) -> Iterator[Plan]:
     config = inputs.config
     variants = [(*layout, config.hardware.offload is True) for layout in layouts]
-    if config.hardware.offload == "auto" and inputs.machine.device == "cuda" and not config.lora.enabled:
+    if config.hardware.offload == "auto" and inputs.machine.device == "cuda":
         variants += [(*layout, True) for layout in layouts if layout[0] == "fsdp"]
     for strategy, processes, offload in variants:
         base = _base_plan(inputs, strategy, processes)
-        if offload:
-            whole = estimate(inputs, replace(base, strategy="single", processes=1))
-            if (whole.weights + whole.gradients_and_optimizer) / inputs.machine.nodes > _host_gib(inputs) * GIB:
-                if config.hardware.offload is True:
-                    yield replace(with_memory(inputs, base), memory=Memory(whole.gib, _host_gib(inputs)))
-                continue
+        if offload and offloaded_bytes(inputs, base) / inputs.machine.nodes > _host_gib(inputs) * GIB:
+            if config.hardware.offload is True:
+                whole = estimate(inputs, replace(base, strategy="single", processes=1))
+                yield replace(with_memory(inputs, base), memory=Memory(whole.gib, _host_gib(inputs)))
+            continue
         yield from _sized(inputs, replace(base, offload=offload))
 
 

@@ -38,10 +38,10 @@ def check_settings(inputs: PlannerInputs) -> Iterator[Finding]:
         yield error("config", message, "leave hardware.processes out")
     if shape.encoder_decoder and config.task_spec.decoder_only:
         yield error("config", f"{config.recipe} needs a decoder-only model", "use recipe=sft_lora or recipe=sft_full")
-    can_offload = config.strategy in ("auto", "fsdp") and machine.device == "cuda" and not config.lora.enabled
+    can_offload = config.strategy in ("auto", "fsdp") and machine.device == "cuda"
     if config.hardware.offload is True and not can_offload:
-        message = "hardware.offload=true is for full training under FSDP on CUDA GPUs"
-        yield error("strategy", message, "leave hardware.offload out; for LoRA, recipe=sft_qlora saves more")
+        message = "hardware.offload=true is for FSDP on CUDA GPUs"
+        yield error("strategy", message, "leave hardware.offload out")
     if shape.stored_quantization not in ("none", config.model.quantization):
         kind = shape.stored_quantization
         fix = f"add model.quantization={kind}" if kind in ("4bit", "8bit") else "name the unquantized model"
@@ -87,13 +87,15 @@ def _check_fsdp(inputs: PlannerInputs, processes: int) -> Iterator[Finding]:
         yield error("strategy", f"FSDP needs Linux and NCCL, and this is {machine.os}", "use strategy=auto")
     elif processes < 2:
         yield error("strategy", "FSDP needs at least two processes", "use strategy=auto or hardware.processes=2")
-    if config.model.quantization != "none":
-        message = f"FSDP cannot shard {config.model.quantization} weights"
-        yield error("strategy", message, "use strategy=ddp, or model.quantization=none")
-    if any(word in str(config.trainer_args.get("optim", "")) for word in ("8bit", "paged", "bnb", "adafactor")):
+    if config.model.quantization == "8bit":
+        yield error("strategy", "FSDP cannot shard 8bit weights", "use strategy=ddp, or model.quantization=4bit")
+    optimizer = "" if config.lora.enabled else str(config.trainer_args.get("optim", ""))  # An adapter is not sharded.
+    if any(word in optimizer for word in ("8bit", "paged", "bnb", "adafactor")):
         yield error("strategy", "this optimizer cannot work on FSDP's shards", "leave trainer_args.optim out")
+    if config.train.vision != "frozen":
+        message = "FSDP cannot train a vision tower or its projector: ranks without images would give them no gradient"
+        yield error("strategy", message, "use strategy=ddp, or leave train.vision out")
     if config.trainer_args.get("use_vllm"):
         yield error("strategy", "trl cannot send FSDP's sharded weights to vLLM", "use strategy=ddp")
-    if config.lora.enabled and (config.tokenizer.add_tokens or config.lora.use_dora):
-        message = "under FSDP, LoRA can neither learn new tokens nor use DoRA: both need whole weight matrices"
-        yield error("strategy", message, "use strategy=ddp, or recipe=sft_full")
+    if config.lora.enabled and config.lora.use_dora:
+        yield error("strategy", "DoRA needs whole weight matrices, and FSDP shards them", "use strategy=ddp")

@@ -2,7 +2,7 @@
 
 from ftlaunch.config.schema import Config
 from ftlaunch.model.shape import ModelShape
-from ftlaunch.planning.memory import GIB, optimizer_bytes, trainable_parameters
+from ftlaunch.planning.memory import GIB, offloaded_bytes, optimizer_bytes, trainable_parameters
 from ftlaunch.planning.plan import Plan, PlannerInputs
 
 SLOW_DISK_BYTES_PER_SECOND = 200e6
@@ -32,5 +32,5 @@ def host_gib_with_copy(inputs: PlannerInputs, plan: Plan) -> float:
     nodes, is_sharded = inputs.machine.nodes, plan.strategy == "fsdp" and not inputs.config.lora.enabled
     copy = checkpoint_gib(inputs.config, inputs.shape) / (nodes if is_sharded else 1)
     worker = HOST_RUNTIME_GIB if plan.device == "cuda" else plan.memory.estimate_gib
-    offloaded = copy + 4 * inputs.shape.parameters / GIB / nodes if plan.offload else 0  # with the gradients
+    offloaded = offloaded_bytes(inputs, plan) / GIB / nodes if plan.offload else 0
     return worker * (plan.processes // nodes) + offloaded + copy

@@ -76,6 +76,9 @@ def forward_seconds(inputs: PlannerInputs, plan: Plan, examples: int) -> float:
     flops = 2 * tokens * (layers * (weights + 2 * attended * queries) + head * shape.hidden)
     # Norms, activations, rotations and adapters compute little, but read and write each token's states.
     moved = tokens * width * (layers * (40 * shape.hidden + 10 * shape.intermediate) + 4 * head)
+    tower = shape.vision
+    patches = tokens * tower.patches_per_token / (1 if inputs.config.train.vision == "all" else 2)  # Frozen: one way.
+    flops += 2 * patches * tower.layers * tower.hidden * (6 * tower.hidden + 2 * tower.intermediate)
     moved += passes * width * shape.parameters * (1 if plan.quantization == "none" else 2.25)
     device = flops / rates.flops + moved / rates.memory_bytes
     gathered = passes * weight_bytes(shape, plan.quantization, width) * (plan.strategy == "fsdp")

@@ -69,7 +69,8 @@ class RunRecord:
         )
 
     def needs_base(self, plan: Plan) -> bool:
-        return bool(self.model.adapter) or (plan.strategy == "fsdp" and self.vocabulary.grows)
+        shards_embeddings = plan.strategy == "fsdp" and not self.shape.adapter_parameters
+        return bool(self.model.adapter) or (shards_embeddings and self.vocabulary.grows)
 
 
 def plan_json(plan: Plan, findings: Sequence[Finding]) -> dict[str, Any]:

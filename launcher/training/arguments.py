@@ -95,12 +95,16 @@ def _problem(name: str, value: Any, fields: dict[str, Any]) -> Finding | None:
         if any(name == word or (word.endswith("_") and name.startswith(word)) for word in theirs.split()):
             return error("config", f"{key} is set by ftlaunch", f"use {ours} instead")
     if name not in fields:
+        if name == "router_aux_loss_coef":
+            return error("config", f"there is no setting {key}", f"did you mean train.{name}?")
         meant = "warmup_steps" if name == "warmup_ratio" else nearest(name, fields)
         fix = f"did you mean trainer_args.{meant}?" if meant else "see the fields of transformers.TrainingArguments"
         return error("config", f"there is no setting {key}", fix)
     for reason, patterns in UNSUPPORTED.items():
         if name in patterns and re.fullmatch(patterns[name], str(value)):
             return error("config", f"{key}={value} {reason}", "leave it out, or choose another value")
+    if typing.get_origin(fields[name]) is typing.Literal and value not in (choices := typing.get_args(fields[name])):
+        return error("config", f"{key} takes {' or '.join(choices)}, not {value!r}", f"set {key} to one of those")
     simple = [kind for kind in typing.get_args(fields[name]) or [fields[name]] if kind is not type(None)]
     accepted = {*simple, *([int] if float in simple else [])}
     if value is not None and set(simple) <= {int, float, bool} and type(value) not in accepted:

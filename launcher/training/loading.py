@@ -11,14 +11,15 @@ from ftlaunch.compute.scoring import Scorer
 from ftlaunch.config.schema import Config
 from ftlaunch.data.batches import seed_of
 from ftlaunch.findings import refuse
-from ftlaunch.model import internals
-from ftlaunch.model.describe import empty_model
+from ftlaunch.model import internals, tensors
+from ftlaunch.model.describe import empty_model_for
 from ftlaunch.model.embeddings import apply_vocabulary
+from ftlaunch.model.frozen_shards import FrozenShards
 from ftlaunch.model.generation import start_like
-from ftlaunch.model.layers import lora_targets, named_layers, short_names
-from ftlaunch.model.loading import DTYPES, add_adapter, freeze_all_but_text, load_weights, quantized_layers
+from ftlaunch.model.layers import lora_targets, named_layers, short_names, text_blocks
+from ftlaunch.model.loading import DTYPES, add_adapter, load_weights, quantized_layers
+from ftlaunch.model.partial import freeze, saved_modules, vision_targets
 from ftlaunch.model.probe import Probe, not_causal, probe_model
-from ftlaunch.model.tensors import adapted_layers
 from ftlaunch.planning.memory import GIB
 from ftlaunch.planning.plan import Plan
 from ftlaunch.run import checkpoints
@@ -33,7 +34,7 @@ def load_parts(context: Context) -> tuple[Parts, bool]:
     config, step = context.config, context.job.from_step
     folder = starting_weights(context).folder
     model, token_ids = _load(context, folder, trainable=not config.lora.enabled)
-    freeze_all_but_text(model.requires_grad_(False) if config.lora.enabled else model)
+    model = model.requires_grad_(False) if config.lora.enabled else freeze(model, config)
     probe = _probe(context, model) if step == 0 or context.plan.strategy == "ddp" else None
     layers = None
     if config.lora.enabled:
@@ -45,12 +46,14 @@ def load_parts(context: Context) -> tuple[Parts, bool]:
         return _scorer(context, _load(context, folder, trainable=False)[0].requires_grad_(False))
 
     note_changed_code(context)
-    return Parts(context, model, _scorer(context, model), load_reference), bool(probe and probe.may_skip(layers))
+    # A pass without images leaves out what `train.vision` trains.
+    may_skip = bool(probe and probe.may_skip(layers)) or config.train.vision != "frozen"
+    return Parts(context, model, _scorer(context, model), load_reference), may_skip
 
 
 def _load(context: Context, folder: str, *, trainable: bool) -> tuple[Any, list[int]]:
-    plan = context.plan
-    model = load_for_training(folder, context.config, plan, context.device, trainable=trainable)
+    plan, packs = context.plan, bool(context.record.shape.expert_parameters)
+    model = load_for_training(folder, context.config, plan, context.device, trainable=trainable, pack_experts=packs)
     if plan.quantization != "none" and context.job.from_step == 0:
         size = model.get_memory_footprint() / GIB
         layers = len(quantized_layers(model))
@@ -86,38 +89,50 @@ def _new_targets(context: Context, model: Any, probe: Probe) -> list[str]:
     if left_out := named_layers(model, context.config.lora).keys() - targets.keys():
         names = ", ".join(short_names(left_out))
         context.event("note", message=f"the adapter leaves out the layers where it would not work: {names}")
-    return list(targets)
+    return [*targets, *vision_targets(model, context.config)]
 
 
 def _stored_targets(context: Context) -> list[str]:
-    return adapted_layers(checkpoints.folder_of(context.run.checkpoints, context.job.from_step))
+    return tensors.adapted_layers(checkpoints.folder_of(context.run.checkpoints, context.job.from_step))
 
 
 def _adapt(context: Context, model: Any, token_ids: list[int], layers: list[str]) -> Any:
-    strategy = context.plan.strategy
-    if strategy == "fsdp" and token_ids:
-        message = "this base model has never learned its template's tokens, and LoRA cannot teach them under FSDP"
-        raise refuse("strategy", message, "use the model's instruct version, strategy=ddp, or recipe=sft_full")
-    return add_adapter(model, context.config, token_ids, layers)
+    step = context.job.from_step
+    if step and not tensors.has_token_rows(checkpoints.folder_of(context.run.checkpoints, step)):
+        token_ids = []  # Under FSDP, 0.1.0 did not look for tokens that the model has never learned.
+    adapted = add_adapter(model, context.config, token_ids, layers)
+    for weight in tensors.trainable(adapted).values() if context.plan.offload else ():
+        weight.data = weight.data.to(context.device)  # peft has put it beside the shards.
+    return adapted
 
 
 def _scorer(context: Context, model: Any) -> Scorer:
     return fast_scorer(context, model, _input_device(context, model))
 
 
-def load_for_training(folder: str, config: Config, plan: Plan, device: torch.device, *, trainable: bool) -> Any:
+def load_for_training(
+    folder: str, config: Config, plan: Plan, device: torch.device, *, trainable: bool, pack_experts: bool = True
+) -> Any:
     """Loads weights that will be trained in fp32, and frozen ones in the plan's precision."""
     placement: dict[str, Any] = {"device_map": "auto" if plan.strategy == "device_map" else {"": device}}
-    if plan.strategy == "fsdp":
+    shards = None
+    if plan.strategy == "fsdp" and config.lora.enabled:
+        empty = empty_model_for(config, folder)
+        shards = FrozenShards(empty, saved_modules(empty, config), device, plan.offload)
+        placement["on_weight"] = shards.keep_own_rows
+    elif plan.strategy == "fsdp":
         placement = {"distributed_config": _sharding(folder, config, plan, trainable)}
     elif plan.device == "mps":
         placement = {}  # Moved below: loading straight onto MPS is slow.
     dtype = torch.float32 if trainable else DTYPES[plan.precision]
+    options = {"pack_experts": pack_experts, "attn_implementation": plan.attention, **placement}
     with internals.sharding_on(plan.device):
-        model = load_weights(folder, config, dtype, plan.quantization, attn_implementation=plan.attention, **placement)
+        model = load_weights(folder, config, dtype, plan.quantization, **options)
+        if shards:
+            shards.shard(model)
     if plan.device == "mps":
         model.to(device)
-    if plan.offload:
+    if plan.offload and not shards:
         internals.move_shards_to_host(model)
     if {"cpu", "disk"} & set(map(str, getattr(model, "hf_device_map", {}).values())) and plan.strategy == "device_map":
         message = "device_map would put layers on the CPU or on disk, where they cannot be trained"
@@ -126,9 +141,8 @@ def load_for_training(folder: str, config: Config, plan: Plan, device: torch.dev
 
 
 def _sharding(folder: str, config: Config, plan: Plan, trainable: bool) -> Any:
-    empty = empty_model(folder, config.model.trust_remote_code)
-    # transformers' default plan knows only Llama's names, so each block that the model calls indivisible is added.
-    blocks = [name for name, module in empty.named_modules() if type(module).__name__ in empty._no_split_modules]
+    # transformers' default plan knows only Llama's names, so each of the model's blocks is added.
+    blocks = text_blocks(empty_model_for(config, folder))
     patterns = [re.sub(r"\.\d+(?=\.|$)", ".*", name) for name in blocks]
     return DistributedConfig(
         fsdp_size=plan.processes,

@@ -15,8 +15,8 @@ from ftlaunch.findings import Finding
 from ftlaunch.training.context import Context
 
 
-class Sums(dict[str, float]):
-    """Named sums, each of which starts at 0."""
+class Sums(dict[str, Any]):
+    """Named sums, each of which starts at 0. Those that are tensors are read together, once for each step."""
 
     def __missing__(self, _name: str) -> float:
         return 0.0

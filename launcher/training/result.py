@@ -15,6 +15,8 @@ from ftlaunch.common.serialization import write_json
 from ftlaunch.common.system import rename
 from ftlaunch.compute.sampling import Sampling
 from ftlaunch.data.chat.saving import save_chat_template
+from ftlaunch.data.images.files import thumbnail
+from ftlaunch.data.store import images_of
 from ftlaunch.inference.answers import answer
 from ftlaunch.model import internals, tensors
 from ftlaunch.model.identity import Identity, find_same
@@ -51,7 +53,8 @@ def write_model(context: Context, model: Any) -> None:
             model.save_pretrained(staging, state_dict=weights)
         copy_into(run.tokenizer, staging)
         save_chat_template(staging, context.config, run.data)
-        internals.transformers_model(model).generation_config.save_pretrained(staging)
+        if not context.config.task_spec.gives_scores:
+            internals.transformers_model(model).generation_config.save_pretrained(staging)
         local = replace(identity, stamp="") if base and identity and not base.revision else None
         result = replace(result, checksums=checksums(staging, "**/*.safetensors"), base=local)
         write_json(staging / RESULT_FILE, result)
@@ -112,7 +115,9 @@ def _save_adapter(context: Context, model: Any, folder: Path, base: ModelFiles) 
     for name in [name for name in whole.keys() - tensors.trainable(model).keys() if "trainable_tokens_delta" in name]:
         del whole[name]
     has_grown = context.record.vocabulary.grows and not context.run.base.exists()
-    model.save_pretrained(str(folder), state_dict=whole, save_embedding_layers=has_grown)
+    tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+    are_saved = all(hasattr(table, "modules_to_save") for table in tables)
+    model.save_pretrained(str(folder), state_dict=whole, save_embedding_layers=has_grown and not are_saved)
 
 
 def write_samples(context: Context, model: Any, *, trained: bool) -> None:
@@ -120,9 +125,12 @@ def write_samples(context: Context, model: Any, *, trained: bool) -> None:
     has_adapter = context.config.lora.enabled
     if context.rank != 0 or context.plan.strategy == "fsdp" or (has_adapter and not trained):
         return
+    if context.config.task_spec.gives_scores:
+        return
     context.heartbeat.beat(Phase.EVALUATING)
     examples, tokenizer, file = context.eval_rows, context.tokenizer, context.run.samples_file
-    spread = range(0, len(examples), max(1, len(examples) // SAMPLES))[:SAMPLES]  # The file may be sorted.
+    good = examples.chosen_lengths.nonzero()[0].tolist()
+    spread = good[:: max(1, len(good) // SAMPLES)][:SAMPLES]  # The file may be sorted.
     rows = [row for number in spread if (row := examples.row(number)).prompt_ids]
     prompts = [row.prompt_ids for row in rows]
     samples = stored(file, list) or [{} for _ in rows]
@@ -134,6 +142,8 @@ def write_samples(context: Context, model: Any, *, trained: bool) -> None:
             for sample, row, text in zip(samples, rows, answers, strict=True):
                 prompt = row.messages[-1]["content"] if row.messages else tokenizer.decode(row.prompt_ids)
                 sample |= {"prompt": prompt, "reference": row.reference, side: text}
+                if images := images_of(row.prompt_ids):
+                    sample["images"] = list(map(thumbnail, images))
     except (RuntimeError, ValueError) as problem:  # They only illustrate, and must not cost the run.
         log.warning("no samples: %s", type(problem).__name__)
     else:

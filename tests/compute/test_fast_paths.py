@@ -28,7 +28,8 @@ from ftlaunch.failures.causes import NonFiniteError
 from ftlaunch.findings import Refusal
 from ftlaunch.model.describe import describe_model
 from ftlaunch.model.internals import transformers_model
-from ftlaunch.model.loading import add_adapter, freeze_all_but_text, load_weights
+from ftlaunch.model.loading import add_adapter, load_weights
+from ftlaunch.model.partial import freeze
 from ftlaunch.model.vocabulary import Vocabulary
 
 CPU = torch.device("cpu")
@@ -49,7 +50,7 @@ def adapted(folder, dtype=torch.float32, settings=()):
     torch.manual_seed(0)
     attention = "sdpa" if shape.supports_sdpa else "eager"
     model = load_weights(str(folder), config, dtype, config.model.quantization, attn_implementation=attention)
-    model = (add_adapter(model, config, []) if config.lora.enabled else freeze_all_but_text(model)).eval()
+    model = (add_adapter(model, config, []) if config.lora.enabled else freeze(model, config)).eval()
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.05)

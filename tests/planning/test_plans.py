@@ -61,7 +61,6 @@ def test_the_plan_that_must_come_out(arguments, expected):
         (("1xt4", "t5", "hardware.processes=2"), "device_mismatch", "hardware.processes=1"),
         (("2x4090-windows", "llama-7b", "strategy=fsdp"), "strategy", "strategy=auto"),
         (("8xa100", "llama-7b", "strategy=fsdp", "model.quantization=8bit"), "strategy", "strategy=ddp"),
-        (("8xa100", "llama-7b", "strategy=fsdp", "model.quantization=4bit"), "strategy", "strategy=ddp"),
         (("8xa100", "llama-7b", "strategy=device_map", "hardware.processes=2"), "device_mismatch", "strategy=auto"),
         (("8xa100", "qwen-3b", *GRPO, "hardware.processes=8"), "config", "train.batch_size=40"),
         (("8xa100", "llama-7b", "lora.target_modules=[q_prj]"), "config", "q_proj"),
@@ -88,7 +87,7 @@ def test_the_ladder_ends():
         assert fallback[0].memory.estimate_gib <= plan.memory.estimate_gib
         plan = fallback[0]
         changes.append(fallback[1].split()[0])
-    assert changes == ["micro-batch", "micro-batch", "gradient", "activations", "weights"]
+    assert changes == ["micro-batch", "micro-batch", "gradient", "activations", "weights", "shards"]
 
 
 def test_higher_precision_only_where_it_fits():
@@ -145,7 +144,7 @@ def test_busy_gpus_are_left_out_unless_they_are_needed(words, free, expected):
 
 def test_a_refusal_speaks_of_the_freest_gpus():
     with pytest.raises(Refusal, match=r"and 20\.0 GiB are free"):
-        make_plan(with_free_memory(inputs("8xa100", "llama-70b"), 3, 20, 20))
+        make_plan(with_free_memory(inputs("8xa100", "llama-70b", "hardware.offload=false"), 3, 20, 20))
 
 
 @pytest.mark.parametrize(
