@@ -15,6 +15,7 @@ from ftlaunch.config.schema import Config
 from ftlaunch.data.store import Examples, Row
 from ftlaunch.findings import Finding, Refusal, did_you_mean, error, refuse
 from ftlaunch.rewards.built_in import BUILT_IN, NEED_REFERENCE
+from ftlaunch.rewards.reward_model import load_reward_model, name_of, names_a_model
 
 Scores = list[float | None]
 TRIAL_ROWS = 3
@@ -34,11 +35,19 @@ class Reward:
                 BUILT_IN[spec](text, expected or "", config.grpo)
                 for text, expected in zip(completions, reference, strict=True)
             ]
+        elif names_a_model(spec):
+            model = load_reward_model(spec, config.model.trust_remote_code)
+            self.name, self._wants_messages = name_of(spec), True
+            self._function = lambda prompts, completions: model(
+                [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+            )
         elif ":" in spec:
             self._function = load_object(spec, "reward")
         else:
             message = f"there is no reward {spec!r}; the built-in ones are {', '.join(BUILT_IN)}"
-            raise refuse("config", message, did_you_mean(spec, BUILT_IN, "name your own as file.py:function"))
+            raise refuse(
+                "config", message, did_you_mean(spec, BUILT_IN, "name a reward model's run, or file.py:function")
+            )
 
     def __call__(self, rows: Sequence[Row], texts: Sequence[str], ids: Sequence[list[int]], **extra: Any) -> Scores:
         """Scores completions. A reward that fails on text gets messages, which trl hands over for some data."""
@@ -129,6 +138,12 @@ def try_rewards(config: Config, examples: Examples) -> list[Finding]:
     for spec in config.grpo.rewards:
         if spec in NEED_REFERENCE and all(row.reference is None for row in rows):
             findings.append(error("reward", f"the reward {spec} needs each row's answer", "name it with data.response"))
+        if spec not in BUILT_IN and names_a_model(spec):  # Loading it is no part of the time that it may take.
+            try:
+                load_reward_model(spec, config.model.trust_remote_code)
+            except Refusal as refusal:
+                findings.extend(refusal.findings)
+                continue
         thread = threading.Thread(target=trial, args=(spec,), daemon=True)
         thread.start()
         thread.join(config.grpo.reward_seconds)

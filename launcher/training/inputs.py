@@ -5,6 +5,7 @@ from dataclasses import replace
 from ftlaunch.common.serialization import write_json
 from ftlaunch.common.user_code import changed_files, code_checksums
 from ftlaunch.model.source import ModelFiles
+from ftlaunch.rewards.reward_model import model_checksums
 from ftlaunch.run.history import stored
 from ftlaunch.run.integrity import own_base, require_whole_tokens, same_model
 from ftlaunch.training.context import Context
@@ -26,6 +27,7 @@ def note_changed_code(context: Context) -> None:
     if context.rank != 0:
         return
     before, now = stored(file), code_checksums([config.trainer, *config.grpo.rewards])
+    now |= model_checksums(config.grpo.rewards)
     if step and (changed := changed_files(before, now)):
         message = f"the code in {changed} changed after step {step}, so later steps may learn something else"
         context.event("warning", code="code_changed", message=message, step=step)

@@ -1,0 +1,71 @@
+"""A reward model as one of GRPO's rewards: the result of `recipe=reward`, or any sequence classifier with one label."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import torch
+from transformers import AutoTokenizer
+
+from ftlaunch.common.files import checksums, digest_of
+from ftlaunch.config.schema import Config, ModelConfig
+from ftlaunch.data.chat.messages import Message
+from ftlaunch.findings import refuse
+from ftlaunch.model.files import fetch_weights, locate_model
+from ftlaunch.model.loading import load_weights, merge_adapter
+from ftlaunch.model.score_models import holds_score_model
+from ftlaunch.model.source import ModelFiles
+
+
+def names_a_model(spec: str) -> bool:
+    return Path(spec).is_dir() or ("/" in spec and ":" not in spec and not spec.endswith(".py"))
+
+
+def model_checksums(specs: Sequence[str]) -> dict[str, str]:
+    """For each reward model in a folder, something that changes with its weights."""
+    folders = {spec: Path(spec) for spec in specs if Path(spec).is_dir()}
+    weights = {
+        spec: checksums(each, "model/*.safetensors") or checksums(each, "*.safetensors")
+        for spec, each in folders.items()
+    }
+    return {f"the reward model {name_of(spec)}": digest_of(found) for spec, found in weights.items()}
+
+
+def name_of(spec: str) -> str:
+    path = Path(spec)
+    return path.parent.name if path.name == "model" else path.name
+
+
+class RewardModel:
+    def __init__(self, files: ModelFiles, trust_remote_code: bool) -> None:
+        self._tokenizer = AutoTokenizer.from_pretrained(files.tokenizer_folder, trust_remote_code=trust_remote_code)
+        if not self._tokenizer.chat_template:
+            fix = "wrap it in a function of your own, and name that as file.py:function"
+            raise refuse("reward", f"the reward model {files.adapter or files.name} has no chat template", fix)
+        on_gpu = torch.cuda.is_available()
+        is_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        config = Config(task="reward", model=ModelConfig(trust_remote_code=trust_remote_code))
+        model = load_weights(files.folder, config, torch.bfloat16 if is_bf16 else torch.float32)
+        if files.adapter:
+            model = merge_adapter(model, files.adapter)
+            model.config.get_text_config().pad_token_id = self._tokenizer.pad_token_id
+        self._model = model.to("cuda" if on_gpu else "cpu").eval().requires_grad_(False)
+
+    @torch.no_grad()
+    def __call__(self, conversations: Sequence[list[Message]]) -> list[float]:
+        """Scores one at a time, so that no score depends on its neighbours. Of too long a text, it reads the end."""
+        limit = getattr(self._model.config.get_text_config(), "max_position_embeddings", 0)
+        scores = []
+        for messages in conversations:
+            ids = self._tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"][-limit:]
+            scores.append(self._model(torch.tensor([ids], device=self._model.device), use_cache=False).logits[0, 0])
+        return torch.stack(scores).tolist()
+
+
+@cache
+def load_reward_model(spec: str, trust_remote_code: bool) -> RewardModel:
+    files = locate_model(ModelConfig(name=spec, trust_remote_code=trust_remote_code), key="grpo.rewards")
+    if not holds_score_model(files):
+        raise refuse("reward", f"{spec} is not a reward model", "train one with recipe=reward, and name its run")
+    fetch_weights(files)
+    return RewardModel(files, trust_remote_code)
