@@ -13,6 +13,7 @@ COMMANDS = {
     "predict": "answer every row of a file: ftlaunch predict RUN new.csv -o answered.csv",
     "eval": "score the original against the tuned model, and show what went wrong",
     "compare": "score several runs on the same rows, and name the best",
+    "serve": "serve the tuned model behind OpenAI's API",
     "export": "write one merged model",
     "report": "write a run's report.html",
     "submit": "submit the run to SLURM",
