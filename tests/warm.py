@@ -31,6 +31,7 @@ PRELOAD = [
     "ftlaunch.inference.chat",
     "ftlaunch.inference.comparison",
     "ftlaunch.inference.evaluation",
+    "ftlaunch.inference.export",
     "ftlaunch.inference.prediction",
     "ftlaunch.recipes.sft",
     "ftlaunch.recipes.dpo",

@@ -1,16 +1,13 @@
 """Writes one merged model, with its tokenizer, chat template, generation config and a model card."""
 
-import os
-import shutil
 from pathlib import Path
 
 from ftlaunch.commands.options import Parser
 from ftlaunch.common.system import on_stop_signals
-from ftlaunch.common.terminal import say_labelled
-from ftlaunch.findings import Exit, refuse
+from ftlaunch.common.terminal import print_findings, say_labelled
+from ftlaunch.findings import Exit, note, refuse
+from ftlaunch.inference.llama_cpp import CONVERTED_TYPES, INSTALL, QUANTIZED_TYPES, find_llama_cpp
 from ftlaunch.run.folder import RunFolder
-
-CONVERTER = "convert_hf_to_gguf.py"
 
 
 def main(argv: list[str]) -> int:
@@ -21,12 +18,13 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], help="default: the precision of training")
     parser.add_argument("--step", type=int, help="use this checkpoint")
     parser.add_argument("--gguf", action="store_true", help="also write model.gguf and an Ollama Modelfile")
-    parser.add_argument("--gguf-type", choices=["f16", "bf16", "f32", "q8_0"], default="f16")
-    parser.add_argument("--llama-cpp", type=Path, help=f"the folder with {CONVERTER}; default: $LLAMA_CPP, or the PATH")
+    parser.add_argument("--gguf-type", type=str.lower, choices=CONVERTED_TYPES + QUANTIZED_TYPES, help="default: f16")
+    parser.add_argument("--llama-cpp", type=Path, help="its checkout or installation; default: $LLAMA_CPP, or the PATH")
     arguments = parser.parse(argv)
     run, folder = RunFolder.open(arguments.run), arguments.folder.expanduser().resolve()
     _check_target(run, folder, arguments.overwrite)
-    converter = _find_converter(arguments.llama_cpp) if arguments.gguf else None
+    gguf_type = arguments.gguf_type or "f16"
+    llama_cpp = find_llama_cpp(arguments.llama_cpp, gguf_type) if arguments.gguf or arguments.gguf_type else None
 
     from ftlaunch.inference.export import export
     from ftlaunch.inference.models import TrainedRun  # These import torch.
@@ -35,8 +33,15 @@ def main(argv: list[str]) -> int:
     if trained.checkpoint:
         say_labelled("using", f"the checkpoint of step {trained.checkpoint}")
     on_stop_signals(_stop)
-    divergence = export(trained, folder, arguments.dtype or run.plan().precision, converter, arguments.gguf_type)
+    divergence, check = export(trained, folder, arguments.dtype or run.plan().precision, llama_cpp, gguf_type)
     say_labelled("checked", f"its predictions match the tuned model's (divergence {divergence:.1g})")
+    if check:
+        answers = f"the tuned model's answer to {check.same} of {check.prompts} prompts"
+        say_labelled("checked", f"llama.cpp gives {answers}, and ends {check.stopped} by itself")
+        print_findings(check.findings)
+    elif llama_cpp:
+        reason = "llama-server takes no encoder-decoder model" if llama_cpp.server else "llama-server is missing"
+        print_findings([note("gguf", f"model.gguf was not tried: {reason}", "" if llama_cpp.server else INSTALL)])
     say_labelled("exported", str(arguments.folder))
     return Exit.DONE
 
@@ -55,12 +60,3 @@ def _check_target(run: RunFolder, folder: Path, overwrite: bool) -> None:
         raise refuse("export", f"{folder} exists, and is not an earlier export", "choose a new folder")
     if not overwrite:
         raise refuse("export", f"{folder} already holds a model", "choose a new folder, or add --overwrite")
-
-
-def _find_converter(checkout: Path | None) -> Path:
-    named = checkout or os.environ.get("LLAMA_CPP")
-    found = Path(named) / CONVERTER if named else Path(shutil.which(CONVERTER) or CONVERTER).absolute()
-    if not found.is_file() or not (named or shutil.which(CONVERTER)):
-        fix = "clone github.com/ggml-org/llama.cpp and name it with --llama-cpp"
-        raise refuse("export", f"--gguf needs llama.cpp's {CONVERTER}", fix)
-    return found

@@ -11,7 +11,9 @@ from ftlaunch.common.serialization import write_json
 from ftlaunch.data.chat.saving import save_chat_template
 from ftlaunch.data.store import Examples
 from ftlaunch.findings import refuse
-from ftlaunch.inference.gguf import write_gguf
+from ftlaunch.inference.gguf import FILE, write_gguf
+from ftlaunch.inference.gguf_check import GgufCheck, check_gguf
+from ftlaunch.inference.llama_cpp import LlamaCpp
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.model.loading import DTYPES, free_memory, load_weights
 from ftlaunch.run.card import model_card
@@ -32,8 +34,13 @@ def _log_probs(model: Any, examples: Examples) -> torch.Tensor:
     return torch.cat(rows)
 
 
-def export(trained: TrainedRun, folder: Path, precision: str, converter: Path | None, gguf_type: str) -> float:
-    """Replaces `folder` with the merged model. Returns its mean divergence from the tuned model's predictions."""
+def export(
+    trained: TrainedRun, folder: Path, precision: str, llama_cpp: LlamaCpp | None, gguf_type: str
+) -> tuple[float, GgufCheck | None]:
+    """Replaces `folder` with the merged model.
+
+    Returns its mean divergence from the tuned model's predictions, and how llama.cpp has answered, if it has.
+    """
     run, examples = trained.run, Examples(trained.run.data, "train")
     with atomic_directory(folder) as staging:
         model = trained.load("tuned", export_as=DTYPES[precision])
@@ -50,11 +57,16 @@ def export(trained: TrainedRun, folder: Path, precision: str, converter: Path | 
         del model, merged
         free_memory()
 
-        found = _log_probs(load_weights(str(staging), trained.config, "auto"), examples)
+        merged, check = load_weights(str(staging), trained.config, "auto"), None
+        found = _log_probs(merged, examples)
         divergence = abs(float((expected.exp() * (expected - found)).sum(-1).mean()))
         if not divergence <= LARGEST_DIVERGENCE[precision]:
             message = f"the merged model does not predict what the tuned one does (divergence {divergence:.2g})"
             raise refuse("export", message, "nothing was written; try --dtype fp32, or use model/ with peft")
-        if converter:
-            write_gguf(trained, staging, converter, gguf_type)
-    return divergence
+        if llama_cpp:
+            write_gguf(trained, staging, llama_cpp, gguf_type)
+        if llama_cpp and llama_cpp.server and not trained.record.shape.encoder_decoder:
+            check = check_gguf(trained, merged, llama_cpp.server, staging / FILE, gguf_type.startswith("q"))
+        del merged  # Windows cannot rename a folder whose files are mapped.
+        free_memory()
+    return divergence, check

@@ -2,26 +2,43 @@
 
 import json
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 from ftlaunch.data.prompts import encode_prompt
-from ftlaunch.findings import Refusal, refuse
+from ftlaunch.data.store import Examples
+from ftlaunch.findings import Refusal
+from ftlaunch.inference.llama_cpp import CONVERTED_TYPES, LlamaCpp, run_program
 from ftlaunch.inference.models import TrainedRun
 
 FILE = "model.gguf"
 MARK = "Qzxqmarkq"
 
 
-def write_gguf(trained: TrainedRun, folder: Path, converter: Path, kind: str) -> None:
-    command = [sys.executable, str(converter), str(folder), "--outfile", str(folder / FILE), "--outtype", kind]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        reason = (done.stderr.strip().splitlines() or ["no message"])[-1]
-        fix = "install what the converter imports (pip install gguf sentencepiece), or update llama.cpp"
-        raise refuse("export", f"llama.cpp's converter failed: {reason}", fix)
+def write_gguf(trained: TrainedRun, folder: Path, llama_cpp: LlamaCpp, kind: str) -> None:
+    is_direct = kind in CONVERTED_TYPES
+    converted = folder / (FILE if is_direct else "unquantized.gguf")
+    options = ["--outfile", converted, "--outtype", kind if is_direct else "f16"]
+    fix = "a checkout of the newest llama.cpp, named with --llama-cpp, may know this model"
+    settings = folder / "tokenizer_config.json"
+    own = settings.read_bytes()
+    settings.write_text(json.dumps(json.loads(own) | _special_tokens(trained)), encoding="utf-8")
+    run_program("llama.cpp's converter", [sys.executable, llama_cpp.converter, folder, *options], fix)
+    settings.write_bytes(own)
+    if not is_direct:
+        run_program("llama-quantize", [llama_cpp.quantize, converted, folder / FILE, kind], "update llama.cpp")
+        converted.unlink()
     (folder / "Modelfile").write_text(modelfile(trained), encoding="utf-8")
+
+
+def _adds_bos(trained: TrainedRun) -> bool:
+    return bool(Examples(trained.run.data, "train")[0].input_ids[0] == trained.tokenizer.bos_token_id)
+
+
+def _special_tokens(trained: TrainedRun) -> dict[str, object]:
+    """llama.cpp begins and stops by these settings, and not by the chat template."""
+    end = trained.tokenizer.convert_ids_to_tokens(trained.record.vocabulary.end_ids[0])
+    return {"eos_token": end, "add_bos_token": _adds_bos(trained)}
 
 
 def _between(trained: TrainedRun, *roles: str) -> list[str]:
@@ -29,8 +46,7 @@ def _between(trained: TrainedRun, *roles: str) -> list[str]:
     tokenizer = trained.tokenizer
     messages = [{"role": role, "content": MARK} for role in roles]
     ids = encode_prompt(tokenizer, trained.run.data, trained.config, messages)
-    # llama.cpp adds the beginning token itself where the tokenizer does.
-    adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id == ids[0]
+    adds_bos = _adds_bos(trained) and ids[0] == tokenizer.bos_token_id  # Then llama.cpp does so itself.
     return str(tokenizer.decode(ids[adds_bos:], clean_up_tokenization_spaces=False)).split(MARK)
 
 

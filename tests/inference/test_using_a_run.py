@@ -102,7 +102,11 @@ def test_gguf_goes_through_the_users_converter_and_gets_a_modelfile(run, tmp_pat
     assert list(tmp_path.iterdir()) == [converter]
     # A stand-in for llama.cpp's script, which knows only published tokenizers.
     converter.write_text("import os, sys; print(*os.listdir(sys.argv[1]), sys.argv[5], file=open(sys.argv[3], 'w'))")
-    ftlaunch(*words)
+    assert "model.gguf was not tried" in ftlaunch(*words, variables={"PATH": ""}).stderr
+    assert (
+        "q4_k_m needs llama-quantize"
+        in ftlaunch(*words, "--gguf-type=q4_k_m", "--overwrite", variables={"PATH": ""}, expect=2).stderr
+    )
     assert {"model.safetensors", "tokenizer.json", "q8_0"} <= set((folder / "model.gguf").read_text().split())
     modelfile = (folder / "Modelfile").read_text()
     assert modelfile.startswith("FROM ./model.gguf\n") and 'PARAMETER stop "<|im_end|>"' in modelfile

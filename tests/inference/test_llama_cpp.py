@@ -1,0 +1,71 @@
+"""Against a real llama.cpp, with the converter that an export fetches."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from transformers import LlamaTokenizer
+
+from ftlaunch.findings import Refusal
+from ftlaunch.inference.gguf_check import check_gguf
+from ftlaunch.inference.models import TrainedRun
+from ftlaunch.run.folder import RunFolder
+from tests.driving import ftlaunch, ftlaunch_json, train
+from tests.tiny import CHATML
+
+PLACES = os.pathsep.join([str(Path(os.environ.get("LLAMA_CPP", ""), "bin").absolute()), os.environ["PATH"]])
+SERVER, COMPLETION = (shutil.which(name, path=PLACES) for name in ("llama-server", "llama-completion"))
+pytestmark = pytest.mark.skipif(
+    not (SERVER and COMPLETION), reason="needs llama.cpp, such as conda-forge's, on the PATH or in $LLAMA_CPP"
+)
+
+
+@pytest.fixture(scope="module")
+def run(tickets_job, tiny, tmp_path_factory):
+    """Its tokenizer is of Llama 2's kind: of the byte-level ones, llama.cpp takes only those that it knows.
+
+    Training has to add a pad token, and a turn ends with a token that is neither the tokenizer's end nor a known one.
+    """
+    folder = tmp_path_factory.mktemp("gguf")
+    model = shutil.copytree(
+        tiny(initializer_range=0.05, vocab_size=356, eos_token_id=2, pad_token_id=None), folder / "model"
+    )
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *map(chr, range(33, 127))]
+    tokenizer = LlamaTokenizer({piece: n for n, piece in enumerate(pieces)}, [], add_prefix_space=False)
+    tokenizer.add_tokens(["<|im_start|>", "<|over|>"], special_tokens=True)
+    tokenizer.chat_template = CHATML.replace("<|im_end|>", "<|over|>")
+    tokenizer.save_pretrained(model)
+    return train(folder / "run", *tickets_job, f"model.name={model}", "train.max_steps=60")
+
+
+@pytest.fixture(scope="module")
+def exported(run):
+    done = ftlaunch("export", run, run.parent / "merged", "--gguf")
+    assert "the tuned model's answer to 8 of 8 prompts, and ends 8" in done.stdout and "warning" not in done.stderr
+    return run.parent / "merged" / "model.gguf"
+
+
+def test_llama_cpp_answers_as_generate_does_and_stops(run, exported):
+    for prompt in ("Ticket 7 is about my money", "Ticket 8 is about my things"):
+        words = [COMPLETION, "-m", exported, "--jinja", "--single-turn", "-sys", "Answer.", "-p", prompt, "-t", "1"]
+        words += ["--temp", "0", "-n", "50", "--no-display-prompt"]
+        done = subprocess.run(words, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=120, check=True)
+        assert done.stdout.strip() == ftlaunch_json("generate", run, prompt)["tuned"] + " [end of text]"
+
+
+def test_q4_k_m(run, exported, tmp_path):
+    done = ftlaunch("export", run, tmp_path / "small", "--gguf-type=Q4_K_M")
+    (file,) = (tmp_path / "small").glob("*.gguf")
+    assert "ends 8 by itself" in done.stdout and file.stat().st_size < 0.6 * exported.stat().st_size
+
+
+def test_a_file_that_answers_otherwise_or_does_not_load_is_refused(run, exported, tmp_path):
+    trained = TrainedRun.open(RunFolder(run), RunFolder(run).config())
+    other = trained.load("original")
+    with pytest.raises(Refusal, match="8 of 8 prompts otherwise"):
+        check_gguf(trained, other, SERVER, exported, is_quantized=False)
+    (cut := tmp_path / "cut.gguf").write_bytes(exported.read_bytes()[:50_000])
+    with pytest.raises(Refusal, match=r"cannot run the GGUF file: .*corrupted or incomplete"):
+        check_gguf(trained, other, SERVER, cut, is_quantized=False)
