@@ -142,6 +142,23 @@ def test_rewards_and_evaluation_are_shown_and_a_long_run_stays_small(written):
     assert (run.path / "report.html").stat().st_size < 100_000
 
 
+def test_short_samples_are_marked_right_or_wrong(written):
+    run = written((0, attempt()), (1, step(1)))
+    samples = [("Billing ", "billing"), ("returns", "billing"), ("Another way", "One of many ways to say this")]
+    run.samples_file.write_text(json.dumps([{"tuned": given, "reference": wanted} for given, wanted in samples]))
+    text = Page(run).text
+    assert "✓ Billing" in text and "✗ returns" in text and "✗ Another" not in text
+
+
+def test_an_evaluations_text_stays_text(written):
+    run = written((0, attempt()), (1, step(1)))
+    entry = dict.fromkeys(("row", "prompt", "reference", "tuned", "label", "predicted"), MARKUP) | {"rows": 1}
+    lists = {key: [entry] for key in ("classes", "confusions", "mistakes", "suspects")}
+    run.eval_file.write_text(json.dumps({"tuned": {MARKUP: 1}, "data": MARKUP, **lists}))
+    page = Page(run)
+    assert page.text.count(MARKUP) >= 13 and not {"script", "img"} & set(page.tags)
+
+
 def test_downsampling_keeps_a_spike():
     kept = extremes(np.array([(n, 9.0 if n == 54_321 else 1.0) for n in range(100_000)]))
     assert (54_321, 9.0) in kept and len(kept) <= 600
