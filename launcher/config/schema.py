@@ -181,8 +181,8 @@ class HubConfig:
 class EvalConfig:
     metric: list[str] = setting([], "for `eval`: your own metrics, each `file.py:function`")
     forgetting_path: str | None = setting(None, "for `eval`: a second file whose loss shows forgetting", verbatim=True)
-    max_new_tokens: int | None = setting(None, "for `eval`: longest answer; unset: from the references", min=1)
-    batch_size: int = setting(16, "for `eval`: answers generated together", min=1)
+    max_new_tokens: int | None = setting(None, "longest answer in `eval` and `predict`; unset: from the data", min=1)
+    batch_size: int = setting(16, "for `eval` and `predict`: answers generated together", min=1)
 
 
 @dataclass(frozen=True, kw_only=True)
