@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 
-from ftlaunch.commands import COMMANDS
+from ftlaunch.commands import COMMANDS, CONFIG_ENDINGS
 from ftlaunch.common.serialization import write_json
 from ftlaunch.common.terminal import findings_json, print_findings, print_json
 from ftlaunch.findings import FINDINGS_VARIABLE, Exit, Refusal, did_you_mean, refuse
 from ftlaunch.hardware.builds import require_recent_torch
 
 INTERRUPTED = 130
-WITHOUT_TORCH = ("status", "report", "diagnose", "completion")
+WITHOUT_TORCH = ("status", "report", "diagnose", "completion", "import")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,15 +48,14 @@ def _dispatch(words: list[str]) -> int:
     command = "train"
     if words and words[0] in COMMANDS:
         command = words.pop(0)
-    elif words and "=" not in words[0] and not words[0].startswith(("-", "~")):
+    elif words and not ("=" in words[0] or words[0].startswith(("-", "~")) or words[0].endswith(CONFIG_ENDINGS)):
         if words[1:2] and words[1].startswith("="):
             raise refuse("usage", f"there is a space after {words[0]}", "write KEY=VALUE with no spaces around the =")
-        if words[0].endswith((".yaml", ".yml")):
-            raise refuse("usage", f"{words[0]} is not of the form KEY=VALUE", f"write --config-name {words[0]}")
         if "." in words[0]:
             raise refuse("usage", f"{words[0]} is not of the form KEY=VALUE", f"for a file, write data.path={words[0]}")
         fix = did_you_mean(words[0], COMMANDS, "settings are KEY=VALUE; see `ftlaunch --help`", "`ftlaunch {}`")
         raise refuse("usage", f"there is no command {words[0]!r}", fix)
     if command not in WITHOUT_TORCH and not {"--help", "-h", "--version"}.intersection(words):
         require_recent_torch()
-    return int(importlib.import_module(f"ftlaunch.commands.{command}").main(words))
+    module = "importing" if command == "import" else command
+    return int(importlib.import_module(f"ftlaunch.commands.{module}").main(words))

@@ -1,9 +1,11 @@
 """One module for each command, each with `main(argv) -> exit status`."""
 
+CONFIG_ENDINGS = (".yaml", ".yml")
 COMMANDS = {
     "train": "check, plan and train (the default); the same command again continues an unfinished run.dir",
     "run": "supervise your own training command: ftlaunch run -- python train.py",
-    "plan": "run every check and show the plan with its reasons; loads no weights",
+    "import": "translate a config of axolotl, LLaMA-Factory or trl",
+    "plan": "run every check, and show the plan with its reasons, time and cost",
     "data": "show what the model will see and learn",
     "doctor": "test this machine",
     "diagnose": "name the cause of failure in any training log",

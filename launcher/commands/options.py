@@ -2,8 +2,10 @@
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from ftlaunch.commands import CONFIG_ENDINGS
 from ftlaunch.common.terminal import print_findings
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import did_you_mean, note, refuse
@@ -36,10 +38,18 @@ class Parser(argparse.ArgumentParser):
             hint = "settings are KEY=VALUE" if flag.startswith("-") else "put text with spaces in quotes"
             fix = did_you_mean(flag, self._option_string_actions, f"{hint}; see `{self.prog} --help`")
             raise refuse("usage", f"`{self.prog}` does not take {flag}", fix)
+        if "config_name" in arguments and arguments.overrides and _is_config_file(arguments.overrides[0]):
+            if arguments.config_name:
+                raise refuse("usage", f"{arguments.overrides[0]} and --config-name are both given", "name one file")
+            arguments.config_name = str(Path(arguments.overrides.pop(0)).expanduser().absolute())
         return arguments
 
     def error(self, message: str) -> NoReturn:
         raise refuse("usage", message, f"see `{self.prog} --help`")
+
+
+def _is_config_file(word: str) -> bool:
+    return word.endswith(CONFIG_ENDINGS) and ("=" not in word or Path(word).is_file())
 
 
 def config_from(arguments: argparse.Namespace, overrides: Sequence[str] | None = None) -> Config:

@@ -50,15 +50,16 @@ def _help() -> str:
     keys = "".join(
         f"  {f'{key}={spelled(default_of(field))}':<36} {field.metadata['doc']}\n" for key, field in all_keys().items()
     )
-    return f"""usage: ftlaunch [COMMAND] [KEY=VALUE ...]
+    return f"""usage: ftlaunch [COMMAND] [FILE.yaml] [KEY=VALUE ...]
 
   ftlaunch recipe=sft_lora
   ftlaunch data.path=train.csv data.prompt="Q: {{question}}" data.response=answer run.dir=runs/mine
+  ftlaunch mine.yaml train.lr=1e-4
 
 commands (each has its own --help):
 {commands}
 flags:
-  --config-dir DIR --config-name NAME  your own YAML file, which names only what differs
+  --config-dir DIR --config-name NAME  FILE.yaml in Hydra's spelling; the folder may hold groups too
   --cfg job                            print the config and stop
   --multirun                           a run for each combination, as in train.lr=1e-4,3e-4
   --version

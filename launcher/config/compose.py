@@ -14,9 +14,11 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from ftlaunch.common.terminal import command_line
 from ftlaunch.common.yaml_limits import check_config_file
 from ftlaunch.config.keys import all_keys, flatten
 from ftlaunch.config.overrides import Setting, Tree, apply_override, merge, section_of, split_override
+from ftlaunch.config.peers.tools import tool_of
 from ftlaunch.config.schema import Config
 from ftlaunch.config.storing import with_secrets
 from ftlaunch.config.validate import build_config
@@ -75,8 +77,11 @@ def load_stored_config(path: Path, words: Sequence[str] = ()) -> Config:
 
 
 def config_to_yaml(config: Config) -> str:
-    tree = {"format": FORMAT, **dataclasses.asdict(config)}
-    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+    return to_yaml({"format": FORMAT, **dataclasses.asdict(config)}, width=120)
+
+
+def to_yaml(value: Any, **style: Any) -> str:
+    return str(yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, **style))
 
 
 def group_options(group: str, folders: Sequence[Path] = (PACKAGED,)) -> dict[str, Path]:
@@ -132,6 +137,9 @@ def _find_user_file(config_dir: str | None, config_name: str | None) -> Path | N
                 return path.resolve()
     if not config_name:
         return None  # The folder may only hold groups, such as recipe/.
+    if (file := Path(name)).is_absolute():
+        near = [each.name for each in file.parent.glob("*.y*ml")]
+        raise refuse("config", f"there is no file {name}", did_you_mean(file.name, near, "check its path"))
     fix = did_you_mean(
         name,
         [file.stem for file in Path(config_dir or ".").glob("*.y*ml")],
@@ -143,6 +151,9 @@ def _find_user_file(config_dir: str | None, config_name: str | None) -> Path | N
 
 def _read_user_file(path: Path, choices: dict[str, str]) -> Tree:
     tree = read_yaml(path)
+    if (tool := tool_of(tree)) and not tree.keys() & {"recipe", "model", "data", "train", "defaults"}:
+        fix = f"translate it first: {command_line('ftlaunch', 'import', path, '-o', 'ftlaunch.yaml')}"
+        raise refuse("config", f"{path.name} is a config of {tool.name}", fix)
     # Our own defaults always lie underneath, so a list that names only them needs no composing.
     defaults = [entry for entry in tree.pop("defaults", None) or [] if entry not in ("config", "_self_")]
     groups = {

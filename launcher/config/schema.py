@@ -7,6 +7,13 @@ from ftlaunch.config.tasks import TASKS, TaskSpec
 
 T = TypeVar("T")
 Auto = Literal["auto"]
+TRAINER_NAMES = {
+    "schedule": "lr_scheduler_type",
+    "warmup": "warmup_steps",
+    "optimizer": "optim",
+    "weight_decay": "weight_decay",
+}
+"""The keys under `train` that `trainer_args` can set too."""
 
 
 def setting(default: T, doc: str, **rules: float | bool) -> T:
@@ -30,7 +37,9 @@ class ModelConfig:
 class TokenizerConfig:
     pad_token: str | None = setting(None, "pad token; unset: the tokenizer's, a reserved or a new one", verbatim=True)
     add_tokens: list[str] = setting([], "new tokens to add and learn", verbatim=True)
-    chat_template: str | None = setting(None, "a Jinja template, or its file, in place of the model's", verbatim=True)
+    chat_template: str | None = setting(
+        None, "in place of the model's: Jinja, its file, or `chatml`, `alpaca` or `vicuna`", verbatim=True
+    )
     template_args: dict[str, Any] = setting({}, "arguments for the template, such as `enable_thinking`", verbatim=True)
     processor_args: dict[str, Any] = setting({}, "settings of the image processor, such as `max_pixels`", verbatim=True)
 
@@ -90,6 +99,10 @@ class TrainConfig:
     batch_tokens: int | None = setting(None, "tokens per step on average; wins over `batch_size`", min=1)
     micro_batch_size: int | Auto = setting("auto", "most examples in one forward pass", min=1)
     lr: float = setting(4e-4, "peak learning rate", min=0)
+    schedule: str | None = setting(None, "of the learning rate, such as `cosine` or `constant`; unset: `linear`")
+    warmup: float | None = setting(None, "steps, or a fraction of the run; unset: 5%, at most 100 steps", min=0)
+    optimizer: str | None = setting(None, "by transformers' name, such as `adamw_8bit` or `adafactor`; unset: `adamw`")
+    weight_decay: float | None = setting(None, "of all weights but biases and norms; unset: 0", min=0)
     freeze: list[str] = setting([], "weights that full training leaves frozen: names, globs or regular expressions")
     vision: Literal["frozen", "projector", "all"] = setting("frozen", "how much of a model's image side is trained")
     router_aux_loss_coef: float = setting(0.0, "for SFT: weight of a mixture of experts' load-balancing loss", min=0)
@@ -210,6 +223,14 @@ class Config:
     @property
     def task_spec(self) -> TaskSpec:
         return TASKS[self.task]
+
+    @property
+    def all_trainer_args(self) -> dict[str, Any]:
+        """`trainer_args`, with the keys of our own that stand for some of them."""
+        own = {theirs: getattr(self.train, ours) for ours, theirs in TRAINER_NAMES.items()}
+        if own["optim"] == "adamw":  # transformers has no such name: it takes the fastest AdamW by default.
+            del own["optim"]
+        return self.trainer_args | {name: value for name, value in own.items() if value is not None}
 
     @property
     def batch_size(self) -> int:

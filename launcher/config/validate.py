@@ -10,7 +10,8 @@ from pydantic import ConfigDict, TypeAdapter
 
 from ftlaunch.config.drill import parse_drills
 from ftlaunch.config.keys import all_keys, alternatives, choices_of, describe_type, flatten
-from ftlaunch.config.schema import Config
+from ftlaunch.config.peers.tools import hint_for
+from ftlaunch.config.schema import TRAINER_NAMES, Config
 from ftlaunch.findings import Finding, Refusal, did_you_mean, error, nearest
 
 BOUNDS = {
@@ -19,31 +20,8 @@ BOUNDS = {
     "max": (operator.le, "at most"),
     "below": (operator.lt, "below"),
 }
-# What the same setting is called in transformers, peft and other launchers.
-FAMILIAR_NAMES = {
-    "learning_rate": "train.lr",
-    "num_train_epochs": "train.epochs",
-    "num_epochs": "train.epochs",
-    "steps": "train.max_steps",
-    "per_device_train_batch_size": "train.micro_batch_size",
-    "gradient_accumulation_steps": "train.batch_size",
-    "bf16": "train.precision",
-    "fp16": "train.precision",
-    "eval_steps": "train.eval_every",
-    "save_steps": "checkpoint.every_steps",
-    "save_total_limit": "checkpoint.keep",
-    "output_dir": "run.dir",
-    "report_to": "track.to",
-    "rank": "lora.r",
-    "lora_alpha": "lora.alpha",
-    "max_seq_length": "data.max_length",
-    "dataset": "data.path",
-    "model_name_or_path": "model.name",
-    "weight_decay": "trainer_args.weight_decay",
-    "warmup_steps": "trainer_args.warmup_steps",
-    "optim": "trainer_args.optim",
-    "optimizer": "trainer_args.optim",
-}
+# Names that people try, beside those in the tables of other tools' keys.
+FAMILIAR_NAMES = {"steps": "train.max_steps", "rank": "lora.r", "save_steps": "checkpoint.every_steps"}
 
 
 def build_config(tree: Mapping[str, Any]) -> Config:
@@ -99,6 +77,8 @@ def _adapter(annotation: Any) -> TypeAdapter[Any]:
 def _unknown_key(key: str, siblings: list[str]) -> Finding:
     leaf = key.rpartition(".")[2]
     same_leaf = [known for known in all_keys() if known.endswith(f".{leaf}")]
+    if not (same_leaf or leaf in FAMILIAR_NAMES) and (hint := hint_for(leaf)):
+        return error("config", f"there is no setting {key}", hint)
     close = key.removesuffix(leaf) + (nearest(leaf, [sibling.rpartition(".")[2] for sibling in siblings]) or "")
     meant = (
         FAMILIAR_NAMES.get(leaf)
@@ -140,6 +120,13 @@ def _contradictions(config: Config) -> Iterator[Finding]:
         )
     if train.router_aux_loss_coef and config.task != "sft":
         yield error("config", "only the SFT recipes have a load-balancing loss", "leave train.router_aux_loss_coef out")
+    for ours, theirs in TRAINER_NAMES.items():
+        if (value := getattr(train, ours)) is not None and config.trainer_args.get(theirs, value) != value:
+            yield error(
+                "config", f"train.{ours} and trainer_args.{theirs} disagree", f"leave out trainer_args.{theirs}"
+            )
+    if train.warmup and train.warmup > 1 and train.warmup % 1:
+        yield error("config", f"train.warmup={train.warmup} is neither steps nor a fraction", "use 100, or 0.1")
     if config.data.path and config.data.sources:
         yield error("config", "data.path and data.sources are both set", "list every file under data.sources")
     if (train.keep_best or train.patience) and not train.eval_every:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ftlaunch.config.schema import Config
+from ftlaunch.data.chat.formats import PLAIN, WITH_START_TOKEN
 from ftlaunch.data.chat.template import ChatTemplate, read_template
 from ftlaunch.data.rows import BadRow
 from ftlaunch.findings import Finding, note, refuse, warning
@@ -22,14 +23,6 @@ _RESERVED = [
     re.compile(r"<\|?(reserved_special_token_|reserved_|unused_?|SPECIAL_)\d+\|?>|\[(unused|control_)\d+\]"),
 ]
 # The answer's leading space belongs to its first token, so the generation prompt ends before it.
-PLAIN_TEMPLATE = (
-    "{% for message in messages %}"
-    "{% if message['role'] == 'assistant' %}{{ 'Assistant: ' + message['content'] + eos_token }}"
-    "{% if not loop.last %}{{ '\\n\\n' }}{% endif %}"
-    "{% else %}{{ message['role'] | capitalize + ': ' + message['content'] + '\\n\\n' }}{% endif %}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ 'Assistant:' }}{% endif %}"
-)
 
 
 def prepare_tokenizer(
@@ -191,7 +184,7 @@ def _set_pad(tokenizer: Any, wanted: str | None, may_add: bool) -> list[Finding]
 
 def _set_template(tokenizer: Any, config: Config, folder: str, is_needed: bool) -> list[Finding]:
     if given := config.tokenizer.chat_template:
-        tokenizer.chat_template = read_template(given)
+        tokenizer.chat_template = _started(tokenizer, read_template(given))
     elif not tokenizer.chat_template:
         # Multimodal models may keep theirs with the processor.
         tokenizer.chat_template = _read_settings(Path(folder) / "chat_template.json").get("chat_template")
@@ -205,8 +198,12 @@ def _set_template(tokenizer: Any, config: Config, folder: str, is_needed: bool) 
 
 
 def plain_template(tokenizer: Any) -> str:
+    return _started(tokenizer, PLAIN)
+
+
+def _started(tokenizer: Any, template: str) -> str:
     starts = tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
-    return "{{ bos_token }}" * bool(starts) + PLAIN_TEMPLATE
+    return "{{ bos_token }}" * (starts and template in WITH_START_TOKEN) + template
 
 
 def _try_template(tokenizer: Any, config: Config, stops: list[int], findings: list[Finding]) -> ChatTemplate:

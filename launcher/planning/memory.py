@@ -91,7 +91,7 @@ def estimate(inputs: PlannerInputs, plan: Plan) -> Estimate:
 
 def optimizer_bytes(config: Config) -> float:
     """State per trainable parameter. Paged state counts too: paging it out at every step is too slow to plan on."""
-    name = str(config.trainer_args.get("optim", "adamw"))
+    name = str(config.all_trainer_args.get("optim", "adamw"))
     if "sgd" in name or "adafactor" in name:
         return 0.1
     return (1 if "lion" in name else 2) * (1.02 if "8bit" in name else 4)

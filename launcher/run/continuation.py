@@ -6,7 +6,7 @@ import xxhash
 
 from ftlaunch.common.serialization import to_json
 from ftlaunch.config.keys import flatten
-from ftlaunch.config.schema import Config
+from ftlaunch.config.schema import TRAINER_NAMES, Config
 from ftlaunch.config.storing import comparable
 from ftlaunch.findings import Refusal, refuse
 from ftlaunch.hardware.machine import Machine
@@ -36,6 +36,8 @@ LOCATION_KEYS = ("model.name", "model.revision", "data.path", "data.eval_path", 
 
 def _settings(config: Config) -> dict[str, object]:
     size = None if config.train.batch_tokens else config.batch_size  # It follows from the data.
+    train = dataclasses.replace(config.train, **dict.fromkeys(TRAINER_NAMES))
+    config = dataclasses.replace(config, train=train, trainer_args=config.all_trainer_args)  # Either spelling will do.
     return flatten(dataclasses.asdict(config)) | {"train.batch_size": size}
 
 

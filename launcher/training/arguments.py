@@ -8,12 +8,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from transformers import Trainer
+from transformers.trainer_utils import SchedulerType
+from transformers.training_args import OptimizerNames
 
-from ftlaunch.config.schema import Config
-from ftlaunch.findings import Finding, error, nearest, warning
+from ftlaunch.config.peers.tools import hint_for
+from ftlaunch.config.schema import TRAINER_NAMES, Config
+from ftlaunch.findings import Finding, did_you_mean, error, nearest, warning
 from ftlaunch.planning.plan import Plan
 
 WARMUP_SHARE, MOST_WARMUP_STEPS = 0.05, 100
+CHOICES = {
+    "optim": [each.value for each in OptimizerNames],
+    "lr_scheduler_type": [each.value for each in SchedulerType],
+}
 # Our key for each field that the launcher owns. A name that ends in `_` stands for all that begin with it.
 OWNED = {
     "run.dir": "output_dir resume_from_checkpoint restore_callback_states_from_checkpoint ignore_data_skip",
@@ -75,36 +82,39 @@ UNSUPPORTED = {
 def check_trainer_args(config: Config, kind: Any) -> Iterator[Finding]:
     """Checks `trainer_args` against `kind`, the recipe's TrainingArguments class."""
     fields = {field.name: field.type for field in dataclasses.fields(kind) if field.init}
-    problems = [problem for name, value in config.trainer_args.items() if (problem := _problem(name, value, fields))]
+    own = {theirs: f"train.{ours}" for ours, theirs in TRAINER_NAMES.items() if theirs not in config.trainer_args}
+    given = ((own.get(name, f"trainer_args.{name}"), name, value) for name, value in config.all_trainer_args.items())
+    problems = [problem for each in given if (problem := _problem(*each, fields))]
     yield from problems
-    if config.trainer_args and not problems:
+    if config.all_trainer_args and not problems:
         if ignored := ", ".join(
-            f"trainer_args.{name}" for name in filter(WITHOUT_EFFECT.fullmatch, config.trainer_args)
+            f"trainer_args.{name}" for name in filter(WITHOUT_EFFECT.fullmatch, config.all_trainer_args)
         ):
             yield warning("config", f"ftlaunch batches and logs by itself, so it ignores {ignored}", "leave that out")
         try:
             on_cpu = {"output_dir": ".", "use_cpu": True, "bf16": False, "tf32": None}
-            Trainer.get_optimizer_cls_and_kwargs(kind(**config.trainer_args | on_cpu))
+            Trainer.get_optimizer_cls_and_kwargs(kind(**config.all_trainer_args | on_cpu))
         except (ValueError, TypeError, ImportError) as problem:
             yield error("config", f"trainer_args: {' '.join(str(problem).split())}", "correct or remove that setting")
 
 
-def _problem(name: str, value: Any, fields: dict[str, Any]) -> Finding | None:
-    key = f"trainer_args.{name}"
+def _problem(key: str, name: str, value: Any, fields: dict[str, Any]) -> Finding | None:
     for ours, theirs in OWNED.items():
         if any(name == word or (word.endswith("_") and name.startswith(word)) for word in theirs.split()):
             return error("config", f"{key} is set by ftlaunch", f"use {ours} instead")
     if name not in fields:
-        if name == "router_aux_loss_coef":
-            return error("config", f"there is no setting {key}", f"did you mean train.{name}?")
-        meant = "warmup_steps" if name == "warmup_ratio" else nearest(name, fields)
+        meant = nearest(name, fields)
         fix = f"did you mean trainer_args.{meant}?" if meant else "see the fields of transformers.TrainingArguments"
-        return error("config", f"there is no setting {key}", fix)
+        hint = hint_for(name) or key  # It names the key itself where another recipe has that.
+        return error("config", f"there is no setting {key}", fix if key in hint else hint)
     for reason, patterns in UNSUPPORTED.items():
         if name in patterns and re.fullmatch(patterns[name], str(value)):
             return error("config", f"{key}={value} {reason}", "leave it out, or choose another value")
     if typing.get_origin(fields[name]) is typing.Literal and value not in (choices := typing.get_args(fields[name])):
         return error("config", f"{key} takes {' or '.join(choices)}, not {value!r}", f"set {key} to one of those")
+    if (names := CHOICES.get(name)) and value not in names:
+        fix = did_you_mean(str(value), names, f"choose from {', '.join(names)}", f"{key}={{}}")
+        return error("config", f"{key}={value} is not known", fix)
     simple = [kind for kind in typing.get_args(fields[name]) or [fields[name]] if kind is not type(None)]
     accepted = {*simple, *([int] if float in simple else [])}
     if value is not None and set(simple) <= {int, float, bool} and type(value) not in accepted:
@@ -137,5 +147,5 @@ def common_arguments(config: Config, plan: Plan, total_steps: int, scratch: str)
         "report_to": [],
         "disable_tqdm": True,
     }
-    betas = {name: float(value) for name, value in config.trainer_args.items() if name.startswith("adam_beta")}
-    return defaults | config.trainer_args | betas | owned  # torch refuses a beta that is a whole number.
+    betas = {name: float(value) for name, value in config.all_trainer_args.items() if name.startswith("adam_beta")}
+    return defaults | config.all_trainer_args | betas | owned  # torch refuses a beta that is a whole number.

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ftlaunch.data.chat.adaptations import adapted
+from ftlaunch.data.chat.formats import FORMATS
 from ftlaunch.data.chat.messages import Message, Tools
 from ftlaunch.data.chat.parts import IMAGE
 from ftlaunch.data.rows import BadRow
@@ -33,14 +34,16 @@ def shared_length(*texts: str) -> int:
 
 
 def read_template(setting: str) -> str:
-    """Reads `tokenizer.chat_template`, which is Jinja or names a file of it."""
+    """Reads `tokenizer.chat_template`, which is Jinja, or names a file of it or a format."""
     if not setting or "{{" in setting or "{%" in setting:
         return setting
+    if setting in FORMATS and not Path(setting).is_file():
+        return FORMATS[setting]
     try:
         return Path(setting).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as failure:
         message = f"tokenizer.chat_template is neither Jinja nor a readable file: {failure}"
-        raise refuse("chat_template", message, "give the path of a UTF-8 .jinja file") from None
+        raise refuse("chat_template", message, f"give a UTF-8 .jinja file, or one of {', '.join(FORMATS)}") from None
 
 
 @lru_cache(maxsize=64)

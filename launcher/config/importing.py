@@ -1,0 +1,152 @@
+"""Translates a peer's config by its tool's table, and checks the result as a launch would."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ftlaunch.config.compose import load_config, read_yaml
+from ftlaunch.config.keys import all_keys, flatten
+from ftlaunch.config.overrides import Tree, section_of
+from ftlaunch.config.peers.rules import Differs, Job, Noted, Read, Rule, Same, Stops, Tool
+from ftlaunch.config.peers.tools import TOOLS, tool_of
+from ftlaunch.config.schema import Config
+from ftlaunch.config.validate import build_config
+from ftlaunch.findings import Finding, Refusal, did_you_mean, error, note, refuse, warning
+
+UNSET = "empty or off, here too"
+
+
+@dataclass(frozen=True)
+class Imported:
+    tool: str
+    settings: dict[str, Any]
+    """By dotted key, in the schema's order."""
+    origins: dict[str, str]
+    findings: list[Finding]
+    unsupported: list[str]
+
+    @property
+    def tree(self) -> Tree:
+        return _tree(self.settings)
+
+
+def import_config(file: Path, tool_name: str | None = None, recipe: str | None = None) -> Imported:
+    given = {str(key): value for key, value in read_yaml(file).items()}
+    if not (tool := TOOLS[tool_name] if tool_name else tool_of(given)):
+        if given and given.keys() <= {field.name for field in dataclasses.fields(Config)} | {"defaults"}:
+            raise refuse("import", f"{file} is a config of ftlaunch already", f"run it with `ftlaunch {file}`")
+        message = f"{file} names no model, as a config of axolotl, LLaMA-Factory or trl would"
+        raise refuse("import", message, "add base_model or model_name_or_path")
+    if recipe and tool.name != "trl":
+        raise refuse("usage", f"--recipe is for trl, and {file} is a config of {tool.name}", "leave it out")
+    job = _translated(tool, file, given | ({"recipe": recipe} if recipe else {}))
+    if not job.obstacles:
+        _validate(job)
+    origins = {key: ", ".join(filter(given.__contains__, theirs)) for key, theirs in job.origins.items()}
+    ours = flatten(dataclasses.asdict(Config()))
+    settings = {
+        key: _as_written(key, job.settings[key])
+        for key in sorted(job.settings, key=_place_in_schema)
+        if origins[key] or key == "recipe" or job.settings[key] != ours.get(key)
+    }
+    return Imported(
+        tool=tool.name,
+        settings=settings,
+        origins={key: origins[key] or f"{tool.name}'s default" for key in settings},
+        findings=_findings(job),
+        unsupported=list(dict.fromkeys(key for keys in job.obstacles.values() for key in keys)),
+    )
+
+
+def _translated(tool: Tool, file: Path, given: dict[str, Any]) -> Job:
+    values = {**tool.defaults(given, file), **{key: value for key, value in given.items() if value is not None}}
+    job = Job(file, given, values)
+    rules = {key: tool.rule_for(key) for key in given | values}
+    for key, rule in rules.items():
+        if values.get(key) in (None, "", [], {}):
+            job.note(key, UNSET)
+        elif rule is None:
+            known = (name for names in tool.table for name in names.split() if "*" not in name)
+            job.stop(key, "ftlaunch does not know this key", did_you_mean(key, known, "remove it if it has no effect"))
+        elif not isinstance(rule, Read):
+            _guarded(job, [key], _apply, job, key, rule)
+    for function in dict.fromkeys(rule.function for rule in tool.table.values() if isinstance(rule, Read)):
+        keys = [key for key, rule in rules.items() if isinstance(rule, Read) and rule.function is function]
+        _guarded(job, [key for key in keys if given.get(key) is not None], function, job)
+    said = (job.origins, job.notes, job.differences, job.obstacles)
+    accounted = {key.partition(".")[0] for each in said for keys in each.values() for key in keys}
+    for key in (key for key in given if key not in accounted):
+        job.note(key, "the other keys leave it without effect" if given[key] else UNSET)
+    return job
+
+
+def _guarded(job: Job, keys: list[str], function: Any, *arguments: Any) -> None:
+    """The rules take values to be of the kinds that the tool accepts."""
+    try:
+        function(*arguments)
+    except (TypeError, ValueError, AttributeError, LookupError, OverflowError) as problem:
+        detail = f"it lacks {problem}" if isinstance(problem, KeyError) else problem
+        for key in keys or ["the file"]:
+            job.stop(key, f"a value cannot be read ({detail})", "correct it, so that the tool itself would take it")
+
+
+def _apply(job: Job, key: str, rule: Rule) -> None:
+    match rule:
+        case Same():
+            job.set(rule.ours, rule.convert(job[key]), key)
+        case Noted():
+            job.note(key, rule.text + (f" (see {rule.ours})" if rule.ours else ""))
+        case Differs() | Stops() if job[key] in rule.unless:
+            job.note(key, "ftlaunch does the same")
+        case Differs():
+            job.differs(key, rule.how)
+        case Stops():
+            job.stop(key, f"ftlaunch lacks {rule.lacks}")
+
+
+def _validate(job: Job) -> None:
+    try:
+        build_config(_tree(job.settings))
+        load_config([f"recipe={job.settings['recipe']}"])
+    except Refusal as refusal:
+        for finding in refusal.findings:
+            named = [ours for ours in job.settings if ours in f"{finding.message} {finding.fix}"] or ["recipe"]
+            for key in {key for ours in named for key in job.origins[ours] if key in job.given} or {"the file"}:
+                job.stop(key, finding.message, f"change it to the effect of: {finding.fix}")
+
+
+def _findings(job: Job) -> list[Finding]:
+    def said(keys: list[str], text: str) -> str:
+        return f"{', '.join(dict.fromkeys(keys))}: {text}"
+
+    return [
+        *(note("not_needed", said(keys, text)) for text, keys in job.notes.items()),
+        *(warning("differs", said(keys, how)) for how, keys in job.differences.items()),
+        *(
+            error("unsupported", said(keys, why), fix or "remove it to train without; or keep this job in its tool")
+            for (why, fix), keys in job.obstacles.items()
+        ),
+    ]
+
+
+def _as_written(key: str, value: Any) -> Any:
+    """Escapes `${`, which is plain text to the other tools."""
+    if key in all_keys() and all_keys()[key].metadata.get("verbatim"):
+        return value
+    if isinstance(value, list):
+        return [_as_written(key, each) for each in value]
+    return value.replace("${", "\\${") if isinstance(value, str) else value
+
+
+def _place_in_schema(key: str) -> int:
+    known = list(all_keys())
+    return known.index(key if key in known else key.partition(".")[0])
+
+
+def _tree(settings: dict[str, Any]) -> Tree:
+    tree: Tree = {}
+    for key, value in settings.items():
+        section, name = section_of(tree, key)
+        section[name] = value
+    return tree

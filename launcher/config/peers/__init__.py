@@ -1,0 +1,1 @@
+"""Other tools' configs, and what each of their keys means here."""
