@@ -1,5 +1,6 @@
 """Layers the recipe, the user's YAML file and the command line into one `Config`."""
 
+import copy
 import dataclasses
 import re
 import warnings
@@ -67,6 +68,11 @@ def load_config(words: Sequence[Setting] = (), config_dir: str | None = None, co
     for word in values:
         apply_override(tree, word)
     return with_secrets(build_config(_interpolate(tree)))
+
+
+def check_tree(tree: Tree) -> None:
+    """Raises `Refusal` as a launch of a file with this content would."""
+    build_config(_interpolate(merge(_read_option("recipe", tree["recipe"], [PACKAGED]), copy.deepcopy(tree))))
 
 
 def load_stored_config(path: Path, words: Sequence[str] = ()) -> Config:

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ftlaunch.config.compose import load_config, read_yaml
+from ftlaunch.config.compose import check_tree, read_yaml
 from ftlaunch.config.keys import all_keys, flatten
 from ftlaunch.config.overrides import Tree, section_of
 from ftlaunch.config.peers.rules import Differs, Job, Noted, Read, Rule, Same, Stops, Tool
 from ftlaunch.config.peers.tools import TOOLS, tool_of
 from ftlaunch.config.schema import Config
-from ftlaunch.config.validate import build_config
 from ftlaunch.findings import Finding, Refusal, did_you_mean, error, note, refuse, warning
 
 UNSET = "empty or off, here too"
@@ -41,12 +40,13 @@ def import_config(file: Path, tool_name: str | None = None, recipe: str | None =
     if recipe and tool.name != "trl":
         raise refuse("usage", f"--recipe is for trl, and {file} is a config of {tool.name}", "leave it out")
     job = _translated(tool, file, given | ({"recipe": recipe} if recipe else {}))
+    job.settings = {key: _as_written(key, value) for key, value in job.settings.items()}
     if not job.obstacles:
         _validate(job)
     origins = {key: ", ".join(filter(given.__contains__, theirs)) for key, theirs in job.origins.items()}
     ours = flatten(dataclasses.asdict(Config()))
     settings = {
-        key: _as_written(key, job.settings[key])
+        key: job.settings[key]
         for key in sorted(job.settings, key=_place_in_schema)
         if origins[key] or key == "recipe" or job.settings[key] != ours.get(key)
     }
@@ -68,7 +68,11 @@ def _translated(tool: Tool, file: Path, given: dict[str, Any]) -> Job:
             job.note(key, UNSET)
         elif rule is None:
             known = (name for names in tool.table for name in names.split() if "*" not in name)
-            job.stop(key, "ftlaunch does not know this key", did_you_mean(key, known, "remove it if it has no effect"))
+            hint = did_you_mean(key, known, "remove it if it has no effect")
+            if tool.ignores_unknown_keys:
+                job.differs(key, f"it is left out, as {tool.name} leaves out keys that it does not know; {hint}")
+            else:
+                job.stop(key, "ftlaunch does not know this key", hint)
         elif not isinstance(rule, Read):
             _guarded(job, [key], _apply, job, key, rule)
     for function in dict.fromkeys(rule.function for rule in tool.table.values() if isinstance(rule, Read)):
@@ -107,8 +111,7 @@ def _apply(job: Job, key: str, rule: Rule) -> None:
 
 def _validate(job: Job) -> None:
     try:
-        build_config(_tree(job.settings))
-        load_config([f"recipe={job.settings['recipe']}"])
+        check_tree(_tree(job.settings))
     except Refusal as refusal:
         for finding in refusal.findings:
             named = [ours for ours in job.settings if ours in f"{finding.message} {finding.fix}"] or ["recipe"]

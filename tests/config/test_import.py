@@ -119,7 +119,7 @@ def test_settings_and_the_tools_own_defaults_are_translated(written, tree, expec
     ("tree", "key"),
     [
         (AXOLOTL | {"rl": "ebft"}, "rl"),
-        (AXOLOTL | {"lora_rr": 8}, "lora_rr"),
+        (FACTORY | {"lora_rnak": 8}, "lora_rnak"),
         (AXOLOTL | {"relora": True}, "relora"),
         (AXOLOTL | {"lora_r": -1}, "lora_r"),
         (AXOLOTL | {"micro_batch_size": "two"}, "micro_batch_size"),
@@ -140,6 +140,11 @@ def test_what_cannot_be_translated_stops_the_import_by_name(written, tree, key):
     imported = import_config(written(tree))
     assert imported.unsupported == [key]
     assert [each.message.startswith(key) for each in imported.findings if each.level == "error"] == [True]
+
+
+def test_a_key_that_axolotl_would_ignore_is_a_warning(written):
+    findings = import_config(written(AXOLOTL | {"lora_dropuot": 0.1})).findings
+    assert [each.level for each in findings if "did you mean lora_dropout?" in each.message] == ["warning"]
 
 
 def plain_keys(tool):

@@ -42,7 +42,7 @@ def _adapter(job: Job) -> None:
         if job[key] is not None:
             job.set(ours, job[key], key)
     if job["lora_target_linear"]:
-        job.set("lora.target_modules", "all-linear", "lora_target_linear")
+        job.set("lora.target_modules", "all-linear", "lora_target_linear", "lora_target_modules")
         if any(re.search("embed|lm_head", name) for name in listed(job["lora_target_modules"])):
             job.differs("lora_target_modules", "beside all linear layers, the embedding and the head get no adapter")
     elif job["lora_target_modules"]:
@@ -173,7 +173,7 @@ TABLE: Table = {
     "unfrozen_parameters": Read(_unfrozen, "train.freeze"),
     "chat_template chat_template_jinja": Read(_chat_template, "tokenizer.chat_template"),
     "chat_template_kwargs": Same("tokenizer.template_args"),
-    "datasets test_datasets": Read(read_datasets, "data.path"),
+    "datasets pretraining_dataset test_datasets": Read(read_datasets, "data.path"),
     "val_set_size": Read(read_datasets, "data.eval_size"),
     "default_system_message": Same("data.system"),
     "train_on_inputs": Same("data.train_on", lambda on_inputs: "all" if on_inputs else "responses"),
@@ -223,7 +223,10 @@ TABLE: Table = {
     "strict dataset_prepared_path dataset_processes dataset_keep_in_memory skip_prepare_dataset": NO_EFFECT,
     "sample_packing_* multipack_* streaming_* hf_use_auth_token torchdistx_path experimental_skip_*": NO_EFFECT,
     "tokenizer_use_fast tokenizer_legacy tokenizer_save_* profiler_* gradio_* generat*_samples generation_*": NO_EFFECT,
+    "num_dataset_shards_to_save *preprocess* total_*_tokens num_generation_samples resources_per_worker": NO_EFFECT,
+    "expert_backend moe_grouped_backend moe_dequant_* moe_bnb_fast dpo_use_logits_to_keep": KERNELS,
     # What will be different
+    "merge_lora merge_method": Differs("an adapter is merged by `ftlaunch export`, after the run"),
     "*_parallel_size sequence_parallel_degree": common.OTHER_PARALLELISM,
     "expert_parallel_* heads_k_stride ring_attn_func": STRATEGY,
     "wandb_*": common.WANDB_VARIABLES,
@@ -241,11 +244,12 @@ TABLE: Table = {
     "do_causal_lm_eval eval_causal_lm_metrics eval_max_new_tokens *bench_* lm_eval_*": Differs(
         "answers are scored by `ftlaunch eval`, after the run"
     ),
+    "streaming": common.STREAMING,
+    "pretrain_* pretraining_sample_concatenation": Differs("documents are kept apart, and none attends to another"),
     "max_prompt_len": Differs("only data.max_length limits a prompt"),
     "push_dataset_to_hub": Differs("the prepared data is not uploaded"),
     "vllm": Differs("completions are sampled without vLLM, unless you set trainer_args.use_vllm"),
     # What ftlaunch lacks
-    "pretraining_dataset streaming pretrain*": Stops("streaming: name the data under datasets, with a sliced split"),
     "lora_model_dir": Stops("training another tool's adapter further: merge it, and name the merged model"),
     "tokenizer_config base_model_config": Stops("a tokenizer or config from another model's files"),
     "qat quantization use_onebitllms nvfp4_* dsv4_fp4_*": Stops("quantization-aware training"),
@@ -259,6 +263,16 @@ TABLE: Table = {
     "reinit_weights": Stops("training from random weights"),
     "min_sample_len": Stops("a lower limit on a row's length"),
     "added_tokens_overrides shrink_embeddings use_pose pose_* scaling_softmax*": Stops("that change to the model"),
+    "rope_scaling overrides_of_model_kwargs role_boundaries *nonexpert* dsv4_*": Stops("that change to the model"),
+    "optim_target_modules lr_div_factor adam_epsilon2 adam_beta3 dion_* qgalore_*": Stops("that optimizer"),
+    "dpo_* rpo_alpha noisy_embedding_alpha": Stops("that objective"),
+    "dataset_shard_*": Stops("shards of a data set: slice its split"),
     **common.TRAINER,
 }
-AXOLOTL = Tool(name="axolotl", telling_keys=frozenset({"base_model"}), defaults=lambda *_: DEFAULTS, table=TABLE)
+AXOLOTL = Tool(
+    name="axolotl",
+    telling_keys=frozenset({"base_model"}),
+    defaults=lambda *_: DEFAULTS,
+    table=TABLE,
+    ignores_unknown_keys=True,
+)

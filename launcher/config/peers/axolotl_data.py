@@ -32,16 +32,18 @@ DIFFERENCES = {
     "chat_template_jinja": "one chat template serves all data sets: set tokenizer.chat_template",
     "trust_remote_code": "a data set's own script is not run",
 }
+DOCUMENT_TOKENS = 512
 READ = ("path", "type", "split", "name", "revision", "data_files", "field", "field_chosen", "field_rejected")
 PAIRS = re.compile(r"(chatml|llama3|zephyr|chat_template|bradley_terry|passthrough)\.(\w+)")
 PAIR_PROMPTS = {"intel": "question", "argilla": "instruction", "icr": "input", "chat_template": "input"}
 
 
 def read_datasets(job: Job) -> None:
-    entries = listed(job["datasets"])
-    if not (entries or job["pretraining_dataset"]):
+    key = "pretraining_dataset" if job["pretraining_dataset"] else "datasets"
+    entries = listed(job["datasets"]) if key == "datasets" else _pretraining(job)
+    if not entries:
         job.stop("datasets", "no data is named", "add datasets")
-    set_sources(job, [_source(job, entry) for entry in entries], "datasets")
+    set_sources(job, [_source(job, entry) for entry in entries], key)
     is_alpaca = {entry.get("type") == "alpaca" for entry in entries}
     if True in is_alpaca:
         _use_alpaca(job, is_mixed=len(is_alpaca) > 1)
@@ -52,6 +54,19 @@ def read_datasets(job: Job) -> None:
         job.differs("test_datasets", "held-out rows come from the training data; data.eval_path takes one whole file")
     else:
         job.set("data.eval_size", job["val_set_size"], "val_set_size")
+
+
+def _pretraining(job: Job) -> list[dict[str, Any]]:
+    """axolotl streams raw text for so many steps. In its place, about as many documents are drawn."""
+    examples = job["max_steps"] * job["micro_batch_size"] * job["gradient_accumulation_steps"]
+    job.set("data.limit", examples * max(1, job["sequence_len"] // DOCUMENT_TOKENS), "pretraining_dataset")
+    job.differs(
+        "pretraining_dataset", f"it is not streamed: data.limit rows are drawn, taken to have {DOCUMENT_TOKENS} tokens"
+    )
+    entries = [dict(each) if isinstance(each, dict) else {"path": each} for each in listed(job["pretraining_dataset"])]
+    for entry in entries:
+        entry |= {"type": "completion", "field": entry.pop("text_column", None) or entry.get("field")}
+    return entries
 
 
 def _use_alpaca(job: Job, is_mixed: bool) -> None:

@@ -24,6 +24,7 @@ EVALUATING = Noted("held-out rows are scored before and after, in batches that f
 NO_EFFECT = Noted("ftlaunch loads, caches and logs in its own way")
 OTHER_TRACKER = Differs("only TensorBoard, wandb and MLflow are logged to", ours="track.to")
 WANDB_VARIABLES = Differs("wandb takes this from its WANDB_* variables, and names a run after its folder")
+STREAMING = Differs("the data is fetched and checked whole; data.limit takes a part")
 OTHER_PARALLELISM = Differs("there is only data parallelism and FSDP, so the plan may find no fit", unless=(1,))
 
 
@@ -142,7 +143,8 @@ def evaluation_with(patience: str) -> Callable[[Job], None]:
 
 def _trackers(job: Job) -> None:
     names = [name for name in listed(job["report_to"]) if name != "none"]
-    if known := [name for name in names if name in TRACKERS]:
+    known = [name for name in names if name in TRACKERS]
+    if known or job["report_to"]:
         job.set("track.to", known, "report_to")
     if known != names:
         job.differs("report_to", OTHER_TRACKER.how)
@@ -152,7 +154,7 @@ def _hub(job: Job) -> None:
     if job["hub_model_id"] and job["push_to_hub"]:
         job.set("hub.repo", job["hub_model_id"], "hub_model_id")
         job.set("hub.private", bool(job["hub_private_repo"]), "hub_private_repo")
-    elif job["push_to_hub"]:
+    elif job.given.get("push_to_hub"):
         job.differs("push_to_hub", "nothing is uploaded until you set hub.repo")
     elif job["hub_model_id"]:
         job.note("hub_model_id", "it does nothing without push_to_hub")

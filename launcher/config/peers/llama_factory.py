@@ -149,7 +149,7 @@ TABLE: Table = {
     "double_quantization": Differs("4 bits are NF4, with double quantization", unless=(True,)),
     "quantization_type": Differs("4 bits are NF4, with double quantization", unless=("nf4",)),
     "disable_shuffling": Differs("rows are always shuffled"),
-    "streaming": Differs("the data is fetched and checked whole; data.limit takes a part"),
+    "streaming": common.STREAMING,
     "tool_format": Differs("tools are written as the chat template writes them"),
     # What ftlaunch lacks
     "adapter_name_or_path adapter_folder": Stops("training another tool's adapter further: name the merged model"),

@@ -91,6 +91,7 @@ class Tool:
     """Keys that mark a file as this tool's."""
     defaults: Callable[[Mapping[str, Any], Path], Mapping[str, Any]]
     table: Table
+    ignores_unknown_keys: bool = False
 
     def rule_for(self, key: str) -> Rule | None:
         rules = (rule for keys, rule in self.table.items() if any(fnmatchcase(key, each) for each in keys.split()))

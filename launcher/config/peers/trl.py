@@ -30,7 +30,7 @@ GRPO_SETTINGS = ("num_generations", "max_completion_length", "reward_weights")
 GRPO_ARGUMENTS = (
     *("beta", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "num_iterations", "epsilon", "delta"),
     *("epsilon_high", "loss_type", "scale_rewards", "importance_sampling_level", "mask_truncated_completions"),
-    "multi_objective_aggregation",
+    *("multi_objective_aggregation", "generation_kwargs", "sapo_temperature_neg", "sapo_temperature_pos"),
 )
 GRPO_KEYS = (*GRPO_SETTINGS, *GRPO_ARGUMENTS, "reward_funcs", "reward_model_name_or_path")
 PREFERENCE_ARGUMENTS = (
@@ -173,7 +173,7 @@ TABLE: Table = {
     # What will be different
     "env": Differs("variables are not set from a config: export them"),
     "eos_token": Differs("the model keeps its own; an answer ends as the chat template ends it"),
-    "dataset_streaming streaming": Differs("the data is fetched and checked whole; data.limit takes a part"),
+    "dataset_streaming streaming": common.STREAMING,
     "truncation_mode max_prompt_length": Differs("a long row loses the middle of its prompt first"),
     "bnb_4bit_quant_type": Differs("4 bits are NF4, with double quantization", unless=("nf4",)),
     "use_bnb_nested_quant": Differs("4 bits are NF4, with double quantization", unless=(True,)),
