@@ -36,9 +36,10 @@ LOCATION_KEYS = ("model.name", "model.revision", "data.path", "data.eval_path", 
 
 def _settings(config: Config) -> dict[str, object]:
     size = None if config.train.batch_tokens else config.batch_size  # It follows from the data.
-    train = dataclasses.replace(config.train, **dict.fromkeys(TRAINER_NAMES))
-    config = dataclasses.replace(config, train=train, trainer_args=config.all_trainer_args)  # Either spelling will do.
-    return flatten(dataclasses.asdict(config)) | {"train.batch_size": size}
+    settings = flatten(dataclasses.asdict(config) | {"trainer_args": config.all_trainer_args})
+    for ours, theirs in TRAINER_NAMES.items():  # Either spelling is the same run.
+        settings[f"train.{ours}"] = settings.pop(f"trainer_args.{theirs}", None)
+    return settings | {"train.batch_size": size}
 
 
 def changes_between(old: Config, new: Config) -> dict[str, str]:

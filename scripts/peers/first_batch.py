@@ -19,6 +19,6 @@ def write_and_exit(trainer: Any, model: Any, inputs: dict[str, Any], *_: Any, **
 
 if __name__ == "__main__":
     FILE = Path(sys.argv[1])
-    Trainer.training_step = write_and_exit  # type: ignore[method-assign, assignment]
+    Trainer.training_step = write_and_exit
     del sys.argv[:2]
     runpy.run_module(sys.argv[0], run_name="__main__")

@@ -53,7 +53,10 @@ def set_recipe(job: Job, task: str, has_adapter: bool, bits: int | None, *theirs
 def set_batch(job: Job, per_device: str, packing: str = "", length: str = "") -> None:
     theirs = per_device, "gradient_accumulation_steps"
     size = int(job[per_device]) * int(job["gradient_accumulation_steps"])
-    job.note(per_device, "the batch is now that of one GPU, over all of them: multiply it by the number that you used")
+    job.note(
+        per_device,
+        "the imported batch is one GPU's, and counts over all processes: multiply it by the GPUs that you used",
+    )
     if job[packing] and job[length]:
         job.set("train.batch_tokens", size * int(job[length]), *theirs, packing, length)
         job.differs(packing, "a step has about as many tokens as the packed batch had, but other rows")

@@ -25,4 +25,4 @@ def hint_for(key: str) -> str | None:
     if isinstance(rule, Noted | Differs):
         why = rule.text if isinstance(rule, Noted) else rule.how
         return f"leave it out: {why}" + (f" (see {rule.ours})" if rule.ours else "")
-    return rule and f"did you mean {rule.ours}?"
+    return f"did you mean {rule.ours}?" if rule else None
