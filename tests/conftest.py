@@ -60,6 +60,14 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def vision(tmp_path_factory):
+    """Like `tiny`, for vision-language models with their processors."""
+    from tests.tiny_vision import tiny_vision_model
+
+    return cache(lambda architecture: tiny_vision_model(tmp_path_factory.mktemp(architecture), architecture))
+
+
+@pytest.fixture(scope="session")
 def rows(tmp_path_factory):
     """17 rows of uneven length that suit every recipe. With 4 held out, batches of 4 end each epoch on a single row."""
     path = tmp_path_factory.mktemp("data") / "rows.jsonl"

@@ -124,6 +124,7 @@ def _print_examples(train: Examples, count: int, tokenizer: Any, encoder_decoder
     for index in np.linspace(0, len(train) - 1, max(0, min(count, len(train))), dtype=int).tolist():
         example = train[index]
         heading = f"\n--- {train.origin(index)}: {train.lengths[index]:,} tokens"
+        heading += {True: ", a good answer", False: ", a bad answer", None: ""}[example.desirable]
         terminal.say(Text(terminal.printable(heading), style="bold"))
         show(example.input_ids, example.labels)
         if example.rejected_ids and example.rejected_labels:
@@ -132,9 +133,12 @@ def _print_examples(train: Examples, count: int, tokenizer: Any, encoder_decoder
 
 
 def _highlighted(spans: list[tuple[bool, list[int]]], tokenizer: Any, full: bool) -> Text:
+    from ftlaunch.data.images.placing import with_counts
+
     result = Text()
     for learned, ids in spans:
         text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        text = text if full else with_counts(text)
         if len(text) > LONGEST_SPAN and not full:
             half = LONGEST_SPAN // 2
             text = f"{text[:half]} (... {len(text) - 2 * half:,} characters; see --full ...) {text[-half:]}"

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ftlaunch.commands.options import Parser, open_trained
+from ftlaunch.commands.options import Parser, open_trained, require_generation
 from ftlaunch.findings import Exit, refuse
 from ftlaunch.run.folder import RunFolder
 
@@ -18,6 +18,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--file", type=Path, help="a table or JSON, read as in training; or text with a prompt on each line"
     )
+    parser.add_argument("--image", action="append", default=[], help="a file that the prompt is about; may be repeated")
     parser.add_argument("--system", help="the system message, in place of the run's")
     parser.add_argument("--tools", help="the tools on offer: JSON, or a file of it")
     parser.add_argument("--chat", action="store_true", help="a conversation: each line of input is your next turn")
@@ -31,6 +32,9 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse(argv)
     _check_ranges(arguments)
     run = RunFolder.open(arguments.run)
+    require_generation(run)
+    if arguments.image and arguments.prompt is None and not arguments.chat:
+        arguments.prompt = _trained_question(run)
     typed, tools = None if arguments.file else _typed_prompts(arguments), _read_tools(arguments.tools)
 
     from ftlaunch.compute.sampling import Sampling  # These import torch.
@@ -41,7 +45,7 @@ def main(argv: list[str]) -> int:
     prompts = prompts_in(trained, arguments.file.expanduser()) if arguments.file else typed
     names = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty")
     sampling = Sampling(**{name: getattr(arguments, name) for name in names})
-    chat = Chat(trained, sampling, arguments.compare, arguments.seed, arguments.system, tools)
+    chat = Chat(trained, sampling, arguments.compare, arguments.seed, arguments.system, tools, arguments.image)
     if prompts is None:
         chat.interact()
     elif arguments.json:
@@ -66,6 +70,15 @@ def _check_ranges(arguments: argparse.Namespace) -> None:
         raise refuse("usage", "--top-p and --top-k shape sampling, which is off", "add --temperature 0.8")
     if sum(map(bool, (arguments.prompt, arguments.file, arguments.chat))) > 1 or (arguments.chat and arguments.json):
         raise refuse("usage", "these options do not go together", "give one of PROMPT, --file and --chat")
+    if arguments.image and arguments.file:
+        raise refuse("usage", "--image does not go with --file", "give the file a column of images, as in training")
+
+
+def _trained_question(run: RunFolder) -> Any:
+    """The one question that training asked about every image, if it had one."""
+    from ftlaunch.data.store import read_manifest
+
+    return read_manifest(run.data)["prompts"].get("question")
 
 
 def _typed_prompts(arguments: argparse.Namespace) -> list[Any] | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from ftlaunch.commands import CONFIG_ENDINGS
-from ftlaunch.common.terminal import print_findings
+from ftlaunch.common.terminal import command_line, print_findings
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import did_you_mean, note, refuse
 
@@ -64,6 +64,12 @@ def split_command(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     words = list(argv)
     place = words.index("--") if "--" in words else len(words)
     return words[:place], words[place + 1 :]
+
+
+def require_generation(run: "RunFolder") -> None:
+    if run.config().task_spec.gives_scores:
+        fix = f"score answers with `{command_line('ftlaunch', 'predict', run.path, 'FILE', '-o', 'scores.csv')}`"
+        raise refuse("usage", f"{run.path} is a reward model, which does not generate text", fix)
 
 
 def open_trained(run: "RunFolder", config: Config, step: int | None) -> "TrainedRun":

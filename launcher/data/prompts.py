@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from ftlaunch.config.schema import Config
 from ftlaunch.data.chat.messages import Conversation, Message, read_messages
 from ftlaunch.data.chat.parts import IMAGE, read_tools
 from ftlaunch.data.chat.turns import Piece
-from ftlaunch.data.encoder import Encoder
+from ftlaunch.data.encoder import Draft, Encoder
 from ftlaunch.data.fields import Field
 from ftlaunch.data.images.placing import place_images, sources_in
 from ftlaunch.data.images.processor import load_processor
@@ -25,11 +24,11 @@ from ftlaunch.model.vocabulary import Vocabulary
 def prompt_format(layouts: list[Layout], vocabulary: Vocabulary, shape: ModelShape) -> dict[str, Any]:
     """What `encode_prompt` needs to know, as JSON. Of several sources, the first with prompts sets the format."""
     layout = next((layout for layout in layouts if not layout.is_text), Layout(is_text=True))
+    prompt = layout.prompt
     return {
         "is_text": layout.is_text,
-        "template": vars(layout.prompt)
-        if layout.prompt and layout.prompt.names and not layout.prompt.is_column
-        else None,
+        "template": vars(prompt) if prompt and prompt.names and not prompt.is_column else None,
+        "question": prompt.texts[0] if prompt and not prompt.names else None,
         "system": layout.system.texts[0] if layout.system and not layout.system.names else None,
         "takes_images": shape.takes_images,
         "end_ids": vocabulary.end_ids,
@@ -60,22 +59,15 @@ def encode_prompt(
         given = sources_in(prompt.get("images")) if isinstance(prompt, dict) else []
         messages, images = place_images(_as_trained(messages, saved), given or None)
         as_text([messages, tools]).encode()
-        _check_images(images, saved, image_folder)
-        if saved["is_text"]:
+        if saved["is_text"] and not images:
             text = "".join(message["content"] for message in messages)
             ids = encoder.started(encoder.tokens.encode([[Piece(text, False)]])[0][0])
         else:
-            draft = encoder.draft(Conversation(messages, tools=tools), checked=False)
-            if images:
-                encoder.add_images(draft, images, image_folder or Path(), load_processor(Path(tokenizer.name_or_path)))
+            draft = draft_prompt(encoder, Conversation(messages, tools=tools, images=images), saved, image_folder)
             (encoded,) = encoder.encode([draft])
             if isinstance(encoded, BadRow):
                 raise encoded
-            ids = (
-                ImageTokens(encoded.prompt_ids, draft.images, Path(tokenizer.name_or_path))
-                if images
-                else encoded.prompt_ids
-            )
+            ids = with_images(encoded.prompt_ids, draft, encoder)
     except BadRow as bad:
         detail = f": {bad.detail}" if bad.detail else ""
         fix = bad.fix if "image" in bad.problem else "give text, or role and content messages"
@@ -88,11 +80,24 @@ def encode_prompt(
     return ids
 
 
-def _check_images(images: Sequence[str | bytes], saved: dict[str, Any], folder: Path | None) -> None:
-    if images and (saved["is_text"] or not saved.get("takes_images")):
+def draft_prompt(encoder: Encoder, asked: Conversation, saved: dict[str, Any], image_folder: Path | None) -> Draft:
+    """Renders a prompt with its images. `saved` is the run's `prompt_format`."""
+    if asked.images and (saved["is_text"] or not saved.get("takes_images")):
         raise BadRow("has an image, and this run's model reads only text", "leave it out")
-    if not folder and any(isinstance(each, str) and not each.startswith("data:") for each in images):
+    if not image_folder and any(isinstance(each, str) and not each.startswith("data:") for each in asked.images):
         raise BadRow("has an image that is named, not embedded", "send it as a data: URL in base64")
+    draft = encoder.draft(asked, checked=False)
+    if asked.images:
+        encoder.add_images(draft, asked.images, image_folder or Path(), load_processor(_processor_folder(encoder)))
+    return draft
+
+
+def with_images(ids: list[int], draft: Draft, encoder: Encoder) -> list[int]:
+    return ImageTokens(ids, draft.images, _processor_folder(encoder)) if draft.images else ids
+
+
+def _processor_folder(encoder: Encoder) -> Path:
+    return Path(encoder.tokens.tokenizer.name_or_path)
 
 
 def _as_trained(messages: list[Message], saved: dict[str, Any]) -> list[Message]:

@@ -44,6 +44,29 @@ class ImageTokens(list[int]):
         return ImageTokens([*self, *more], self.images, self.processor)
 
 
+@dataclass(frozen=True)
+class _StoredImages(Sequence[bytes]):
+    """An example's image files, which are read only when they are used."""
+
+    file: Path
+    start: int
+    sizes: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return [self[each] for each in range(len(self))[place]]
+        with self.file.open("rb") as file:
+            file.seek(self.start + sum(self.sizes[:place]))
+            return file.read(self.sizes[place])
+
+
+def image_digests(ids: Sequence[int]) -> list[str]:
+    return list(map(xxhash.xxh3_128_hexdigest, images_of(ids)))
+
+
 def images_of(ids: Sequence[int]) -> Sequence[bytes]:
     return ids.images if isinstance(ids, ImageTokens) else ()
 
@@ -127,19 +150,20 @@ class Examples:
             return Example(*first, *self._sequence(images, *edges[2:]))
         return Example(*first, desirable=is_chosen if self._has_verdicts else None)
 
-    def images(self, index: int) -> list[bytes]:
+    def images(self, index: int) -> Sequence[bytes]:
         """The files of an example's images."""
         if self._image_index is None or self._image_index[index] < 0:
             return []
-        with (self.folder / f"{self.split}.images").open("rb") as file:
+        with (path := self.folder / f"{self.split}.images").open("rb") as file:
             file.seek(self._image_index[index])
             (count,) = struct.unpack("<I", file.read(4))
-            return [file.read(size) for size in struct.unpack(f"<{count}I", file.read(4 * count))]
+            sizes = struct.unpack(f"<{count}I", file.read(4 * count))
+            return _StoredImages(path, file.tell(), sizes)
 
-    def _with_images(self, ids: list[int], images: list[bytes]) -> list[int]:
+    def _with_images(self, ids: list[int], images: Sequence[bytes]) -> list[int]:
         return ImageTokens(ids, images, self.folder) if images else ids
 
-    def _sequence(self, images: list[bytes], start: int, middle: int, end: int) -> tuple[list[int], list[int]]:
+    def _sequence(self, images: Sequence[bytes], start: int, middle: int, end: int) -> tuple[list[int], list[int]]:
         stored = np.asarray(self._tokens[start:middle], dtype=np.int64)
         ids = stored & (_LEARNED - 1)
         labels = self._tokens[middle:end] if self._encoder_decoder else np.where(stored >= _LEARNED, ids, IGNORE_INDEX)

@@ -1,7 +1,8 @@
 """What `ftlaunch generate` prints: streamed answers, JSON, or a chat."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,9 +49,10 @@ class Chat:
         seed: int | None,
         system: str | None = None,
         tools: Tools = None,
+        images: Sequence[str] = (),
     ) -> None:
         self._trained, self._sampling, self._seed = trained, sampling, seed
-        self._system, self._tools = system, tools
+        self._system, self._tools, self._images = system, tools, list(images)
         self._sides: list[Side] = ["original", "tuned"] if compare else ["tuned"]
 
     def print_json(self, prompts: list[Any], many: bool) -> None:
@@ -66,6 +68,7 @@ class Chat:
         print_json(results if many else results[0])
 
     def stream(self, prompts: list[Any]) -> None:
+        self._encode(prompts[0])  # What is wrong with it shows before any weights load.
         for side, model in self._one_at_a_time():
             for prompt in prompts:
                 if len(prompts) > 1:
@@ -103,8 +106,9 @@ class Chat:
         messages = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
         if self._system:
             messages = [{"role": "system", "content": self._system}, *messages[messages[0]["role"] == "system" :]]
-        whole = {"messages": messages, "tools": self._tools or tools}
-        return encode_prompt(self._trained.tokenizer, self._trained.run.data, self._trained.config, whole)
+        images = self._images or (prompt.get("images") if isinstance(prompt, dict) else None)
+        trained, whole = self._trained, {"messages": messages, "tools": self._tools or tools, "images": images}
+        return encode_prompt(trained.tokenizer, trained.run.data, trained.config, whole, image_folder=Path.cwd())
 
     def _reply(self, side: Side, model: Any, prompt: Any) -> str:
         tokenizer, record = self._trained.tokenizer, self._trained.record_for(side)

@@ -12,12 +12,16 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
 from ftlaunch.compute.sampling import Sampling
+from ftlaunch.data.images.processor import image_inputs
+from ftlaunch.data.store import images_of
 from ftlaunch.inference.answers import generate_ids
 from ftlaunch.inference.progress import Advance
 from ftlaunch.model.generation import decoder_prompt
 from ftlaunch.run.folder import RunRecord
 
 Prompts = Sequence[list[int]]
+TOKENS_WITH_IMAGES = 1024
+"""In one batch. Each stands for many patches in the vision tower."""
 
 
 class Sequences(Protocol):
@@ -63,6 +67,25 @@ class _Cached:
         self.logits = self._model(**inputs, cache=self._cache, use_cache=True, logits_to_keep=1).logits[:, -1].float()
 
 
+class _Pictured:
+    """For one prompt with images, which are read once. The model counts the positions that follow them."""
+
+    def __init__(self, model: Any, prompts: Prompts) -> None:
+        self._model, self._cache = model, DynamicCache(config=model.config)
+        tokens = torch.tensor(prompts, device=model.get_input_embeddings().weight.device)
+        self._read(tokens, **image_inputs(prompts, tokens))
+
+    def extend(self, parents: list[int], tokens: list[int]) -> None:
+        device = self._model.get_input_embeddings().weight.device
+        self._cache.reorder_cache(torch.tensor(parents, device=device))
+        self._read(torch.tensor(tokens, device=device)[:, None])
+
+    @torch.no_grad()
+    def _read(self, tokens: Tensor, **images: Tensor) -> None:
+        output = self._model(input_ids=tokens, **images, cache=self._cache, use_cache=True, logits_to_keep=1)
+        self.logits = output.logits[:, -1].float()
+
+
 class _Recomputed:
     """For any model: each step reads whole sequences, in groups of one length, which need no padding."""
 
@@ -88,17 +111,17 @@ class _Recomputed:
             inputs: dict[str, Any] = {"input_ids": prompts, "decoder_input_ids": answers}
             if not self._model.config.is_encoder_decoder:
                 inputs = {"input_ids": torch.cat([prompts, answers], 1), "logits_to_keep": 1}
+                inputs |= image_inputs([self._prompts[place] for place in places], inputs["input_ids"])
             output = self._model(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]), use_cache=False)
             found |= zip(places, output.logits[:, -1].float().clone(), strict=True)
         self.logits = torch.stack([found[place] for place in range(len(found))])
 
 
-def _cache_is_right(model: Any) -> bool:
-    prompts = [[5, 6, 7], [5, 6, 20, 21, 22, 23]]
+def _cache_is_right(model: Any, kind: Any = _Cached, prompts: Prompts = ([5, 6, 7], [5, 6, 20, 21, 22, 23])) -> bool:
     try:
-        both: list[Sequences] = [_Cached(model, prompts), _Recomputed(model, prompts)]
+        both: list[Sequences] = [kind(model, prompts), _Recomputed(model, prompts)]
         for sequences in both:
-            sequences.extend([1, 0, 0], [8, 9, 10])
+            sequences.extend([len(prompts) - 1, 0, 0], [8, 9, 10])
     except (AttributeError, TypeError, ValueError, IndexError, RuntimeError):
         return False
     is_exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
@@ -114,6 +137,7 @@ class Decoder:
         limits = (getattr(text, name, None) for name in ("sliding_window", "original_max_position_embeddings"))
         can_cache = shape.packable and not shape.encoder_decoder and _cache_is_right(model)
         self.longest_cached = min(filter(None, (*limits, shape.max_positions, math.inf))) if can_cache else 0
+        self._caches_images: bool | None = None
 
     def batches(self, prompts: Prompts, most_tokens: float = math.inf) -> Iterator[list[int]]:
         """The places of prompts of like length, the longest first."""
@@ -125,15 +149,19 @@ class Decoder:
             start += size
 
     def start(self, prompts: Prompts, new_tokens: int) -> Sequences:
+        if len(prompts) == 1 and images_of(prompts[0]):
+            if self._caches_images is None:
+                self._caches_images = _cache_is_right(self.model, _Pictured, prompts)
+            return (_Pictured if self._caches_images else _Recomputed)(self.model, prompts)
         return (_Cached if self._fits_cache(prompts, new_tokens) else _Recomputed)(self.model, prompts)
 
     def _fits_cache(self, prompts: Prompts, new_tokens: int) -> bool:
-        return bool(max(map(len, prompts)) + new_tokens <= self.longest_cached)
+        return max(map(len, prompts)) + new_tokens <= self.longest_cached and not any(map(images_of, prompts))
 
     def greedy(self, prompts: Prompts, max_new_tokens: int, advance: Advance) -> list[list[int]]:
         """Each prompt's likeliest tokens, up to and with an end token."""
         answers: dict[int, list[int]] = {}
-        for places in self.batches(prompts):
+        for places in self.batches(prompts, TOKENS_WITH_IMAGES if any(map(images_of, prompts)) else math.inf):
             answers |= zip(places, self._greedy([prompts[place] for place in places], max_new_tokens), strict=True)
             advance(len(places))
         return [answers[place] for place in range(len(prompts))]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from ftlaunch.common.files import digest_of
 from ftlaunch.data.prepare import prepare_eval_file
-from ftlaunch.data.store import Examples, Row
+from ftlaunch.data.store import Examples, Row, image_digests
 from ftlaunch.findings import Finding, refuse
 from ftlaunch.inference.models import TrainedRun
 
@@ -21,7 +21,7 @@ class EvalRows:
         seen: dict[str, int] = {}
         keys = []
         for row in self.rows:
-            content = digest_of(row.columns)
+            content = digest_of([row.columns, image_digests(row.prompt_ids)])
             seen[content] = seen.get(content, 0) + 1
             keys.append(f"{content}-{seen[content]}")
         return keys

@@ -7,6 +7,7 @@ from typing import Any
 
 from ftlaunch.common.files import atomic_write, write_problem
 from ftlaunch.common.serialization import write_json
+from ftlaunch.data.images.files import thumbnails
 from ftlaunch.findings import warning
 from ftlaunch.inference.classes import class_table, confusions
 from ftlaunch.inference.eval_rows import eval_rows
@@ -53,6 +54,8 @@ class Evaluation:
             result["intervals"][side] = {name: m.interval() for name, m in found.measures.items() if len(m.values) > 1}
         result["data"] = trained.config.data.eval_path or "the held-out rows"
         result |= {"step": trained.result.step, "weights": trained.result.weights, **_mistakes(answers)}
+        for mistake in result["mistakes"]:
+            mistake |= thumbnails(scoring.turns[answers.index(mistake)].prompt_ids)
         if scoring.labels:
             chosen = [choice.label for choice in tuned.choices]
             result["labels"] = scoring.labels.names
@@ -100,5 +103,5 @@ def _mistakes(answers: list[dict[str, Any]]) -> dict[str, Any]:
     """The wrong answers that tell most: the lowest scores, or the labels that the model was surest of."""
     wrong = [each for each in answers if not each.get("correct", "score" not in each)]
     wrong.sort(key=lambda each: each.get("score", -each.get("confidence", 0) * (not each.get("label_correct"))))
-    is_marked = "correct" in answers[0]
+    is_marked = any("correct" in each for each in answers)
     return {"wrong": len(wrong) if is_marked else None, "mistakes": wrong[:MOST_MISTAKES]}

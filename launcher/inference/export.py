@@ -9,7 +9,8 @@ import torch
 from ftlaunch.common.files import atomic_directory, checksums, copy_into
 from ftlaunch.common.serialization import write_json
 from ftlaunch.data.chat.saving import save_chat_template
-from ftlaunch.data.store import Examples
+from ftlaunch.data.images.processor import image_inputs
+from ftlaunch.data.store import Examples, images_of
 from ftlaunch.findings import refuse
 from ftlaunch.inference.gguf import FILE, write_gguf
 from ftlaunch.inference.gguf_check import GgufCheck, check_gguf
@@ -27,10 +28,15 @@ LARGEST_DIVERGENCE = {"fp32": 1e-4, "bf16": 0.05, "fp16": 0.01}
 def _log_probs(model: Any, examples: Examples) -> torch.Tensor:
     rows = []
     for number in range(min(CHECKED_EXAMPLES, len(examples))):
-        inputs = {"input_ids": torch.tensor([examples[number].input_ids[-CHECKED_TOKENS:]])}
+        ids = examples[number].input_ids
+        tokens = torch.tensor([ids if images_of(ids) else ids[-CHECKED_TOKENS:]])
+        inputs = {"input_ids": tokens} | image_inputs([ids], tokens)
         if model.config.is_encoder_decoder:
             inputs["labels"] = torch.tensor([examples[number].labels[:CHECKED_TOKENS]])
-        rows.append(model(**inputs).logits[0].log_softmax(-1, torch.float32))
+        logits = model(**inputs).logits
+        # A reward model's score is the log-odds of winning against an answer that scores 0.
+        logits = torch.cat([logits, 0 * logits], 1) if logits.ndim == 2 else logits[0, -CHECKED_TOKENS:]
+        rows.append(logits.log_softmax(-1, torch.float32))
     return torch.cat(rows)
 
 

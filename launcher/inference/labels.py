@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ftlaunch.data.store import Examples
+from ftlaunch.data.store import Example, Examples, images_of
 from ftlaunch.inference.answers import to_text
 from ftlaunch.inference.decoding import Decoder, Prompts
 from ftlaunch.inference.models import TrainedRun
@@ -82,9 +82,10 @@ class LabelSet:
         """A beam search that may only spell labels."""
         longest, shape = max(map(len, self.labels)), decoder.record.shape
         if shape.max_positions and not shape.encoder_decoder:
-            prompts = [prompt[-max(1, shape.max_positions - longest) :] for prompt in prompts]
+            room = max(1, shape.max_positions - longest)
+            prompts = [prompt if images_of(prompt) else prompt[-room:] for prompt in prompts]
         root, choices = self._tree(decoder.model), dict[int, Choice]()
-        for places in decoder.batches(prompts, TOKENS_PER_BATCH):
+        for places in decoder.batches(prompts, 1 if any(map(images_of, prompts)) else TOKENS_PER_BATCH):
             sequences = decoder.start([prompts[place] for place in places], longest)
             searches = active = [_Search([_Beam(0.0, root)]) for _ in places]
             while active:
@@ -123,7 +124,9 @@ def label_set(trained: TrainedRun) -> LabelSet | None:
     record, examples = trained.record, Examples(trained.run.data, "train")
     counts: Counter[tuple[int, ...]] = Counter()
     for number in distinct_examples(examples):
-        counts.update(tuple(ids) for _, ids in learned_answers(examples[number], record.shape.encoder_decoder))
+        example = examples[number]
+        without_images = Example(list(example.input_ids), example.labels)
+        counts.update(tuple(ids) for _, ids in learned_answers(without_images, record.shape.encoder_decoder))
         if len(counts) > MOST_LABELS:
             return None
     whole = [ids for ids in counts if ids[-1] in record.vocabulary.end_ids]

@@ -17,12 +17,11 @@ from ftlaunch.common.system import flush_to_disk, rename
 from ftlaunch.data.rows import BadRow
 from ftlaunch.findings import Finding, refuse, warning
 from ftlaunch.inference.answers import to_text
-from ftlaunch.inference.decoding import Decoder
 from ftlaunch.inference.labels import label_set
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.inference.progress import Advance, progress
 from ftlaunch.inference.prompt_files import PromptEncoder, PromptFile
-from ftlaunch.inference.scores import answer_room
+from ftlaunch.inference.scores import LoadedModel, answer_room
 from ftlaunch.inference.tables import WORKBOOK_ROWS, WRITERS
 
 BATCHES_SORTED_TOGETHER = 16
@@ -114,13 +113,14 @@ class Prediction(ExitStack):
 
     def _answer_the_rest(self) -> None:
         trained, size = self._trained, self._trained.config.eval.batch_size
-        decoder, encoder = Decoder(trained.load("tuned"), trained.record, size), PromptEncoder(trained, self._room)
+        model, encoder = LoadedModel(trained, "tuned"), PromptEncoder(trained, self._room)
+        chunk = size * (1 if trained.record.data.images else BATCHES_SORTED_TOGETHER)
         remaining = self.file.conversations(skip=self.journal.done)
         with progress("predicting", self.file.count, self.journal.done) as advance:
-            while rows := list(islice(remaining, size * BATCHES_SORTED_TOGETHER)):
+            while rows := list(islice(remaining, chunk)):
                 prompts = encoder.encode([conversation for _, conversation in rows])
                 good = [each.ids for each in prompts if not isinstance(each, BadRow)]
-                answers, entries = iter(self._answers(decoder, good, advance)), []
+                answers, entries = iter(self._answers(model, good, advance)), []
                 for (place, _), prompt in zip(rows, prompts, strict=True):
                     if isinstance(prompt, BadRow):
                         entry = {"problem": f"{prompt.problem}, and so no prediction"}
@@ -130,7 +130,10 @@ class Prediction(ExitStack):
                 advance(len(rows) - len(good))
                 self.journal.add(entries)
 
-    def _answers(self, decoder: Decoder, prompts: list[list[int]], advance: Advance) -> list[Entry]:
+    def _answers(self, model: LoadedModel, prompts: list[list[int]], advance: Advance) -> list[Entry]:
+        if self._trained.config.task_spec.gives_scores:
+            return [{"prediction": score} for score in model.likelihood.rewards(prompts, advance)]
+        decoder = model.decoder
         if self.labels:
             choices = self.labels.choose(decoder, prompts, advance)
             return [{"prediction": label, "confidence": confidence} for label, confidence in choices]

@@ -9,14 +9,17 @@ from typing import Any, NamedTuple
 
 from ftlaunch.common.terminal import print_findings
 from ftlaunch.config.schema import SourceConfig
+from ftlaunch.config.tasks import ExampleKind
 from ftlaunch.data.chat.messages import Conversation
 from ftlaunch.data.columns import Column, survey
 from ftlaunch.data.detection import SYSTEMS, TOOLS, detect_layout, header_score
 from ftlaunch.data.encoder import Encoder
 from ftlaunch.data.fields import Field, listed, names_in
+from ftlaunch.data.images.files import is_path, path_of
+from ftlaunch.data.images.placing import folder_of, images_column, with_placeholders
 from ftlaunch.data.layout import Layout
 from ftlaunch.data.lengths import length_limit
-from ftlaunch.data.prompts import encode_prompt
+from ftlaunch.data.prompts import draft_prompt, encode_prompt, with_images
 from ftlaunch.data.readers.reader import Reader, format_by_name
 from ftlaunch.data.readers.sources import find_source, training_settings
 from ftlaunch.data.readers.text_files import file_encoding, open_text
@@ -51,7 +54,9 @@ class PromptFile:
         )
         if source.slice:
             raise refuse("data_split", "every row of the file is answered", "leave the slice out of data.split")
-        self._formats = [config.data] if config.data.prompt != stored.prompt else training_settings(config)
+        self._kind: ExampleKind = "responses" if config.task_spec.gives_scores else "prompts"
+        is_renamed = any(getattr(config.data, key) != getattr(stored, key) for key in ("prompt", "response", "images"))
+        self._formats = [config.data] if is_renamed else training_settings(config)
         self.readers = source.readers
         self.findings: list[Finding] = list(source.findings)
         self.columns: dict[str, None] = {}
@@ -93,11 +98,15 @@ class PromptFile:
         assert failure
         settings, has_one_column = self._formats[0], len(columns) == 1
         fields = set(names_in(settings.prompt or ""))
-        if len(fields) > 1 or settings.prompt != training_settings(self._trained.run.config())[0].prompt:
+        if (
+            self._kind != "prompts"
+            or len(fields) > 1
+            or settings.prompt != training_settings(self._trained.run.config())[0].prompt
+        ):
             raise failure
         try:
             named = SourceConfig(prompt=next(iter(columns)) if has_one_column else None, system=settings.system)
-            layout, _ = detect_layout(named, columns, name, "prompts")
+            layout, _ = detect_layout(named, columns, name, "prompts", self._images(settings, name, columns))
         except Refusal:
             message = f"cannot tell which column of {name} is the prompt; its columns are {listed(columns)}"
             raise refuse("data_columns", message, "name it with data.prompt=COLUMN") from None
@@ -111,15 +120,22 @@ class PromptFile:
         return replace(layout, response=None, rejected=None)
 
     def _as_trained(self, settings: SourceConfig, name: str, columns: dict[str, Column]) -> Layout:
+        if self._kind == "responses":  # A reward model scores each row's answer.
+            return detect_layout(replace(settings, rejected=None), columns, name, "responses")[0]
+        images = self._images(settings, name, columns)
         if not settings.prompt:
             # A column that training did not have must not win the detection, or join the prompt.
             quoted = re.findall(r'"([^"]+)"', self._trained.record.data.description)
             used = {_stem(each) for each in (*quoted, *SYSTEMS, *TOOLS, *names_in(settings.system or ""))}
             columns = {key: column for key, column in columns.items() if _stem(key) in used}
-        layout, _ = detect_layout(
-            SourceConfig(prompt=settings.prompt, system=settings.system), columns, name, "prompts"
-        )
-        return replace(layout, response=None, rejected=None)
+        named = SourceConfig(prompt=settings.prompt, system=settings.system)
+        return replace(detect_layout(named, columns, name, "prompts", images)[0], response=None, rejected=None)
+
+    def _images(self, settings: SourceConfig, name: str, columns: dict[str, Column]) -> str | None:
+        """A model that was trained on text alone is not shown the images that a file happens to list."""
+        if not (settings.images or self._trained.record.data.images):
+            return None
+        return images_column(settings.images, columns, name, takes_images=True)
 
     def rows(self) -> Iterator[dict[str, Any]]:
         for reader in self.readers:
@@ -136,7 +152,11 @@ class PromptFile:
         for reader, layout, (line, columns) in islice(records, skip, None):
             place = f"{reader.name} {reader.unit} {line}"
             try:
-                yield place, columns if isinstance(columns, BadRow) else layout.conversation(columns, "prompts")
+                if isinstance(columns, BadRow):
+                    raise columns
+                conversation, folder = layout.conversation(columns, self._kind), folder_of(reader.path).absolute()
+                images = [str(path_of(str(each), folder)) if is_path(each) else each for each in conversation.images]
+                yield place, replace(conversation, images=images)
             except BadRow as bad:
                 yield place, bad
 
@@ -156,7 +176,9 @@ def prompts_in(trained: TrainedRun, path: Path) -> list[Any]:
         if isinstance(each, BadRow):
             raise refuse("data_rows", f"{place} {each.problem}", "correct it; `ftlaunch predict` passes over such rows")
         is_plain = [message["role"] for message in each.history] == ["user"]
-        prompts.append({"messages": each.history[0]["content"] if is_plain else each.history, "tools": each.tools})
+        messages = with_placeholders(each.history)
+        asked = messages[0]["content"] if is_plain else messages
+        prompts.append({"messages": asked, "tools": each.tools, "images": each.images})
     return prompts
 
 
@@ -165,9 +187,10 @@ class PromptEncoder:
 
     def __init__(self, trained: TrainedRun, answer_tokens: int) -> None:
         self._trained, shape = trained, trained.record.shape
-        self._is_text = read_manifest(trained.run.data)["prompts"]["is_text"]
+        self._saved = read_manifest(trained.run.data)["prompts"]
+        self._with_answers = trained.config.task_spec.gives_scores
         limit = length_limit(trained.config, shape)[0]
-        if shape.max_positions and not shape.encoder_decoder:
+        if shape.max_positions and not (shape.encoder_decoder or self._with_answers):
             limit = min(limit, max(shape.max_positions - answer_tokens, shape.max_positions // 2))
         end_ids = trained.record.vocabulary.end_ids
         self._encoder = Encoder(trained.config, trained.tokenizer, end_ids, limit, shape.encoder_decoder)
@@ -181,17 +204,19 @@ class PromptEncoder:
                     raise conversation
                 if SURROGATE.search(as_text([conversation.history, conversation.tools])):
                     raise BadRow("has bytes that are not valid text")
-                if self._is_text:
+                if self._saved["is_text"]:
                     results[place] = Prompt(self._as_text(conversation))
                 else:
-                    asked = replace(conversation, answer=None, rejected=None)
-                    drafts[place] = self._encoder.draft(asked, checked=False)
+                    asked = replace(conversation, answer=conversation.answer if self._with_answers else None)
+                    drafts[place] = draft_prompt(self._encoder, asked, self._saved, Path.cwd())
             except BadRow as bad:
                 results[place] = bad
         for place, encoded in zip(drafts, self._encoder.encode(list(drafts.values())), strict=True):
-            results[place] = (
-                encoded if isinstance(encoded, BadRow) else Prompt(encoded.prompt_ids, "prompt_cut" in encoded.remarks)
-            )
+            if isinstance(encoded, BadRow):
+                results[place] = encoded
+                continue
+            ids = encoded.examples[0].input_ids if self._with_answers else encoded.prompt_ids
+            results[place] = Prompt(with_images(ids, drafts[place], self._encoder), "prompt_cut" in encoded.remarks)
         return [results[place] for place in range(len(conversations))]
 
     def _as_text(self, conversation: Conversation) -> list[int]:

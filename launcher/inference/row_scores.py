@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from ftlaunch.common.files import digest_of
 from ftlaunch.common.serialization import from_json, write_json
+from ftlaunch.data.store import image_digests
 from ftlaunch.inference.eval_rows import EvalRows
 from ftlaunch.inference.measures import Measure
 from ftlaunch.inference.models import TrainedRun
@@ -19,6 +20,7 @@ def _key(trained: TrainedRun, rows: EvalRows) -> str | None:
     if config.eval.metric or config.eval.forgetting_path or config.task_spec.generates or not trained.result.weights:
         return None
     tokens = [vars(rows.examples[number]) for number in rows.numbers]
+    tokens += [{"images": digests} for row in rows.rows if (digests := image_digests(row.prompt_ids))]
     return digest_of([FORMAT, trained.result.weights, asdict(config.eval), asdict(config.model), tokens])
 
 

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from ftlaunch.common.user_code import changed_files, code_checksums
 from ftlaunch.findings import refuse, warning
@@ -29,7 +32,7 @@ class Scores:
     measures: dict[str, Measure] = field(default_factory=dict)
     """By row."""
     preference: list[float] = field(default_factory=list)
-    """For each pair, the log-probability of the chosen answer less that of the rejected one."""
+    """For each row, the log-probability of its good answer less that of its bad one, where it has those."""
     # The rest is by turn.
     answers: list[str] = field(default_factory=list)
     correct: list[bool] = field(default_factory=list)
@@ -43,8 +46,15 @@ class LoadedModel:
         free_memory()
         model: Any = trained.load(side)
         self.side = side
-        self.likelihood = Likelihood(model, trained.record.shape)
-        self.decoder = Decoder(model, trained.record_for(side), trained.config.eval.batch_size)
+        self._model, self._trained = model, trained
+
+    @cached_property
+    def likelihood(self) -> Likelihood:
+        return Likelihood(self._model, self._trained.record.shape)
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return Decoder(self._model, self._trained.record_for(self.side), self._trained.config.eval.batch_size)
 
 
 class Scoring:
@@ -53,7 +63,8 @@ class Scoring:
     def __init__(self, trained: TrainedRun, rows: EvalRows) -> None:
         self._trained, self._config, self.rows = trained, trained.config, rows
         self.findings = list(rows.findings)
-        self.turns = turns_of(trained, rows.examples, rows.numbers, rows.rows)
+        only_scores = self._config.task_spec.gives_scores
+        self.turns = [] if only_scores else turns_of(trained, rows.examples, rows.numbers, rows.rows)
         self.references = [turn.reference or "" for turn in self.turns]
         self.labels = label_set(trained)
         self._other = None
@@ -75,6 +86,8 @@ class Scoring:
             own_measure(spec, self.references[:3], [rows.rows[t.row] for t in some], [t.reference for t in some])
 
     def score(self, model: LoadedModel) -> Scores:
+        if self._config.task_spec.gives_scores:
+            return Scores(self._score_pairs(model))
         found = Scores()
         self._score_likelihood(found, model)
         if self._rewards or any(turn.reference is not None for turn in self.turns):
@@ -82,6 +95,15 @@ class Scoring:
             places = [turn.row for turn in self.turns]
             found.measures |= {name: each.by_row(places, len(self.rows.rows)) for name, each in by_turn.items()}
         return found
+
+    def _score_pairs(self, model: LoadedModel) -> dict[str, Measure]:
+        """For a reward model. A tie counts as half right."""
+        pairs = [self.rows.examples[number] for number in self.rows.numbers]
+        sequences = [each.input_ids for each in pairs] + [each.rejected_ids or [] for each in pairs]
+        with progress(f"{model.side}: scores", len(sequences)) as advance:
+            margins = np.subtract(*np.reshape(model.likelihood.rewards(sequences, advance), (2, -1)))
+        found = {"loss": np.logaddexp(0, -margins), "preference_accuracy": (np.sign(margins) + 1) / 2}
+        return {name: Measure(values.tolist()) for name, values in found.items()}
 
     def _score_likelihood(self, found: Scores, model: LoadedModel) -> None:
         def loss(sequences: Sequence[Labelled], what: str) -> Measure:
@@ -97,6 +119,11 @@ class Scoring:
                 bad - good for good, bad in zip(found.measures["loss"].sums, rejected.sums, strict=True)
             ]
             found.measures["preference_accuracy"] = Measure([float(margin > 0) for margin in found.preference])
+        if self._config.task_spec.examples == "verdicts":
+            every, is_good = found.measures["loss"], np.array([each.desirable for each in examples])
+            found.preference = (np.where(is_good, -1, 1) * every.sums).tolist()
+            if is_good.any():  # A lower loss on bad answers would be no gain.
+                found.measures["loss"] = Measure(every.values, (is_good * every.weights).tolist())
         if self._other:
             others = [self._other[number] for number in range(len(self._other))]
             found.measures["forgetting_loss"] = loss([(each.input_ids, each.labels) for each in others], "second file")

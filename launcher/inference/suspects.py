@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ftlaunch.data.images.files import thumbnails
+from ftlaunch.data.images.placing import with_counts
 from ftlaunch.data.selection import shuffled
 from ftlaunch.data.store import Examples
 from ftlaunch.inference.answers import to_text
@@ -18,7 +20,7 @@ from ftlaunch.inference.turns import learned_answers
 
 LISTED = 100
 DEFAULT_TOKENS = 1_000_000
-"""Unless told otherwise, as many rows are searched as have this many tokens."""
+"""Unless told otherwise, as many rows are searched as have this many tokens and patches of images."""
 ROWS_IN_MEMORY = 4096
 
 
@@ -27,7 +29,8 @@ def rows_to_search(trained: TrainedRun, wanted: int | None) -> list[int]:
         return []
     examples = Examples(trained.run.data, "train")
     numbers = shuffled(np.fromiter(distinct_examples(examples), np.int64), trained.config.train.seed, 0)
-    count = wanted or max(1, int((examples.lengths[numbers].cumsum() <= DEFAULT_TOKENS).sum()))
+    tokens = DEFAULT_TOKENS / (1 + trained.record.shape.vision.patches_per_token)
+    count = wanted or max(1, int((examples.lengths[numbers].cumsum() <= tokens).sum()))
     return sorted(numbers[:count].tolist())
 
 
@@ -51,6 +54,7 @@ def find_suspects(
             "loss": round(loss, 4),
             "prompt": prompt,
             "reference": "\n\n".join(to_text(trained.tokenizer, record, ids).strip() for _, ids in answers),
+            **thumbnails(answers[0][0]),
         }
         for (loss, number), prompt, answers in zip(worst, prompts, turns, strict=True)
     ]
@@ -67,5 +71,5 @@ def _without_frame(trained: TrainedRun, prompts: list[list[int]]) -> list[str]:
     head = commonprefix(prompts) if len(prompts) > 1 else []  # noqa: RUF071 - these are no paths
     tail = commonprefix([each[::-1] for each in prompts]) if len(prompts) > 1 else []  # noqa: RUF071
     start, end = (max((at + 1 for at, token in enumerate(ids) if token in marks), default=0) for ids in (head, tail))
-    texts = [trained.tokenizer.decode(each[start : len(each) - end]).strip() for each in prompts]
+    texts = [with_counts(trained.tokenizer.decode(each[start : len(each) - end])).strip() for each in prompts]
     return [text.removeprefix("user\n") for text in texts]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+from ftlaunch.data.images.processor import beginning
 from ftlaunch.data.store import IGNORE_INDEX, Example, Examples, Row, read_manifest
 from ftlaunch.inference.answers import to_text
 from ftlaunch.inference.models import TrainedRun
@@ -38,7 +39,7 @@ def learned_answers(example: Example, encoder_decoder: bool) -> Iterator[tuple[l
     for is_learned, stretch in groupby(example.labels, IGNORE_INDEX.__ne__):
         tokens = list(stretch)
         if is_learned:
-            yield example.input_ids[:start], tokens
+            yield beginning(example.input_ids, start), tokens
         start += len(tokens)
 
 
@@ -51,7 +52,9 @@ def turns_of(trained: TrainedRun, examples: Examples, numbers: list[int], rows: 
         return to_text(trained.tokenizer, record, ids).strip()
 
     for place, (number, row) in enumerate(zip(numbers, rows, strict=True)):
-        answers = list(learned_answers(examples[number], False)) if has_stretches and row.messages else []
+        if (example := examples[number]).desirable is False:  # An answer is not wrong for differing from a bad one.
+            continue
+        answers = list(learned_answers(example, False)) if has_stretches and row.messages else []
         asked = _questions(row.messages)
         earlier = answers[:-1]
         # The middle of a long conversation may be cut out, and then it is not known which messages remain.

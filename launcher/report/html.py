@@ -1,11 +1,13 @@
 """Renders the pages' templates. Whatever they are given stays text, and shows no secret."""
 
+import re
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from jinja2 import ChainableUndefined, Environment, FileSystemLoader
+from markupsafe import Markup
 
 from ftlaunch.common.secrets import redacted
 from ftlaunch.common.terminal import duration, printable
@@ -13,6 +15,7 @@ from ftlaunch.config.keys import spelled
 from ftlaunch.report.scores import percent
 
 LONGEST_TEXT = 4000
+THUMBNAIL = re.compile(r"data:image/webp;base64,[A-Za-z0-9+/=]+")
 
 
 def render(template: str, **values: Any) -> str:
@@ -35,6 +38,7 @@ def _environment() -> Environment:
         "date": _date,
         "setting": spelled,
         "percent": percent,
+        "pictures": _pictures,
     }
     return environment
 
@@ -47,6 +51,12 @@ def _shown(value: Any) -> Any:
 def _clipped(value: Any, longest: int = LONGEST_TEXT) -> str:
     text = "" if value is None else redacted(str(value))
     return text if len(text) <= longest else f"{text[:longest]} ... ({len(text):,} characters)"
+
+
+def _pictures(thumbnails: Any) -> Markup:
+    shown = [each for each in thumbnails if THUMBNAIL.fullmatch(str(each))] if isinstance(thumbnails, list) else []
+    images = Markup().join(Markup('<img alt="An image of this row" src="{}">').format(each) for each in shown)
+    return images and Markup('<span class="pictures">{}</span>').format(images)
 
 
 def _date(time: float) -> str:

@@ -65,7 +65,7 @@ def print_evaluation(result: dict[str, Any]) -> None:
         [name, *(f"{mean} ({ends})" if ends else mean for mean, ends in cells)] for name, cells in score_rows(result)
     ]
     print_table(["", "original", "tuned"], rows)
-    answers = f" with {result['turns']:,} answers" if result["turns"] != result["rows"] else ""
+    answers = f" with {result['turns']:,} answers" if result["turns"] not in (0, result["rows"]) else ""
     say(f"\n{result['rows']:,} rows{answers}, with 95% intervals.")
     if "labels" in result:
         say(f"label_accuracy and macro_f1 hold the model to the data's {len(result['labels']):,} labels.")
@@ -92,7 +92,8 @@ def print_evaluation(result: dict[str, Any]) -> None:
     )
     _print_mistakes(result)
     _print_suspects(result)
-    say(f"\nEvery answer is in {result['answers']}")
+    if result["turns"]:
+        say(f"\nEvery answer is in {result['answers']}")
 
 
 def _print_mistakes(result: dict[str, Any]) -> None:

@@ -71,4 +71,7 @@ def show_result(run: RunFolder) -> None:
     prompt = next(
         (each for each in prompts if len(each) < 120 and "'" not in each and each.isprintable()), "your prompt"
     )
-    say_labelled("next", command_line("ftlaunch", "generate", run.path, prompt, "--compare"))
+    words = ["generate", run.path, prompt, *["--image", "FILE"] * prompt.count("<image>"), "--compare"]
+    if (run.path / "run.json").exists() and run.settings().task_spec.gives_scores:
+        words = ["eval", run.path]
+    say_labelled("next", command_line("ftlaunch", *words))

@@ -15,8 +15,7 @@ from ftlaunch.common.serialization import write_json
 from ftlaunch.common.system import rename
 from ftlaunch.compute.sampling import Sampling
 from ftlaunch.data.chat.saving import save_chat_template
-from ftlaunch.data.images.files import thumbnail
-from ftlaunch.data.store import images_of
+from ftlaunch.data.images.files import thumbnails
 from ftlaunch.inference.answers import answer
 from ftlaunch.model import internals, tensors
 from ftlaunch.model.identity import Identity, find_same
@@ -142,8 +141,7 @@ def write_samples(context: Context, model: Any, *, trained: bool) -> None:
             for sample, row, text in zip(samples, rows, answers, strict=True):
                 prompt = row.messages[-1]["content"] if row.messages else tokenizer.decode(row.prompt_ids)
                 sample |= {"prompt": prompt, "reference": row.reference, side: text}
-                if images := images_of(row.prompt_ids):
-                    sample["images"] = list(map(thumbnail, images))
+                sample |= thumbnails(row.prompt_ids)
     except (RuntimeError, ValueError) as problem:  # They only illustrate, and must not cost the run.
         log.warning("no samples: %s", type(problem).__name__)
     else:

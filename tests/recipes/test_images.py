@@ -1,16 +1,28 @@
 """Training on images, held against each model's own processor and plain forward pass."""
 
 import json
-from functools import cache
 
 import pytest
 import torch
+from peft import PeftModel
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from ftlaunch.data.images.processor import load_processor
-from tests.driving import assert_same_to_rounding, assert_same_weights, failures, losses, train, weights
-from tests.tiny_vision import VISION_MODELS, picture_rows, tiny_vision_model
+from ftlaunch.data.store import Examples, images_of
+from ftlaunch.inference.decoding import _cache_is_right, _Pictured
+from tests.driving import (
+    assert_same_to_rounding,
+    assert_same_weights,
+    events,
+    failures,
+    ftlaunch,
+    ftlaunch_json,
+    losses,
+    train,
+    weights,
+)
+from tests.tiny_vision import VISION_MODELS, picture_rows
 
 
 @pytest.fixture(scope="module")
@@ -19,45 +31,47 @@ def pictures(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def vision(tmp_path_factory):
-    return cache(lambda architecture: tiny_vision_model(tmp_path_factory.mktemp(architecture), architecture))
-
-
-@pytest.fixture(scope="module")
 def image_job(job, pictures, vision):
     sizes = ["data.eval_size=0", "train.batch_size=12", "train.max_steps=3", "checkpoint.every_steps=1"]
     return lambda architecture: [*job, f"model.name={vision(architecture)}", f"data.path={pictures}", *sizes]
 
 
-def plain_loss(folder, pictures):
-    """The mean over answers' tokens, one row at a time, with all inputs from the processor."""
-    model, tokenizer = AutoModelForImageTextToText.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    total = count = 0
+def plain_inputs(folder, pictures, answer=lambda _row: ""):
+    """Each row's inputs, all from the processor, and the number of its answer's tokens."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     for row in map(json.loads, pictures.read_text().splitlines()):
-        images, (first, *others) = (
-            [Image.open(pictures.parent / n) for n in row["images"]],
-            row["prompt"].split("<image>"),
-        )
-        content = [{"type": "image"}] * (len(images) - len(others)) + [{"type": "text", "text": first}]
+        images = [Image.open(pictures.parent / name) for name in row["images"]] or None
+        first, *others = row["prompt"].split("<image>")
+        content = [{"type": "image"}] * (len(row["images"]) - len(others)) + [{"type": "text", "text": first}]
         content += [part for text in others for part in ({"type": "image"}, {"type": "text", "text": text})]
         chat = [{"role": "user", "content": content}]
         prompt = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-        answer = f"{row['chosen']}<|im_end|>"
         inputs = load_processor(folder).own(
-            text=[prompt + answer], images=[images] if images else None, return_tensors="pt"
+            text=[prompt + answer(row)], images=images and [images], return_tensors="pt"
         )
-        labels, learned = inputs["input_ids"].clone(), len(tokenizer.encode(answer))
+        yield inputs, len(tokenizer.encode(answer(row)))
+
+
+@torch.no_grad()
+def plain_losses(model, folder, pictures, column="chosen"):
+    """The summed loss of each row's answer, and its tokens."""
+    found = []
+    for inputs, learned in plain_inputs(folder, pictures, lambda row: f"{row[column]}<|im_end|>"):
+        labels = inputs["input_ids"].clone()
         labels[:, :-learned] = -100
-        with torch.no_grad():
-            total, count = total + model(**inputs, labels=labels).loss.item() * learned, count + learned
-    return total / count
+        found.append([model(**inputs, labels=labels).loss.item() * learned, learned])
+    return torch.tensor(found, dtype=torch.float64).T
 
 
 @pytest.mark.parametrize("architecture", VISION_MODELS)
 def test_the_plain_loss_through_a_kill_and_under_ddp(image_job, vision, pictures, tmp_path, architecture):
     words = [*image_job(architecture), "train.micro_batch_size=5"]
     plain = train(tmp_path / "plain", *words)
-    assert losses(plain)[0] == pytest.approx(plain_loss(vision(architecture), pictures), abs=2e-6)
+    model = AutoModelForImageTextToText.from_pretrained(vision(architecture))
+    sums, counts = plain_losses(model, vision(architecture), pictures)
+    assert losses(plain)[0] == pytest.approx(float(sums.sum() / counts.sum()), abs=2e-6)
+    prompt = Examples(plain / "data", "train")[2].input_ids
+    assert len(images_of(prompt)) == 2 and _cache_is_right(model, _Pictured, [prompt])
     assert not any("vis" in name for name in weights(plain))
     killed = train(tmp_path / "killed", *words, "recovery.drill=crash@3")
     assert len(failures(killed)) == 1
@@ -78,3 +92,33 @@ def test_ranks_without_images_keep_in_step(image_job, tmp_path, architecture, wo
     for part in trained:
         assert any(part in name and value.any() for name, value in weights(plain).items())
     assert_same_to_rounding(train(tmp_path / "two", *words, "hardware.processes=2", f"strategy={strategy}"), plain)
+
+
+def test_dpo_sees_the_images_and_its_result_is_used(image_job, vision, pictures, tmp_path):
+    folder, words = vision("qwen2_5_vl"), ["recipe=dpo", f"data.eval_path={pictures}", "data.eval_size=12"]
+    run = train(tmp_path / "run", *image_job("qwen2_5_vl"), *words, "train.max_steps=1")
+
+    def preferences(model):
+        return plain_losses(model, folder, pictures, "rejected")[0] - plain_losses(model, folder, pictures)[0]
+
+    before = preferences(model := AutoModelForImageTextToText.from_pretrained(folder))
+    gains = preferences(model := PeftModel.from_pretrained(model, run / "model")) - before
+    assert events(run, "eval")[-1]["margin"] == pytest.approx(0.1 * gains.mean().item(), abs=1e-6)
+
+    tokenizer, expected = AutoTokenizer.from_pretrained(folder), []
+    for inputs, _ in plain_inputs(folder, pictures):
+        ids = model.generate(**inputs, max_new_tokens=3)[0, inputs["input_ids"].shape[1] :]
+        expected.append(tokenizer.decode(ids).strip())
+    images = ["--image", "2-0.png", "--image", "2-1.png", "--max-new-tokens=3"]
+    asked = ftlaunch_json("generate", run, "Is <image> like <image> in row 2?", *images, cwd=pictures.parent)
+    assert asked["tuned"] == expected[2]
+    ftlaunch("predict", run, pictures, "-o", tmp_path / "out.jsonl", "eval.max_new_tokens=3")
+    assert [json.loads(line)["prediction"] for line in (tmp_path / "out.jsonl").read_text().splitlines()] == expected
+
+    sums, counts = plain_losses(model, folder, pictures)
+    scores = ftlaunch_json("eval", run, "eval.max_new_tokens=1")
+    assert scores["tuned"]["loss"] == pytest.approx(float(sums.sum() / counts.sum()), abs=2e-6)
+    assert (run / "report.html").read_text().count('src="data:image/webp;base64,') >= 12
+    ftlaunch("export", run, tmp_path / "merged")
+    merged = AutoModelForImageTextToText.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(plain_losses(merged, tmp_path / "merged", pictures)[0], sums, rtol=0, atol=1e-4)

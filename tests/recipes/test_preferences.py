@@ -1,7 +1,7 @@
 """KTO, ORPO and reward models: against unmodified trl, through restarts and strategies, and in use afterwards."""
 
 import json
-from itertools import chain
+from itertools import chain, product
 
 import pytest
 import torch
@@ -11,7 +11,16 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from ftlaunch.data.batches import rows_of_step, seed_of
 from ftlaunch.data.store import IGNORE_INDEX, Examples
-from tests.driving import assert_same_to_rounding, assert_same_weights, events, failures, ftlaunch, losses, train
+from tests.driving import (
+    assert_same_to_rounding,
+    assert_same_weights,
+    events,
+    failures,
+    ftlaunch,
+    ftlaunch_json,
+    losses,
+    train,
+)
 from tests.recipes.test_against_trl import STEPS, assert_same_training, ours, their_arguments, their_model
 
 PAIR = {"prompt": ["a", "a"], "chosen": ["b", "b"], "rejected": ["c", "c"]}
@@ -118,6 +127,23 @@ def test_grpo_takes_a_reward_model_s_run(reward_run, job, tmp_path):
     )
 
 
+def test_a_reward_model_is_evaluated_and_exported_and_scores_a_file(reward_run, rows, tmp_path):
+    ftlaunch("export", reward_run.path, tmp_path / "merged")
+    model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "merged")
+    tokenizer, scores = AutoTokenizer.from_pretrained(tmp_path / "merged"), []
+    for row, side in product(map(json.loads, rows.read_text().splitlines()), ("chosen", "rejected")):
+        chat = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row[side]}]
+        scores.append(model(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item())
+    ftlaunch("predict", reward_run.path, rows, "-o", tmp_path / "out.jsonl")
+    predicted = [json.loads(line)["prediction"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert predicted == pytest.approx(scores[::2], abs=1e-5)
+    found = ftlaunch_json("eval", reward_run.path, f"data.eval_path={rows}")
+    chosen, rejected = torch.tensor(scores).view(-1, 2).T
+    assert found["tuned"]["loss"] == pytest.approx(-(chosen - rejected).sigmoid().log().mean().item(), abs=1e-5)
+    assert found["original"]["preference_accuracy"] == 0.5
+    assert "ftlaunch predict" in ftlaunch("generate", reward_run.path, "Hello", expect=2).stderr
+
+
 def test_the_two_kinds_of_model_are_not_mistaken(reward_run, job, tiny):
     words = ["plan", *job, "recipe=grpo", "grpo.num_generations=2"]
     assert "is not a reward model" in ftlaunch(*words, f"grpo.rewards=[{tiny()}]", expect=2).stderr
@@ -135,3 +161,6 @@ def test_restarts_and_strategies_change_nothing(job, tmp_path, words):
     assert_same_to_rounding(sharded, plain)
     before, after = events(plain, "eval")
     assert after["loss"] < before["loss"]
+    if "recipe=kto" in words:
+        scores = ftlaunch_json("eval", plain, "eval.max_new_tokens=1")
+        assert (scores["rows"], scores["turns"], scores["tuned"]["reward_accuracy"]) == (8, 4, after["accuracy"])

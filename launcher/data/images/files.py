@@ -5,16 +5,18 @@ import http.client
 import io
 import urllib.request
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from ftlaunch.data.rows import BadRow
+from ftlaunch.data.store import images_of
 
 MAX_BYTES, MAX_PIXELS = 64 * 2**20, 80_000_000
 FETCH_SECONDS = 30
-THUMBNAIL_PIXELS = 160
+THUMBNAIL_PIXELS, MOST_THUMBNAILS = 160, 4
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 """Pillow knows more, and hands some of those to other programs."""
 _ORIENTATION = 0x0112
@@ -58,7 +60,11 @@ def name_of(source: str | bytes) -> str:
 def _read_file(path: Path) -> bytes:
     try:
         if not path.is_file():
-            raise BadRow("has an image that is missing", "give paths from the data file's folder", str(path)[:200])
+            raise BadRow(
+                "has an image that is missing",
+                "correct its path; a data file's paths start at its folder",
+                str(path)[:200],
+            )
         with path.open("rb") as file:
             return file.read(MAX_BYTES + 1)
     except OSError as failure:
@@ -89,12 +95,16 @@ def open_image(data: bytes, name: str = "", remarks: set[str] | None = None) -> 
         raise BadRow("has an image that is damaged, or of an unknown format", "save it as PNG or JPEG", name) from None
 
 
-def thumbnail(data: bytes) -> str:
-    """A small copy, as a data: URL."""
+def thumbnails(ids: Sequence[int]) -> dict[str, list[str]]:
+    """For a row that the report shows: small copies of its first images as data: URLs, if it has any."""
+    return {"images": list(map(_thumbnail, images[:MOST_THUMBNAILS]))} if (images := images_of(ids)) else {}
+
+
+def _thumbnail(data: bytes) -> str:
     image, file = open_image(data), io.BytesIO()
     image.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
-    image.save(file, "JPEG", quality=85)
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    image.save(file, "WEBP", quality=80, lossless=max(image.size) < THUMBNAIL_PIXELS // 2)
+    return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def _upright_rgb(image: Image.Image, remarks: set[str]) -> Image.Image:

@@ -13,6 +13,7 @@ from ftlaunch.data.rows import BadRow, plain_name, structured
 PLACEHOLDER = "<image>"
 # In LLaVA's format a line break goes with the placeholder, and the chat template writes its own.
 _PLACES = re.compile(f"{PLACEHOLDER}\n?|{IMAGE}")
+_RUN_OF_TOKENS = re.compile(r"(<[^<>\s]{1,40}>|\[IMG\])\1{3,}")
 _NAMES = ("images", "image")
 _OTHER_NAMES = ("image_paths", "image_path", "image_urls", "image_url", "img", "picture", "photo", "file_name")
 """Text data has these as mere records of its origin, so they count only for a model that takes images."""
@@ -76,6 +77,16 @@ def place_images(history: list[Message], given: list[str | bytes] | None) -> tup
 def readable(messages: list[Message]) -> list[Message]:
     """The messages as people and rewards are shown them."""
     return [each | {"content": each["content"].replace(IMAGE, PLACEHOLDER)} for each in messages]
+
+
+def with_placeholders(messages: list[Message]) -> list[Message]:
+    """Undoes `place_images`."""
+    return [each | {"content": each["content"].replace(IMAGE, f"{PLACEHOLDER}\n")} for each in messages]
+
+
+def with_counts(text: str) -> str:
+    """Decoded tokens, with each image's run of one token counted in place of written out."""
+    return _RUN_OF_TOKENS.sub(lambda run: f"{run[1]}(x{len(run[0]) // len(run[1])})", text)
 
 
 def folder_of(data_file: Path | None) -> Path:

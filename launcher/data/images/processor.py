@@ -102,7 +102,7 @@ class ImageProcessor:
     def _check(self, found: dict[str, Any]) -> None:
         """Training gives the processor only the images, so all else must follow from the tokens."""
         ids = found["input_ids"]
-        types = self._token_types(ids)
+        types = self.token_types(ids)
         odd = [name for name in TOKEN_TYPES if name in found and (found[name] != types).any()]
         odd += [name for name in found if name not in _TEXT_INPUTS and np.shape(found[name])[:2] == ids.shape != (1, 1)]
         if odd or "text_replacement_offsets" not in found:
@@ -111,13 +111,25 @@ class ImageProcessor:
             )
             raise refuse("processor", message, "choose a model that reads images as tokens, such as Qwen-VL or Gemma 3")
 
-    def _token_types(self, ids: Any) -> Any:
+    def token_types(self, ids: Any) -> Any:
         return np.isin(ids, [each for each in self.own.image_token_ids if each is not None]).astype(np.int64)
 
     def inputs(self, rows: Sequence[Sequence[bytes]], input_ids: NDArray[Any]) -> dict[str, NDArray[Any]]:
         found = self._run([[open_image(data) for data in images] for images in rows])
         inputs = {name: np.asarray(value) for name, value in found.items() if name not in _TEXT_INPUTS}
-        return inputs | {name: self._token_types(input_ids) for name in TOKEN_TYPES if name in found}
+        return inputs | {name: self.token_types(input_ids) for name in TOKEN_TYPES if name in found}
+
+
+def beginning(ids: list[int], count: int) -> list[int]:
+    """The first tokens of a sequence, with those of its images that are among them."""
+    if not isinstance(ids, ImageTokens):
+        return ids[:count]
+    processor, images = load_processor(ids.processor), ids.images
+    if behind := processor.token_types(ids[count:]).sum():
+        texts = processor.expand(list(map(open_image, images))).texts
+        sizes = [processor.token_types(processor.own.tokenizer.encode(text)).sum() for text in reversed(texts)]
+        images = images[: len(images) - int((np.cumsum(sizes) <= behind).sum())]
+    return ImageTokens(ids[:count], images, ids.processor) if images else ids[:count]
 
 
 def image_arrays(sequences: Sequence[Any], input_ids: NDArray[Any]) -> dict[str, NDArray[Any]]:
