@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ftlaunch.commands.options import Parser
+from ftlaunch.commands.options import Parser, require_generation
 from ftlaunch.common.system import on_stop_signals
 from ftlaunch.common.terminal import print_findings, say_labelled
 from ftlaunch.findings import Exit, note, refuse
@@ -23,6 +23,8 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse(argv)
     run, folder = RunFolder.open(arguments.run), arguments.folder.expanduser().resolve()
     _check_target(run, folder, arguments.overwrite)
+    if arguments.gguf or arguments.gguf_type:
+        require_generation(run)
     gguf_type = arguments.gguf_type or "f16"
     llama_cpp = find_llama_cpp(arguments.llama_cpp, gguf_type) if arguments.gguf or arguments.gguf_type else None
 
@@ -42,6 +44,9 @@ def main(argv: list[str]) -> int:
     elif llama_cpp:
         reason = "llama-server takes no encoder-decoder model" if llama_cpp.server else "llama-server is missing"
         print_findings([note("gguf", f"model.gguf was not tried: {reason}", "" if llama_cpp.server else INSTALL)])
+    if llama_cpp and trained.record.data.images:
+        fix = "for images, llama.cpp also needs the file that its converter writes from this folder with --mmproj"
+        print_findings([note("gguf", "model.gguf holds only the model's text side", fix)])
     say_labelled("exported", str(arguments.folder))
     return Exit.DONE
 

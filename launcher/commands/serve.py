@@ -3,7 +3,7 @@
 import socket
 from importlib.util import find_spec
 
-from ftlaunch.commands.options import Parser, open_trained
+from ftlaunch.commands.options import Parser, open_trained, require_generation
 from ftlaunch.findings import Exit, refuse
 from ftlaunch.run.folder import RunFolder
 
@@ -18,6 +18,7 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse(argv)
     run = RunFolder.open(arguments.run)
     config = run.config(arguments.overrides)
+    require_generation(run)
     if not all(map(find_spec, ("fastapi", "uvicorn", "openai"))):
         raise refuse(
             "missing_package", "serve needs the extra of that name", 'in ftlaunch\'s folder: pip install ".[serve]"'

@@ -27,6 +27,7 @@ from transformers.cli.serving.utils import GenerationState, response_events_to_c
 from ftlaunch.common.system import on_stop_signals
 from ftlaunch.common.terminal import print_findings, say_labelled
 from ftlaunch.config.schema import Config
+from ftlaunch.data.images.processor import image_inputs
 from ftlaunch.data.prompts import encode_prompt
 from ftlaunch.findings import Refusal, refuse, warning
 from ftlaunch.inference.answers import to_text
@@ -143,12 +144,13 @@ class _AsTrained:
         trained = self._trained
         prompt = {"messages": messages, "tools": None if body.get("tool_choice") == "none" else body.get("tools")}
         try:
-            ids = torch.tensor([encode_prompt(trained.tokenizer, trained.run.data, trained.config, prompt)])
+            encoded = encode_prompt(trained.tokenizer, trained.run.data, trained.config, prompt)
         except Refusal as refusal:
             raise ValueError(str(refusal)) from None  # The server answers it with status 400.
+        ids = torch.tensor([encoded])
         if positions := trained.record.shape.max_positions:
             body[ROOM] = positions - ids.shape[1]
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)} | image_inputs([encoded], ids)
 
     def _build_generation_kwargs(self, body: dict[str, Any], defaults: Any) -> dict[str, Any]:
         if "generation_config" in body:  # It would pass any argument to `generate`.
