@@ -1,6 +1,6 @@
 """A mixture's fused experts: bare weights with one matrix for each expert, which transformers does not quantize."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint
 
+from ftlaunch.model.internals import is_being_checkpointed
 from ftlaunch.model.layers import NOT_TEXT
 from ftlaunch.model.streaming import mark_loaded
 
@@ -59,17 +61,25 @@ def quantize_experts(model: Any, name: str) -> None:
     module = model.get_submodule(path)
     packed, state = quantize_4bit(getattr(module, leaf).data, compress_statistics=True, quant_type="nf4")
     if not parametrize.is_parametrized(module):  # Some read the weight once for each expert.
-        module.forward = parametrize.cached()(module.forward)
+        module.forward = partial(_recomputed, parametrize.cached()(module.forward))
     setattr(module, leaf, torch.nn.Parameter(packed, requires_grad=False))
     parametrize.register_parametrization(module, leaf, Unpacking(state), unsafe=True)
     mark_loaded(module)
     mark_loaded(module.parametrizations[leaf])
 
 
-def adapt_packed_experts(model: Any) -> None:
-    """Lets peft's adapters work on 4-bit experts. Its own way is a second parametrization, which it fails to remove."""
+def _recomputed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Runs experts whose weights are made for each pass. Kept for the backward pass, those would add up to a model."""
+    if torch.is_grad_enabled() and not is_being_checkpointed():
+        return checkpoint(forward, *arguments, use_reentrant=False, **options)
+    return forward(*arguments, **options)
+
+
+def fit_expert_adapters(model: Any) -> None:
+    """On 4-bit experts, peft's own way is a second parametrization, which it then fails to remove."""
     for wrapper in model.modules():
         if type(wrapper).__name__ == "ParamWrapper":
+            wrapper.forward = partial(_recomputed, wrapper.forward)
             experts, name = wrapper.get_base_layer(), wrapper.parameter_name
             if parametrize.is_parametrized(experts, name):
                 unpacking = experts.parametrizations[name][0]

@@ -111,6 +111,11 @@ def blocks(model: Any) -> list[Any]:
     return [module for module in model.modules() if any(kind.__name__ in names for kind in type(module).__mro__)]
 
 
+def is_being_checkpointed() -> bool:
+    """Whether gradient checkpointing, or anything else, decides what this part of the pass keeps."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def write_stamp(weight: torch.Tensor) -> tuple[int, int]:
     """Changes when torch writes to a weight or replaces its memory, but not when something writes through `.data`."""
     own = weight._local_tensor if isinstance(weight, DTensor) else weight

@@ -15,7 +15,7 @@ from ftlaunch.findings import refuse
 from ftlaunch.model import internals
 from ftlaunch.model.describe import empty_model_for, model_class, read_model_config
 from ftlaunch.model.embeddings import trainable_token_indices
-from ftlaunch.model.experts import adapt_packed_experts, expert_weight_names, fused_experts, quantize_experts
+from ftlaunch.model.experts import expert_weight_names, fit_expert_adapters, fused_experts, quantize_experts
 from ftlaunch.model.layers import is_inside, linear_layers, lora_targets
 from ftlaunch.model.partial import keep_types_around, saved_modules, tied_tables, vision_targets
 from ftlaunch.model.score_models import HEAD, gives_scores
@@ -160,7 +160,7 @@ def load_adapter(model: Any, adapter: str | Path) -> Any:
 
 def _fit_to_placement(adapted: Any) -> None:
     internals.bring_inputs_to_token_rows(adapted)
-    adapt_packed_experts(adapted)
+    fit_expert_adapters(adapted)
 
 
 def merge_adapter(model: Any, adapter: str | Path) -> Any:

@@ -145,6 +145,8 @@ def _training_pass(inputs: PlannerInputs, plan: Plan, width: int) -> float:
         per_token = live_layers * per_layer + (0 if plan.activation_offload else layers * saved_input)
     else:
         per_token = (layers + 1) * per_layer
+        if _copies_of_experts(inputs, plan, width):  # Such experts are always computed again.
+            per_token -= (layers - 1) * width * _saved_by_experts(shape)
     per_token += shape.vision.patches_per_token * _per_patch(inputs, plan, width)
     dequantized = 2 * width * shape.hidden * shape.intermediate * (plan.quantization != "none")
     copies = max(dequantized, _copies_of_experts(inputs, plan, width))
@@ -152,14 +154,12 @@ def _training_pass(inputs: PlannerInputs, plan: Plan, width: int) -> float:
 
 
 def _copies_of_experts(inputs: PlannerInputs, plan: Plan, width: int) -> float:
-    """A layer's fused experts are unpacked, or added to their adapter, all at once. The backward pass needs that."""
+    """A layer's fused experts are unpacked, or added to their adapter, all at once. An adapter also has a gradient."""
     shape, lora = inputs.shape, inputs.config.lora
     is_adapted, is_packed = lora.enabled and lora.experts, plan.quantization == "4bit"
     if not (is_adapted or is_packed):
         return 0
-    layer = shape.expert_parameters / max(1, shape.layers)
-    kept = layer if plan.gradient_checkpointing else shape.expert_parameters
-    return width * kept + layer * (ADAPTED_EXPERT_COPIES * width if is_adapted else 0)
+    return width * shape.expert_parameters / max(1, shape.layers) * (ADAPTED_EXPERT_COPIES if is_adapted else 1)
 
 
 def _per_patch(inputs: PlannerInputs, plan: Plan, width: int) -> float:
@@ -184,8 +184,8 @@ def _saved_by_layer(inputs: PlannerInputs, plan: Plan, width: int) -> float:
     # A quantized layer without an adapter stays with bitsandbytes.
     is_fused = kernels.FEED_FORWARD in used and (plan.quantization == "none" or lora.target_modules == "all-linear")
     feed_forward = shape.intermediate * (2 if is_fused else 4 if shape.gated else 5)
-    if shape.expert_parameters:  # Each expert that a token is sent to gets a copy of it, and returns one.
-        feed_forward += 3 * shape.experts_per_token * shape.hidden
+    if shape.expert_parameters:
+        feed_forward = _saved_by_experts(shape)
     saved = norms + width * (_saved_by_attention(inputs, plan) + feed_forward)
     # MPS trains through SDPA's plain form, which keeps all scores too.
     if plan.attention == "eager" or plan.device == "mps" or (shape.dropout and plan.device == "cpu"):
@@ -195,6 +195,11 @@ def _saved_by_layer(inputs: PlannerInputs, plan: Plan, width: int) -> float:
     if lora.enabled and (lora.dropout or lora.use_dora) and kernels.LORA not in used:
         saved += (6 * shape.hidden + shape.intermediate) * (width + 1)
     return saved
+
+
+def _saved_by_experts(shape: ModelShape) -> int:
+    """In numbers for each token. Every expert that it is sent to gets a copy of it, and returns one."""
+    return 4 * shape.intermediate + 3 * shape.experts_per_token * shape.hidden
 
 
 def _saved_by_attention(inputs: PlannerInputs, plan: Plan) -> float:
