@@ -53,11 +53,12 @@ def _varlen(query: Tensor, key: Tensor, value: Tensor, packing: Packing, window:
     spans, groups = packing.spans, len(query) // len(key)
     query, key, value = (each.transpose(0, 1).to(value.dtype) for each in (query, key, value))
     if spans.keys is not None:
-        key, value = key.index_select(0, spans.keys), value.index_select(0, spans.keys)
+        places = spans.keys.to(key.device)  # Under device_map, later layers are on other GPUs.
+        key, value = key.index_select(0, places), value.index_select(0, places)
     options: dict[str, Any] = {"enable_gqa": True} if TAKES_GROUPED_KEYS else {}
     if not TAKES_GROUPED_KEYS:
         key, value = (each[:, :, None].expand(-1, -1, groups, -1).flatten(1, 2) for each in (key, value))
-    edges = spans.query_edges, spans.key_edges, spans.most_queries, spans.most_keys
+    edges = spans.query_edges.to(key.device), spans.key_edges.to(key.device), spans.most_queries, spans.most_keys
     output: Any = varlen_attn(query, key, value, *edges, scale=scale, window_size=((window or 0) - 1, 0), **options)
     return torch.as_tensor(output)
 

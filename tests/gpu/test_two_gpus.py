@@ -84,6 +84,18 @@ def test_device_map_learns_new_tokens_in_a_tied_embedding(gpu_job, tiny, tmp_pat
     torch.testing.assert_close(spread(ids.to(spread.device)).logits.cpu(), whole(ids.to(whole.device)).logits.cpu())
 
 
+def test_sharded_qlora_of_a_mixture_from_host_memory(gpu_job, tiny, tmp_path):
+    words = [*gpu_job, f"model.name={tiny('mixtral')}", "recipe=sft_qlora", "lora.experts=true", "train.max_steps=2"]
+    sharded = train(tmp_path / "run", *words, "train.precision=fp32", TWO, "hardware.offload=true")
+    plain = train(tmp_path / "one", *words, "train.precision=fp32", "hardware.processes=1")
+    assert losses(sharded) == pytest.approx(losses(plain), abs=1e-4)
+
+
+def test_device_map_packs_examples_in_16_bits(gpu_job, tiny, tmp_path):
+    words = [f"model.name={tiny(num_hidden_layers=8)}", WATCHED, "strategy=device_map", "train.max_steps=1"]
+    assert losses(train(tmp_path / "run", *gpu_job, *words), "devices") == [2]
+
+
 def test_two_nodes_with_a_gpu_each(gpu_job, on_cpu, two_gpus, tmp_path):
     words = [*gpu_job, "train.precision=fp32", "recovery.drill=cuda_fault@5", f"run.dir={tmp_path / 'run'}"]
     port = free_port()
