@@ -3,13 +3,14 @@
 import pytest
 import torch
 from peft import PeftModel
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM
 
 from ftlaunch.compute.scoring import padded_batch
-from ftlaunch.config.schema import Config
+from ftlaunch.config.schema import Config, LoraSettings
 from ftlaunch.data.batches import rows_of_step
 from ftlaunch.data.store import Examples
-from ftlaunch.model.loading import load_weights
+from ftlaunch.model.loading import add_adapter, load_weights
 from ftlaunch.run.folder import RunFolder
 from tests.driving import assert_same_to_rounding, events, ftlaunch, losses, train, weights
 
@@ -29,6 +30,19 @@ def test_each_expert_is_quantized_before_the_next_weight_loads(tiny):
     )
     assert sum(each.nbytes for each in experts.parameters()) * 8 == sum(each.nbytes for each in plain.parameters())
     assert 0 < (experts.down_proj - plain.down_proj).norm() < 0.1 * plain.down_proj.norm()
+
+
+@pytest.mark.parametrize(("quantization", "adapted"), [("4bit", False), ("4bit", True), ("none", True)])
+def test_a_pass_keeps_no_copy_of_the_experts(tiny, quantization, adapted):
+    config = Config(lora=LoraSettings(experts=adapted))
+    model = add_adapter(load_weights(str(tiny("mixtral")), config, torch.float32, quantization), config, [])
+    copies, experts = [], model.base_model.model.model.layers[1].mlp.experts
+    inner = experts.get_base_layer() if adapted else experts
+    inner.act_fn.register_forward_hook(lambda *_: copies.append(StorageWeakRef(inner.gate_up_proj.untyped_storage())))
+    loss = model(input_ids=(ids := torch.tensor([[5, 6, 7]])), labels=ids).loss
+    assert copies and all(each.expired() for each in copies)
+    loss.backward()
+    assert all(weight.grad.any() for name, weight in model.named_parameters() if "lora_B" in name)
 
 
 def test_adapted_experts_give_what_peft_gives(job, tiny, tmp_path):

@@ -33,6 +33,8 @@ GRPO = ("recipe=grpo", "model.quantization=8bit", "grpo.num_generations=10")
             {"strategy": "single", "precision": "fp16", "quantization": "4bit"},
         ),
         (("1xt4", "llama-7b", "recipe=sft_qlora"), {"gradient_checkpointing": True}),
+        (("2x4090", "llama-70b", "recipe=sft_qlora", SHORT), {"strategy": "fsdp", "offload": True}),
+        (("2x4090", "qwen3-30b-a3b", "recipe=sft_qlora", SHORT, "hardware.processes=1"), {"strategy": "single"}),
         (("1xt4", "t5"), {"precision": "fp32", "packing": False}),
         (("2x4090", "llama-7b", "recipe=sft_full", SHORT), {"strategy": "fsdp", "offload": True}),
         (

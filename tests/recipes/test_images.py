@@ -22,7 +22,7 @@ from tests.driving import (
     train,
     weights,
 )
-from tests.tiny_vision import VISION_MODELS, picture_rows
+from tests.tiny_vision import VISION_MODELS, picture, picture_rows
 
 
 @pytest.fixture(scope="module")
@@ -122,3 +122,15 @@ def test_dpo_sees_the_images_and_its_result_is_used(image_job, vision, pictures,
     ftlaunch("export", run, tmp_path / "merged")
     merged = AutoModelForImageTextToText.from_pretrained(tmp_path / "merged")
     torch.testing.assert_close(plain_losses(merged, tmp_path / "merged", pictures)[0], sums, rtol=0, atol=1e-4)
+
+
+def test_one_question_for_all_and_an_image_that_changes(job, vision, tmp_path):
+    for number in range(4):
+        picture(number).save(tmp_path / f"{number}.png")
+    (tmp_path / "rows.csv").write_text("image,label\n0.png,a\n1.png,b\n2.png,a\n3.png,b\n")
+    words = [f"model.name={vision('llava')}", f"data.path={tmp_path / 'rows.csv'}", "data.prompt=Which is it?"]
+    run = train(tmp_path / "run", *job, *words, "data.eval_size=0", "train.max_steps=1")
+    asked = ftlaunch_json("generate", run, "--image", tmp_path / "0.png", "--max-new-tokens=1")
+    assert asked["prompt"] == "Which is it?"
+    picture(9).save(tmp_path / "2.png")
+    assert "data" in ftlaunch("resume", run, "train.max_steps=2", expect=2).stderr
