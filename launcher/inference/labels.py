@@ -28,13 +28,14 @@ TOKENS_PER_BATCH = 4096
 class Choice(NamedTuple):
     label: str
     confidence: float
-    """The label's share of the probability that the model gives to all labels."""
+    """The label's probability when the model may write nothing but labels."""
 
 
 @dataclass
 class _Node:
     children: dict[int, "_Node"] = field(default_factory=dict)
     label: str | None = None
+    """Set where only this one can follow."""
 
 
 class _Beam(NamedTuple):
@@ -50,23 +51,20 @@ class _Search:
 
     beams: list[_Beam]
     best: _Beam | None = None
-    settled: list[float] = field(default_factory=list)
-    """The log-probabilities of whole labels, and of the beginnings that were given up."""
 
     def step(self, candidates: list[_Beam]) -> None:
         candidates = sorted(candidates, key=lambda beam: -beam.log_prob)
         whole = [beam for beam in (self.best, *candidates) if beam and beam.node.label is not None]
         self.best = max(whole, key=lambda beam: beam.log_prob, default=None)
         begun = [beam for beam in candidates if beam.node.label is None]
-        floor = max(beam.log_prob for beam in (*whole, *begun)) + math.log(LEAST_SHARE)
+        floor = candidates[0].log_prob + math.log(LEAST_SHARE)
+        if self.best:  # A beginning can only lose probability.
+            floor = max(floor, self.best.log_prob)
         self.beams = [beam for beam in begun[:BEAMS] if not beam.log_prob < floor]
-        self.settled += [beam.log_prob for beam in candidates if beam.node.label is not None]
-        self.settled += [beam.log_prob for beam in begun[len(self.beams) :]]
 
     def choice(self) -> Choice:
         assert self.best and self.best.node.label is not None
-        total = torch.tensor(self.settled, dtype=torch.float64).logsumexp(0).item()
-        return Choice(self.best.node.label, round(math.exp(self.best.log_prob - total), 4))
+        return Choice(self.best.node.label, round(math.exp(self.best.log_prob), 4))
 
 
 @dataclass(frozen=True)
@@ -89,9 +87,9 @@ class LabelSet:
             sequences = decoder.start([prompts[place] for place in places], longest)
             searches = active = [_Search([_Beam(0.0, root)]) for _ in places]
             while active:
-                log_probs, row = sequences.logits.log_softmax(1).cpu(), 0
+                logits, row = sequences.logits.cpu(), 0
                 for search in active:
-                    candidates, row = list(_continued(search.beams, log_probs, row)), row + len(search.beams)
+                    candidates, row = list(_continued(search.beams, logits, row)), row + len(search.beams)
                     search.step(candidates)
                 if active := [search for search in active if search.beams]:
                     beams = [beam for search in active for beam in search.beams]
@@ -101,19 +99,27 @@ class LabelSet:
         return [choices[place] for place in range(len(prompts))]
 
     def _tree(self, model: Any) -> _Node:
-        root, forced = _Node(), decoder_prompt(model)[1:] if model.config.is_encoder_decoder else []
-        for tokens, label in self.labels.items():
-            node = root
-            for token in tokens[len(forced) :] if list(tokens[: len(forced)]) == forced else tokens:
-                node = node.children.setdefault(token, _Node())
-            node.label = label
-        return root
+        forced = tuple(decoder_prompt(model)[1:] if model.config.is_encoder_decoder else [])
+        return _branches(
+            {ids[len(forced) * (ids[: len(forced)] == forced) :]: name for ids, name in self.labels.items()}
+        )
 
 
-def _continued(beams: list[_Beam], log_probs: torch.Tensor, first_row: int) -> Iterable[_Beam]:
+def _branches(labels: dict[tuple[int, ...], str]) -> _Node:
+    """Each branch ends where it leaves no choice, since the rest of a label need not be computed."""
+    node = _Node()
+    for token in dict.fromkeys(ids[0] for ids in labels):
+        rests = {ids[1:]: name for ids, name in labels.items() if ids[0] == token}
+        node.children[token] = _branches(rests) if len(rests) > 1 else _Node(label=rests.popitem()[1])
+    return node
+
+
+def _continued(beams: list[_Beam], logits: torch.Tensor, first_row: int) -> Iterable[_Beam]:
+    """Only the tokens that may follow share the probability. Otherwise an unsure model would favour short labels."""
     for row, beam in enumerate(beams, first_row):
         children = beam.node.children
-        for (token, child), gain in zip(children.items(), log_probs[row, list(children)].tolist(), strict=True):
+        gains = logits[row, list(children)].log_softmax(0).tolist()
+        for (token, child), gain in zip(children.items(), gains, strict=True):
             yield _Beam(beam.log_prob + gain, child, row, token)
 
 

@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from ftlaunch.compute.sampling import Sampling
-from ftlaunch.inference import labels
 from ftlaunch.inference.answers import generate_ids
 from ftlaunch.inference.decoding import Decoder
+from ftlaunch.inference.labels import LabelSet
 from ftlaunch.run.folder import RunFolder
 from tests.driving import ROOT
 
@@ -35,17 +35,21 @@ def test_batched_answers_are_those_of_transformers(decoder):
 
 
 @torch.no_grad()
-def log_prob(model, prompt, label):
+def probability(model, prompt, label, known):
     if model.config.is_encoder_decoder:
-        return -model(torch.tensor([prompt]), labels=torch.tensor([label])).loss * len(label)
-    loss = model(torch.tensor([[*prompt, *label]]), labels=torch.tensor([[*[-100] * len(prompt), *label]])).loss
-    return -loss * len(label)
+        logits = model(torch.tensor([prompt]), labels=torch.tensor([label])).logits[0]
+    else:
+        logits = model(torch.tensor([[*prompt, *label]])).logits[0, len(prompt) - 1 :]
+    product = 1.0
+    for at, token in enumerate(label):
+        allowed = list({other[at] for other in known if other[:at] == label[:at]})
+        product *= float(logits[at, allowed].softmax(0)[allowed.index(token)])
+    return product
 
 
-def test_the_chosen_label_is_the_likeliest_and_its_confidence_is_its_share(decoder, monkeypatch):
-    monkeypatch.setattr(labels, "LEAST_SHARE", 1e-30)  # A random model finds every further token unlikely.
-    known = {(40, 41, 0): "a", (40, 42, 0): "b", (43, 41, 0): "c", (44, 45, 0): "d", (44, 45, 46, 0): "e"}
-    choices = labels.LabelSet(known).choose(decoder, PROMPTS, lambda _: None)
+def test_the_chosen_label_is_the_likeliest_and_its_confidence_is_its_probability(decoder):
+    known = {(40, 41, 0): "a", (40, 42, 0): "b", (43, 41, 50, 0): "c", (43, 41, 51, 52, 0): "d", (43, 41, 0): "e"}
+    choices = LabelSet(known).choose(decoder, PROMPTS, lambda _: None)
     for prompt, (label, confidence) in zip(PROMPTS, choices, strict=True):
-        shares = torch.stack([log_prob(decoder.model, prompt, each) for each in known]).softmax(0)
-        assert (label, confidence) == ("abcde"[shares.argmax()], pytest.approx(float(shares.max()), abs=2e-4))
+        shares = {name: probability(decoder.model, prompt, ids, known) for ids, name in known.items()}
+        assert (label, confidence) == (max(shares, key=shares.get), pytest.approx(max(shares.values()), abs=2e-4))
