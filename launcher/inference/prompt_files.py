@@ -96,7 +96,8 @@ class PromptFile:
             except Refusal as refusal:
                 failure = failure or refusal
         assert failure
-        settings, has_one_column = self._formats[0], len(columns) == 1
+        settings, (first, *others) = self._formats[0], columns.values()
+        is_only_text = not others and any(map(str.isalpha, "".join(map(str, first.samples))))  # Numbers would be ids.
         fields = set(names_in(settings.prompt or ""))
         if (
             self._kind != "prompts"
@@ -105,7 +106,7 @@ class PromptFile:
         ):
             raise failure
         try:
-            named = SourceConfig(prompt=next(iter(columns)) if has_one_column else None, system=settings.system)
+            named = SourceConfig(prompt=first.name if is_only_text else None, system=settings.system)
             layout, _ = detect_layout(named, columns, name, "prompts", self._images(settings, name, columns))
         except Refusal:
             message = f"cannot tell which column of {name} is the prompt; its columns are {listed(columns)}"

@@ -18,7 +18,7 @@ from ftlaunch.inference.models import TrainedRun
 from ftlaunch.inference.progress import progress
 from ftlaunch.inference.turns import learned_answers
 
-LISTED = 100
+LISTED, LEAST_LOSS = 100, 0.1
 DEFAULT_TOKENS = 1_000_000
 """Unless told otherwise, as many rows are searched as have this many tokens and patches of images."""
 ROWS_IN_MEMORY = 4096
@@ -44,7 +44,7 @@ def find_suspects(
             some = [examples[number] for number in numbers[start : start + ROWS_IN_MEMORY]]
             found = likelihood.losses([(each.input_ids, each.labels) for each in some], advance)
             losses += found.sums if labels else found.values
-    worst = sorted(zip(losses, numbers, strict=True), key=lambda pair: -pair[0])[:LISTED]
+    worst = sorted((pair for pair in zip(losses, numbers, strict=True) if pair[0] >= LEAST_LOSS), reverse=True)[:LISTED]
     record = trained.record
     turns = [list(learned_answers(examples[number], record.shape.encoder_decoder)) for _, number in worst]
     prompts = _without_frame(trained, [each[0][0] for each in turns])

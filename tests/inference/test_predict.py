@@ -112,6 +112,14 @@ def test_refusals_lose_nothing(tickets, tmp_path):
     assert list(tmp_path.iterdir()) == [source] and source.read_text() == text
 
 
+def test_a_lone_column_of_another_name_is_the_prompt_unless_it_holds_ids(tickets, tmp_path):
+    (source := tmp_path / "new.csv").write_text(f"Subject\n{TICKETS[1][0]}\n")
+    assert 'the prompt is "Subject"' in ftlaunch("predict", tickets, source, "-o", tmp_path / "out.csv").stderr
+    assert read_csv(tmp_path / "out.csv")[0]["prediction"] == TICKETS[1][1]
+    source.write_text("id\n1\n2\n")
+    assert "data.prompt=COLUMN" in ftlaunch("predict", tickets, source, "-o", tmp_path / "out.csv", expect=2).stderr
+
+
 def written(path, rows):
     WRITERS[path.suffix](path, list(rows[0]), lambda: iter(rows))
     return path
