@@ -25,7 +25,7 @@ from ftlaunch.config.storing import with_secrets
 from ftlaunch.config.validate import build_config
 from ftlaunch.findings import did_you_mean, refuse
 
-FORMAT = 1
+FORMAT = 2
 SCIENTIFIC = re.compile(r"^[-+]?[0-9]*\.?[0-9]+[eE][-+]?[0-9]+$")
 PACKAGED = Path(str(files("ftlaunch.configs")))
 
@@ -104,7 +104,7 @@ def read_yaml(path: Path) -> Tree:
         raise refuse("config", f"cannot read {path}: {detail}", fix) from None
     if not isinstance(tree, dict):
         raise refuse("config", f"{path} does not hold settings", "write lines of the form `key: value`")
-    if tree.pop("format", FORMAT) != FORMAT:
+    if tree.pop("format", FORMAT) not in range(1, FORMAT + 1):
         raise refuse("config", f"{path} was written by a newer ftlaunch", "upgrade ftlaunch")
     return tree
 

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from ftlaunch.common.files import checksums
 from ftlaunch.findings import refuse
 
-FORMAT = 1
+FORMAT = 2
 IGNORE_INDEX = -100
 IGNORED = IGNORE_INDEX  # its name in 0.1.0, which users' recipes import
 MANIFEST = "manifest.json"
@@ -97,8 +97,8 @@ def read_manifest(folder: str | Path) -> dict[str, Any]:
     """Reads the manifest, and refuses a folder that is incomplete or of another format."""
     try:
         manifest: dict[str, Any] = json.loads((Path(folder) / MANIFEST).read_text(encoding="utf-8"))
-        if manifest["format"] != FORMAT:
-            raise ValueError(f"its format is {manifest['format']}, and this version reads {FORMAT}")
+        if manifest["format"] not in range(1, FORMAT + 1):
+            raise ValueError(f"its format is {manifest['format']}, and this version reads up to {FORMAT}")
         for name, size in manifest["sizes"].items():
             if (Path(folder) / name).stat().st_size != size:
                 raise ValueError(f"{name} has changed size")

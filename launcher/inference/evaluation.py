@@ -19,6 +19,7 @@ from ftlaunch.inference.suspects import find_suspects, rows_to_search
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import stored
 
+FORMAT = 2
 MOST_MISTAKES = 20
 
 
@@ -62,9 +63,9 @@ class Evaluation:
             result["classes"] = class_table(chosen, scoring.references)
             result["confusions"] = confusions(chosen, scoring.references)
         earlier = stored(trained.run.eval_file)
-        write_json(self._folder.eval_file, {"format": 1, **result})  # The search may be long, and be interrupted.
+        write_json(self._folder.eval_file, {"format": FORMAT, **result})  # The search may be long, and be interrupted.
         result |= self._suspects(model, earlier)
-        write_json(self._folder.eval_file, {"format": 1, **result})
+        write_json(self._folder.eval_file, {"format": FORMAT, **result})
         return result
 
     def _answer(self, place: int, original: Scores, tuned: Scores) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from ftlaunch.data.summary import DataSummary
 from ftlaunch.hardware.machine import Machine
 from ftlaunch.model.shape import ModelShape
 
-FORMAT = 1
+FORMAT = 2
 ASSUMED_EXAMPLES = 1000
 Precision = Literal["bf16", "fp16", "fp32"]
 Strategy = Literal["single", "ddp", "fsdp", "device_map"]

@@ -11,7 +11,7 @@ from ftlaunch.common.files import atomic_write, checksum
 from ftlaunch.common.serialization import read_json, write_json
 from ftlaunch.common.system import flush_to_disk, rename
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 STATE = "state.json"
 ROLLBACKS = ".rollbacks"
@@ -71,7 +71,7 @@ def verify_checkpoint(checkpoints: Path, step: int) -> str | None:
     folder = folder_of(checkpoints, step)
     try:
         manifest = read_json(folder / MANIFEST)
-        if (manifest["format"], manifest["step"]) != (FORMAT, step) or STATE not in manifest["xxh3_128"]:
+        if manifest["format"] > FORMAT or manifest["step"] != step or STATE not in manifest["xxh3_128"]:
             return f"{MANIFEST} is not that of this checkpoint"
         for name, expected in manifest["xxh3_128"].items():
             if checksum(folder / name) != expected:

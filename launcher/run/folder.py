@@ -24,8 +24,8 @@ from ftlaunch.run.command import CommandRecord
 from ftlaunch.run.events import Event, EventReader, append_event
 from ftlaunch.run.result import Lineage, read_result
 
-T = TypeVar("T")
-FORMAT = 1
+T = TypeVar("T", "RunRecord", Plan, CommandRecord)
+FORMAT = 2
 RUNS = Path("runs")
 RUN_MOVED = "run_moved"
 """The code of the one refusal that can come after training has begun."""
@@ -47,7 +47,7 @@ class RunRecord:
     plan_key: str = ""
     """Stands for the machine and the settings that `plan.json` was made for."""
     versions: dict[str, str] = field(default_factory=dict)
-    # 0.1.0 stored none of the following.
+    # Format 1 has none of the following.
     model_identity: Identity | None = None
     origin: Lineage | None = None
     """How the starting weights were made."""
@@ -149,9 +149,10 @@ class RunFolder:
     def _read(self, name: str, kind: type[T]) -> T:
         try:
             stored = read_json(self.path / name)
-            if stored["format"] > FORMAT:
+            if stored["format"] > kind.format:
                 raise refuse("run", f"{self.path} was written by a newer ftlaunch", "upgrade ftlaunch")
-            return from_json(kind, stored)
+            # Format 2 only added fields, whose defaults say what format 1 meant.
+            return from_json(kind, stored | {"format": kind.format})
         except FileNotFoundError:
             raise self.missing(name) from None
         except (ValueError, TypeError, KeyError) as problem:

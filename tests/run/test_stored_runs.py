@@ -22,11 +22,13 @@ def test_a_stored_run_opens_and_resumes_where_it_was_moved_to(stored):
     ftlaunch("resume", run, f"model.name={stored / 'model'}", f"data.path={stored / 'rows.jsonl'}")
     assert events(run, "attempt")[-1]["from_step"] == 4
     torch.testing.assert_close(weights(run), load_file(stored / "undisturbed.safetensors"), rtol=0, atol=1e-4)
+    migrated = [json.loads((run / name).read_text()) for name in ("run.json", "plan.json")]
+    assert [each["format"] for each in migrated] == [2, 2] and not migrated[0]["seeded_dropout"]
 
 
-@pytest.mark.parametrize("name", ["dpo", "grpo", "fsdp", "focal"])
+@pytest.mark.parametrize("name", ["dpo", "grpo", "fsdp", "focal", "dropout"])
 def test_each_kind_of_stored_run_resumes_to_its_undisturbed_weights(stored, name):
-    """`focal` is the recipe from the docs of 0.1.0, word for word."""
+    """`focal` is the recipe from the docs of 0.1.0, word for word. `dropout` goes on with the masks of 0.1.0."""
     run = stored / name / "run"
     config = run / "config.yaml"
     config.write_text(config.read_text().replace("/tmp/stored-run", str(stored)))
@@ -54,7 +56,7 @@ def test_a_run_goes_on_with_its_own_tokens(stored, is_data_gone):
 
 def test_a_run_from_a_newer_version_is_refused(stored):
     record = stored / "run" / "run.json"
-    record.write_text(record.read_text().replace('"format": 1', '"format": 2', 1))
+    record.write_text(record.read_text().replace('"format": 1', '"format": 99', 1))
     assert "newer ftlaunch" in ftlaunch("resume", stored / "run", expect=2).stderr
 
 
