@@ -1,7 +1,6 @@
 """Holds the planner's memory estimate against the peak of real runs, and GRPO's memory against its own past.
 
 python scripts/bench_memory.py [NUMBER ...]   the worker's peak resident memory on this CPU
-python scripts/bench_memory.py --gpu-sizes    7B and 13B models, under torch's fake-tensor memory tracker
 python scripts/bench_memory.py --grpo         memory after 20 and after 200 steps
 """
 
@@ -9,10 +8,9 @@ import argparse
 import json
 import random
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
-from measuring import FTLAUNCH, GIB, events, measure
+from measuring import FTLAUNCH, events, measure
 
 WORDS = "red blue green house river stone small large walk run see hear north south day night".split()  # noqa: SIM905
 GPT2, T5 = "model.name=distilgpt2", "model.name=google/flan-t5-small"
@@ -67,82 +65,13 @@ def grpo_over_time(folder: Path) -> None:
     print(f"GRPO holds {early:.3f} GiB after 20 steps and {late:.3f} GiB after 200: {late / early - 1:+.1%}")
 
 
-def gpu_sizes(folder: Path) -> None:
-    """The plain path, whose tensors do not depend on the data. The estimate leaves out the runtime and its slack."""
-    import torch
-    import transformers
-    from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.distributed._tools.mem_tracker import MemTracker
-
-    from ftlaunch.compute.fused_lora import fuse_lora
-    from ftlaunch.config.compose import load_config
-    from ftlaunch.hardware.machine import Gpu, Machine, TorchBuild
-    from ftlaunch.model.describe import describe_model
-    from ftlaunch.model.loading import add_adapter
-    from ftlaunch.planning.memory import ALLOCATOR_SLACK, estimate
-    from ftlaunch.planning.plan import PlannerInputs, workload_of
-    from ftlaunch.planning.planner import make_plan
-
-    gpu = Gpu(name="roomy", capability="9.0", memory_gib=1000, free_gib=1000)
-    machine = Machine(os="linux", host_memory_gib=1000, torch=TorchBuild(version=""), gpus=[gpu])
-    sizes = {
-        "7B": {},
-        "13B": {"hidden_size": 5120, "intermediate_size": 13824, "num_hidden_layers": 40, "num_attention_heads": 40},
-    }
-    print("| Llama | Recipe | Tokens | Estimate, GiB | Tracked, GiB | Error |\n" + "|---" * 6 + "|")
-    for size, recipe, length in (
-        ("7B", "sft_lora", 512),
-        ("7B", "sft_lora", 4096),
-        ("13B", "sft_lora", 2048),
-        ("7B", "sft_full", 2048),
-    ):
-        model_config = transformers.LlamaConfig(**sizes[size])
-        model_config.save_pretrained(folder)
-        config = load_config(
-            [f"recipe={recipe}", f"data.max_length={length}", "train.batch_size=1", "train.fast=false"]
-        )
-        shape = describe_model(config, str(folder))
-        inputs = PlannerInputs(config=config, machine=machine, shape=shape, workload=workload_of(config, shape, None))
-        parts = estimate(inputs, make_plan(inputs)[0])
-        expected = replace(parts, runtime=0, working=parts.working / ALLOCATOR_SLACK).gib
-        with torch.device("meta"):
-            dtype = torch.bfloat16 if config.lora.enabled else torch.float32
-            model = transformers.AutoModelForCausalLM.from_config(model_config, dtype=dtype)
-            if config.lora.enabled:
-                fuse_lora(model := add_adapter(model, config, []))
-        with FakeTensorMode():
-            for module in model.modules():
-                for name, meta in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-                    fake = torch.empty(meta.shape, dtype=meta.dtype)
-                    is_weight = isinstance(meta, torch.nn.Parameter)
-                    setattr(module, name, torch.nn.Parameter(fake, meta.requires_grad) if is_weight else fake)
-            optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
-            tracker, ids = MemTracker(), torch.zeros(1, length, dtype=torch.long)
-            # Its statistics for each module take minutes and fail on frozen weights. Only the total is wanted.
-            vars(tracker._mod_tracker)["register_user_hooks"] = lambda *_: None
-            tracker.track_external(model, optimizer)
-            with tracker:
-                for _ in range(2):  # The second pass has the optimizer's state and, as in a split batch, gradients.
-                    with torch.autocast("cpu", torch.bfloat16):
-                        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-                    loss.backward()
-                    optimizer.step()
-        peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"] / GIB
-        print(
-            f"| {size} | `{recipe}` | {length} | {expected:.1f} | {peak:.1f} | {expected / peak - 1:+.0%} |", flush=True
-        )
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("numbers", nargs="*", type=int)
-    parser.add_argument("--gpu-sizes", action="store_true")
     parser.add_argument("--grpo", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        if arguments.gpu_sizes:
-            gpu_sizes(Path(scratch))
-        elif arguments.grpo:
+        if arguments.grpo:
             grpo_over_time(Path(scratch))
         else:
             real_runs(Path(scratch), arguments.numbers)

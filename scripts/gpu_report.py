@@ -28,6 +28,7 @@ from measuring import FTLAUNCH, ROOT, events, measure
 from safetensors.torch import load_file
 
 from ftlaunch.hardware.nvml import read_driver
+from ftlaunch.planning.speed import step_seconds
 from ftlaunch.run.folder import RunFolder
 
 STEPS, WARM_STEPS, BATCH = 14, 2, 32
@@ -128,8 +129,15 @@ class Report:
         on, off = (self.trained("small", *each).tokens_per_second for each in ([], ["train.deterministic=false"]))
         yield f"LoRA on {self.shapes['small']}: {on:,.0f} tokens/s with it, {off:,.0f} without: {on / off - 1:+.0%}."
 
+    def compiling(self) -> Iterator[str]:
+        plain, compiled = self.trained("small"), self.trained("small", "train.compile=true")
+        notes = [event["message"] for event in events(compiled.run.path, "note") if event.get("code") == "kernel"]
+        gain = compiled.tokens_per_second / plain.tokens_per_second - 1
+        yield f"LoRA on {self.shapes['small']}: {gain:+.0%} with torch.compile. {'; '.join(notes)}"
+
     def speed(self, size: str) -> Iterator[str]:
         ours = self.trained(size)
+        inputs = ours.run.record().planner_inputs(ours.run.config())
         has_liger = "liger_kernel" in ours.run.record().machine.kernels
         bench = Bench("gsm8k", ours.run, argparse.Namespace(steps=STEPS, threads=ours.run.plan().threads))
         peer = bench.run_peer("trl", {"liger": has_liger})
@@ -138,7 +146,8 @@ class Report:
         yield (
             f"ftlaunch {ours.tokens_per_second:,.0f} tokens/s in {peak:.2f} GiB; tuned trl "
             f"{'with' if has_liger else 'without'} Liger {theirs:,.0f} tokens/s in {peer.gpu_gib:.2f} GiB: "
-            f"{ours.tokens_per_second / theirs:.2f}x. One run each."
+            f"{ours.tokens_per_second / theirs:.2f}x, where the target is 1.5x with Liger. One run each. "
+            f"The plan estimated {BATCH * inputs.workload.typical / step_seconds(inputs, ours.run.plan()):,.0f} tokens/s."
         )
 
 
@@ -214,8 +223,9 @@ def main(options: argparse.Namespace, scratch: Path) -> int:
         "The GPU tests": report.tests,
         f"Speed on {shapes['small']}": partial(report.speed, "small"),
         "The cost of determinism": report.determinism,
-        "The memory estimate": report.memory,
         f"Speed on the larger shape, {shapes['large']}": partial(report.speed, "large"),
+        "The memory estimate": report.memory,
+        "What compiling gains": report.compiling,
     }
     signal.signal(signal.SIGALRM, end_the_part)
     for title, part in parts.items():

@@ -23,7 +23,7 @@ Settings are layered: the defaults below, the recipe, your YAML file, the comman
 result.
 
 ```yaml
-# conf/mine.yaml, for `ftlaunch --config-dir conf --config-name mine`
+# mine.yaml, for `ftlaunch mine.yaml train.lr=1e-4`
 recipe: sft_qlora
 data:
   path: train.csv

@@ -61,7 +61,7 @@ def _learning_changes(run: RunFolder, config: Config) -> str:
 def check_stored_settings(run: RunFolder) -> None:
     """Refuses a `config.yaml` that was edited to describe other training than the run has had."""
     if edited := _learning_changes(run, run.config()):
-        fix = "undo that edit; to train with it, copy the file and start a new run.dir with --config-name"
+        fix = "undo that edit; to train with it, launch a copy of the file with a new run.dir"
         raise refuse("run_changed", f"{run.config_file} was edited: {edited}", fix)
 
 

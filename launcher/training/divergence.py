@@ -88,7 +88,7 @@ class LearningWatch:
             f"it is now {now:.3g}. {_likely_cause(config, lr)}"
         )
         run = self._context.run.path
-        again = ["--config-dir", run, "--config-name", "config", f"train.lr={safer:g}", f"run.dir={run}-lr{safer:g}"]
+        again = [f"{run}/config.yaml", f"train.lr={safer:g}", f"run.dir={run}-lr{safer:g}"]
         again += ["checkpoint.mirror=null"] * bool(config.checkpoint.mirror)
         fix = (
             f"start again with `{command_line('ftlaunch', *again)}`, or go on from before it with "
