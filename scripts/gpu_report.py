@@ -138,6 +138,7 @@ class Report:
     def speed(self, size: str) -> Iterator[str]:
         ours = self.trained(size)
         inputs = ours.run.record().planner_inputs(ours.run.config())
+        planned = BATCH * inputs.workload.typical / step_seconds(inputs, ours.run.plan())
         has_liger = "liger_kernel" in ours.run.record().machine.kernels
         bench = Bench("gsm8k", ours.run, argparse.Namespace(steps=STEPS, threads=ours.run.plan().threads))
         peer = bench.run_peer("trl", {"liger": has_liger})
@@ -147,7 +148,7 @@ class Report:
             f"ftlaunch {ours.tokens_per_second:,.0f} tokens/s in {peak:.2f} GiB; tuned trl "
             f"{'with' if has_liger else 'without'} Liger {theirs:,.0f} tokens/s in {peer.gpu_gib:.2f} GiB: "
             f"{ours.tokens_per_second / theirs:.2f}x, where the target is 1.5x with Liger. One run each. "
-            f"The plan estimated {BATCH * inputs.workload.typical / step_seconds(inputs, ours.run.plan()):,.0f} tokens/s."
+            f"The plan estimated {planned:,.0f} tokens/s."
         )
 
 

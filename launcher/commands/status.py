@@ -15,7 +15,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("run", metavar="RUN", nargs="?", help="a run folder, or a folder of runs")
     arguments = parser.parse(argv)
     folder = RunFolder(Path(arguments.run).expanduser() if arguments.run else RUNS)
-    runs = [] if folder.exists() or folder.is_command() else find_runs(folder.path)
+    runs = [] if folder.has_record() else find_runs(folder.path)
     if arguments.run and not runs:
         # A run that is still checking its data holds the lock, and has no record yet.
         is_partial = folder.events_file.exists() or ((folder.path / ".lock").exists() and folder.is_in_use())

@@ -33,7 +33,7 @@ def tokenizer_hash(tokenizer: Any) -> str:
         backend.no_truncation()
         backend.no_padding()
     model = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
-    return key_of(
+    return digest_of(
         [
             model,
             tokenizer.chat_template,
@@ -47,10 +47,7 @@ def tokenizer_hash(tokenizer: Any) -> str:
 def code_hash() -> str:
     """Hashes this package, so that any change to it makes new entries, with no version number to forget."""
     paths = sorted(path for path in Path(__file__).parent.rglob("*.py") if path.name != "batches.py")
-    return key_of([path.read_text(encoding="utf-8") for path in paths])
-
-
-key_of = digest_of
+    return digest_of([path.read_text(encoding="utf-8") for path in paths])
 
 
 def cached(key: str, build: Callable[[Path], None], is_current: Callable[[Path], bool] = lambda _: True) -> Path:

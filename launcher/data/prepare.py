@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ftlaunch.common.files import digest_of
 from ftlaunch.config.schema import Config, SourceConfig
 from ftlaunch.data import cache
 from ftlaunch.data.ambiguity import check_prompts
@@ -71,7 +72,7 @@ def _hash_inputs(config: Config, sources: list[Source], eval_source: Source | No
         settings = {key: value for key, value in asdict(source.settings).items() if value and key != "path"}
         contents = [reader.content_hash for reader in source.readers] if source.settings.path else "the example"
         parts.append([settings, contents, source is eval_source])
-    return cache.key_of(parts)
+    return digest_of(parts)
 
 
 def _sources_of_run(config: Config) -> tuple[list[Source], Source | None]:
@@ -157,7 +158,7 @@ class _Job:
         settings = [config.task, config.train.seed, asdict(config.data), asdict(config.tokenizer)]
         model = [length_limit(config, self.shape), self.shape.encoder_decoder, asdict(self.vocabulary)]
         model.append(self.shape.takes_images and read_settings(self.tokenizer.name_or_path))
-        return cache.key_of([cache.code_hash(), files, settings, model, cache.tokenizer_hash(self.tokenizer)])
+        return digest_of([cache.code_hash(), files, settings, model, cache.tokenizer_hash(self.tokenizer)])
 
     def _build(self, folder: Path) -> None:
         config, task, encoder_decoder = self.config, self.config.task_spec, self.shape.encoder_decoder
@@ -204,7 +205,7 @@ class _Job:
 
         longest = max(train.longest, held.longest)
         summary = {
-            "fingerprint": cache.key_of([train.hash.hexdigest(), held.hash.hexdigest()]),
+            "fingerprint": digest_of([train.hash.hexdigest(), held.hash.hexdigest()]),
             "inputs": _hash_inputs(config, self.sources, self.eval_source) if self.sources else "",
             "train": train.count,
             "eval": held.count,

@@ -13,6 +13,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
+from ftlaunch.common.cgroup import find_cgroup
 from ftlaunch.common.system import die_with
 from ftlaunch.findings import refuse
 
@@ -30,7 +31,10 @@ _work: Callable[[list[Any]], Any]
 
 def worker_count() -> int:
     # Elsewhere forking is missing or unsafe, and each new process would import torch again.
-    return min(len(os.sched_getaffinity(0)), MOST_WORKERS) if sys.platform == "linux" else 1
+    if sys.platform != "linux":
+        return 1
+    quota = find_cgroup("cpu").cpu_quota() or MOST_WORKERS
+    return max(1, int(min(len(os.sched_getaffinity(0)), quota, MOST_WORKERS)))
 
 
 def in_batches(work: Callable[[list[Item]], Result], items: Iterable[Item], most: int = 0) -> Iterator[Result]:

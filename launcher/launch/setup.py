@@ -32,13 +32,11 @@ from ftlaunch.planning.saving import disk_gib
 from ftlaunch.processes.children import Children
 from ftlaunch.run import continuation
 from ftlaunch.run.checkpoints import saved_steps
-from ftlaunch.run.folder import RUN_MOVED, RUNS, RunFolder, RunRecord
+from ftlaunch.run.folder import BYSTANDERS, RUN_MOVED, RUNS, RunFolder, RunRecord
 from ftlaunch.run.integrity import has_whole_base, token_checksums
 from ftlaunch.run.outcome import lineage_of
 from ftlaunch.run.result import damage_of
 
-# What `submit`, a shell's redirection or an interrupted start may have left in a folder that is not yet a run.
-HARMLESS = (".*", "*.log", "*.out", "*.err", "*.sbatch", "nohup*")
 BEING_SET_UP = ".setting-up"
 
 
@@ -65,10 +63,10 @@ def claimed(run: RunFolder, *, is_command: bool = False) -> Iterator[None]:
     if run.exists() if is_command else run.is_command():
         kind = "a recipe" if is_command else "a command of your own"
         raise refuse("run_changed", f"{run.path} holds the run of {kind}", "choose another run.dir")
-    is_ours = run.exists() or run.is_command() or (run.path / BEING_SET_UP).exists()
+    is_ours = run.has_record() or (run.path / BEING_SET_UP).exists()
     if not is_ours and run.has_lost_its_record():
         raise run.missing("run.json")
-    if not is_ours and (foreign := [each for each in run.path.glob("*") if not any(map(each.match, HARMLESS))]):
+    if not is_ours and (foreign := [each for each in run.path.glob("*") if not any(map(each.match, BYSTANDERS))]):
         raise refuse("run", f"{run.path} is not a run folder, and holds {foreign[0].name}", "choose another run.dir")
     run.path.mkdir(parents=True, exist_ok=True)
     with run.locked():
@@ -77,7 +75,7 @@ def claimed(run: RunFolder, *, is_command: bool = False) -> Iterator[None]:
         finally:
             if not (run.path / ".lock").exists() and not run.exists():
                 raise _moved(run) from None  # Whatever else went wrong followed from this.
-            if not (run.exists() or run.is_command()):
+            if not run.has_record():
                 with suppress(OSError):
                     (run.path / ".lock").unlink()
                     run.path.rmdir()

@@ -48,6 +48,11 @@ def trainable_parameters(config: Config, shape: ModelShape) -> int:
     return shape.adapter_parameters if config.lora.enabled else shape.parameters - shape.frozen_parameters
 
 
+def host_gib(inputs: PlannerInputs) -> float:
+    machine = inputs.machine
+    return inputs.config.hardware.host_memory_gib or machine.host_free_gib or machine.host_memory_gib
+
+
 def share_of_batch(inputs: PlannerInputs, plan: Plan) -> int:
     return math.ceil(inputs.config.batch_size / plan.processes)
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from ftlaunch.findings import Finding, Refusal, error, has_errors, warning
 from ftlaunch.hardware.environment import allocator_environment
 from ftlaunch.planning import choices
-from ftlaunch.planning.kernels import kernels_of
-from ftlaunch.planning.memory import GIB, estimate, offloaded_bytes, share_of_batch
+from ftlaunch.planning.memory import GIB, estimate, host_gib, offloaded_bytes, share_of_batch
 from ftlaunch.planning.plan import Memory, Plan, PlannerInputs, Strategy
+from ftlaunch.planning.reasons import reasons_for
 from ftlaunch.planning.rules import check_settings, check_strategy, requested_processes
-from ftlaunch.planning.saving import checkpoint_gib, host_gib_with_copy
+from ftlaunch.planning.saving import host_gib_with_copy
 
 # Tokens per pass beyond which a device gets no faster.
 SATURATING_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 1280}
@@ -20,12 +20,6 @@ IDLE_SHARE = 0.5
 """A GPU with less free memory than this share of the freest one's counts as busy."""
 NARROWEST_THREADED = 128
 """Below this hidden size, a matrix product is over before a second thread has woken."""
-STRATEGY_REASONS = {
-    "single": "One process, which holds the whole model.",
-    "ddp": "DDP: each of {processes} processes holds the whole model and takes a share of the batch.",
-    "fsdp": "FSDP: the weights are sharded over {processes} processes.",
-    "device_map": "device_map: one process spreads the layers over the GPUs, which work in turn.",
-}
 
 
 def make_plan(inputs: PlannerInputs) -> tuple[Plan, list[Finding]]:
@@ -67,7 +61,7 @@ def _plan_on_all_gpus(inputs: PlannerInputs) -> tuple[Plan, list[Finding]]:
     if inputs.machine.peer_to_peer == "broken" and inputs.config.hardware.profile:  # A probe warns by itself.
         message = "direct copies between these GPUs are corrupt, so peer-to-peer is off and training is slower"
         findings.append(warning("peer_to_peer", message, "turn off IOMMU and ACS in the BIOS, or update the driver"))
-    return replace(plan, reasons=_reasons(inputs, plan, candidates[0])), findings
+    return replace(plan, reasons=reasons_for(inputs, plan, candidates[0])), findings
 
 
 def fits(plan: Plan) -> bool:
@@ -104,10 +98,10 @@ def with_memory(inputs: PlannerInputs, plan: Plan) -> Plan:
         used = machine.gpus[: plan.gpus or None] if plan.strategy == "device_map" else machine.gpus[:per_node]
         available = min(gpu.free_gib - _vllm_share(inputs) * gpu.memory_gib for gpu in used)
     else:
-        available = _host_gib(inputs) / per_node
+        available = host_gib(inputs) / per_node
     plan = replace(plan, memory=Memory(round(estimate(inputs, plan).gib, 2), round(available, 2)))
     # Offloaded activations take host memory that nothing estimates.
-    has_room = not plan.activation_offload and host_gib_with_copy(inputs, plan) <= HEADROOM * _host_gib(inputs)
+    has_room = not plan.activation_offload and host_gib_with_copy(inputs, plan) <= HEADROOM * host_gib(inputs)
     return replace(plan, background_saves=has_room)
 
 
@@ -116,11 +110,6 @@ def _vllm_share(inputs: PlannerInputs) -> float:
     options = inputs.config.trainer_args
     is_beside = options.get("use_vllm") and options.get("vllm_mode", "colocate") == "colocate"
     return float(options.get("vllm_gpu_memory_utilization", 0.3)) if is_beside else 0
-
-
-def _host_gib(inputs: PlannerInputs) -> float:
-    machine = inputs.machine
-    return inputs.config.hardware.host_memory_gib or machine.host_free_gib or machine.host_memory_gib
 
 
 def _layouts(inputs: PlannerInputs) -> list[tuple[Strategy, int]]:
@@ -147,10 +136,10 @@ def _candidates(inputs: PlannerInputs, layouts: list[tuple[Strategy, int]]) -> I
         variants += [(*layout, True) for layout in layouts if layout[0] == "fsdp"]
     for strategy, processes, offload in variants:
         base = _base_plan(inputs, strategy, processes)
-        if offload and offloaded_bytes(inputs, base) / inputs.machine.nodes > _host_gib(inputs) * GIB:
+        if offload and offloaded_bytes(inputs, base) / inputs.machine.nodes > host_gib(inputs) * GIB:
             if config.hardware.offload is True:
                 whole = estimate(inputs, replace(base, strategy="single", processes=1))
-                yield replace(with_memory(inputs, base), memory=Memory(whole.gib, _host_gib(inputs)))
+                yield replace(with_memory(inputs, base), memory=Memory(whole.gib, host_gib(inputs)))
             continue
         yield from _sized(inputs, replace(base, offload=offload))
 
@@ -203,47 +192,6 @@ def _micro_batches(inputs: PlannerInputs, plan: Plan) -> Iterator[tuple[int, int
         if budget <= workload.longest:
             return
         budget = max(budget // 2, min(workload.longest, workload.typical))
-
-
-def _reasons(inputs: PlannerInputs, plan: Plan, fastest: Plan) -> list[str]:
-    reasons = [STRATEGY_REASONS[plan.strategy].format(processes=plan.processes)]
-    if plan.strategy != fastest.strategy:
-        reasons.append(f"Not {fastest.strategy}: the whole model does not fit in {fastest.memory.available_gib} GiB.")
-    if plan.strategy == "ddp" and plan.processes < len(inputs.machine.gpus) and not requested_processes(inputs):
-        reasons.append(f"Some GPUs stay idle: a batch of {inputs.config.batch_size} has no even share for them.")
-    reasons += [choices.choose_precision(inputs)[1], choices.choose_attention(inputs, plan.precision)[2]]
-    if plan.backend:
-        reasons.append(choices.choose_backend(inputs)[2])
-    limit = "memory allows" if plan.token_budget < fastest.token_budget else "is useful or asked for"
-    tokens, why = plan.token_budget, f"as much as {limit}"
-    if inputs.workload.longest > tokens:
-        tokens, why = inputs.workload.longest, "which is the longest example, alone"
-    reasons.append(f"Up to {plan.micro_batch_size} examples and {tokens} tokens per pass, {why}.")
-    if inputs.config.train.gradient_checkpointing != "auto":
-        reasons.append(f"Gradient checkpointing is {'on' if plan.gradient_checkpointing else 'off'}, as asked.")
-    elif plan.gradient_checkpointing:
-        reasons.append("Gradient checkpointing, because the activations of the longest example do not fit otherwise.")
-    else:
-        reasons.append("No gradient checkpointing: the activations fit, and it would cost a third of the speed.")
-    if names := [kernel.name for kernel in kernels_of(inputs, plan)]:
-        reasons.append(f"Kernels, each used once it has reproduced the plain result: {', '.join(names)}.")
-    reasons.append(choices.choose_compile(inputs, plan)[1])
-    if plan.deterministic:
-        reasons.append("Deterministic kernels, so that a run that is restarted ends with the same weights.")
-    if plan.offload:
-        reasons.append("The shards are kept in host memory, which is slow but lets the model fit.")
-    how = "written from a copy in host memory" if plan.background_saves else "written in pieces while training waits"
-    reasons.append(
-        f"A checkpoint takes {checkpoint_gib(inputs.config, inputs.shape):.2f} GiB, and is {how}: "
-        f"with a copy, the host needs {host_gib_with_copy(inputs, plan):.1f} of its {_host_gib(inputs):.1f} GiB."
-    )
-    parts = estimate(inputs, plan)
-    reasons.append(
-        f"Memory per device: weights {parts.weights / GIB:.1f}, gradients and optimizer "
-        f"{parts.gradients_and_optimizer / GIB:.1f}, the longest batch {parts.working / GIB:.1f}, "
-        f"runtime {parts.runtime / GIB:.1f} GiB."
-    )
-    return reasons
 
 
 def _nothing_fits(leanest: Plan) -> Finding:

@@ -83,7 +83,7 @@ class Progress:
             case "eval":
                 say_labelled("held-out", f"{describe_evaluation(event)} at step {event['step']}")
             # A folder that was moved is named as the cause, by the launch.
-            case "failure" if self._run.exists() or self._run.is_command():
+            case "failure" if self._run.has_record():
                 self._show_failure(event)
             case "warning":
                 print_findings([warning(event["code"], event["message"], event.get("fix", ""))])

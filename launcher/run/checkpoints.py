@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ftlaunch.common.files import atomic_write, checksum
+from ftlaunch.common.files import atomic_write, checksum, first_difference
 from ftlaunch.common.serialization import read_json, write_json
 from ftlaunch.common.system import flush_to_disk, rename
 
@@ -73,14 +73,11 @@ def verify_checkpoint(checkpoints: Path, step: int) -> str | None:
         manifest = read_json(folder / MANIFEST)
         if manifest["format"] > FORMAT or manifest["step"] != step or STATE not in manifest["xxh3_128"]:
             return f"{MANIFEST} is not that of this checkpoint"
-        for name, expected in manifest["xxh3_128"].items():
-            if checksum(folder / name) != expected:
-                return f"{name} does not match its checksum"
+        return first_difference(folder, manifest["xxh3_128"])
     except FileNotFoundError as problem:
         return f"{Path(problem.filename).name} is missing"
     except (ValueError, KeyError, TypeError, AttributeError):
         return f"{MANIFEST} cannot be read"
-    return None
 
 
 def newest_whole(checkpoints: Path) -> int | None:

@@ -27,6 +27,8 @@ from ftlaunch.run.result import Lineage, read_result
 T = TypeVar("T", "RunRecord", Plan, CommandRecord)
 FORMAT = 2
 RUNS = Path("runs")
+BYSTANDERS = (".*", "*.log", "*.out", "*.err", "*.sbatch", "nohup*")
+"""What `submit`, a shell's redirection or an interrupted start leaves in a run's folder. It is no part of the run."""
 RUN_MOVED = "run_moved"
 """The code of the one refusal that can come after training has begun."""
 
@@ -117,9 +119,12 @@ class RunFolder:
         """Whether `ftlaunch run` made it. It then has a `command.json`, and no `run.json`."""
         return (self.path / "command.json").is_file()
 
+    def has_record(self) -> bool:
+        return self.exists() or self.is_command()
+
     def has_lost_its_record(self) -> bool:
         has_trained = self.events_file.exists() or any(self.checkpoints.glob("step-*"))
-        return has_trained and self.config_file.exists() and not (self.exists() or self.is_command())
+        return has_trained and self.config_file.exists() and not self.has_record()
 
     def missing(self, name: str) -> Refusal:
         still = f"; {self.model} loads without it, in peft or transformers" if self.model.exists() else ""

@@ -12,8 +12,9 @@ import datasets
 import numpy as np
 from huggingface_hub import HfApi
 
+from ftlaunch.common.files import digest_of
 from ftlaunch.common.serialization import from_json, read_json, write_json
-from ftlaunch.data.cache import cache_root, key_of
+from ftlaunch.data.cache import cache_root
 from ftlaunch.model.hub_retries import status_behind, with_retries
 
 LARGE_BYTES, SAMPLE_BYTES = 2**31, 2**30
@@ -45,7 +46,7 @@ class Fetched:
 def fetch_split(wanted: Wanted, revision: str | None, choose: Callable[[list[str]], str]) -> Fetched:
     """Fetches a split. A known commit needs no network, and a branch needs it only to see whether it has moved."""
     records = cache_root() / "hub"
-    known = _read_record(records / f"{key_of([wanted, revision])}.json")
+    known = _read_record(records / f"{digest_of([wanted, revision])}.json")
     if known and re.fullmatch("[0-9a-f]{40}", revision or ""):
         return known
 
@@ -62,7 +63,7 @@ def fetch_split(wanted: Wanted, revision: str | None, choose: Callable[[list[str
     with suppress(OSError):
         records.mkdir(parents=True, exist_ok=True)
         for name in {revision, info.sha}:
-            write_json(records / f"{key_of([wanted, name])}.json", fetched)
+            write_json(records / f"{digest_of([wanted, name])}.json", fetched)
     return fetched
 
 

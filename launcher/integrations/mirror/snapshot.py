@@ -9,12 +9,11 @@ from pathlib import Path
 from ftlaunch.common.serialization import read_json
 from ftlaunch.integrations.mirror.store import PIECE_BYTES, Content, Files, content_of
 from ftlaunch.run import checkpoints
-from ftlaunch.run.folder import RunFolder
+from ftlaunch.run.folder import BYSTANDERS, RunFolder
 
 PINS = ".mirroring"
 EVENTS, ROLLBACKS = "events.jsonl", f"checkpoints/{checkpoints.ROLLBACKS}"
 FOLDERS = ("data", "tokenizer", "base", "model*")
-NOT_RECORDS = (".*", "*.log", "*.out", "*.err", "*.sbatch", "nohup*")
 Stamp = tuple[int, int, int]
 
 
@@ -68,7 +67,7 @@ class Snapshot:
         shutil.rmtree(run.path / PINS, ignore_errors=True)
         try:
             before = self._folder_files()
-            records = [path for path in run.path.iterdir() if not any(map(path.match, NOT_RECORDS))]
+            records = [path for path in run.path.iterdir() if not any(map(path.match, BYSTANDERS))]
             paths = [*before, *filter(Path.is_file, [*records, *run.path.glob("trackers/*.json")])]
             self.sources = {path.relative_to(run.path).as_posix(): self._pin(path) for path in paths}
             self.needed = set(map(checkpoint_folder, checkpoints.needed_steps(run.checkpoints, keep=1)))

@@ -1,0 +1,56 @@
+"""Says why a plan is as it is, in a sentence for each choice."""
+
+from ftlaunch.planning import choices
+from ftlaunch.planning.kernels import kernels_of
+from ftlaunch.planning.memory import GIB, estimate, host_gib
+from ftlaunch.planning.plan import Plan, PlannerInputs
+from ftlaunch.planning.rules import requested_processes
+from ftlaunch.planning.saving import checkpoint_gib, host_gib_with_copy
+
+STRATEGY_REASONS = {
+    "single": "One process, which holds the whole model.",
+    "ddp": "DDP: each of {processes} processes holds the whole model and takes a share of the batch.",
+    "fsdp": "FSDP: the weights are sharded over {processes} processes.",
+    "device_map": "device_map: one process spreads the layers over the GPUs, which work in turn.",
+}
+
+
+def reasons_for(inputs: PlannerInputs, plan: Plan, fastest: Plan) -> list[str]:
+    reasons = [STRATEGY_REASONS[plan.strategy].format(processes=plan.processes)]
+    if plan.strategy != fastest.strategy:
+        reasons.append(f"Not {fastest.strategy}: the whole model does not fit in {fastest.memory.available_gib} GiB.")
+    if plan.strategy == "ddp" and plan.processes < len(inputs.machine.gpus) and not requested_processes(inputs):
+        reasons.append(f"Some GPUs stay idle: a batch of {inputs.config.batch_size} has no even share for them.")
+    reasons += [choices.choose_precision(inputs)[1], choices.choose_attention(inputs, plan.precision)[2]]
+    if plan.backend:
+        reasons.append(choices.choose_backend(inputs)[2])
+    limit = "memory allows" if plan.token_budget < fastest.token_budget else "is useful or asked for"
+    tokens, why = plan.token_budget, f"as much as {limit}"
+    if inputs.workload.longest > tokens:
+        tokens, why = inputs.workload.longest, "which is the longest example, alone"
+    reasons.append(f"Up to {plan.micro_batch_size} examples and {tokens} tokens per pass, {why}.")
+    if inputs.config.train.gradient_checkpointing != "auto":
+        reasons.append(f"Gradient checkpointing is {'on' if plan.gradient_checkpointing else 'off'}, as asked.")
+    elif plan.gradient_checkpointing:
+        reasons.append("Gradient checkpointing, because the activations of the longest example do not fit otherwise.")
+    else:
+        reasons.append("No gradient checkpointing: the activations fit, and it would cost a third of the speed.")
+    if names := [kernel.name for kernel in kernels_of(inputs, plan)]:
+        reasons.append(f"Kernels, each used once it has reproduced the plain result: {', '.join(names)}.")
+    reasons.append(choices.choose_compile(inputs, plan)[1])
+    if plan.deterministic:
+        reasons.append("Deterministic kernels, so that a run that is restarted ends with the same weights.")
+    if plan.offload:
+        reasons.append("The shards are kept in host memory, which is slow but lets the model fit.")
+    how = "written from a copy in host memory" if plan.background_saves else "written in pieces while training waits"
+    reasons.append(
+        f"A checkpoint takes {checkpoint_gib(inputs.config, inputs.shape):.2f} GiB, and is {how}: "
+        f"with a copy, the host needs {host_gib_with_copy(inputs, plan):.1f} of its {host_gib(inputs):.1f} GiB."
+    )
+    parts = estimate(inputs, plan)
+    reasons.append(
+        f"Memory per device: weights {parts.weights / GIB:.1f}, gradients and optimizer "
+        f"{parts.gradients_and_optimizer / GIB:.1f}, the longest batch {parts.working / GIB:.1f}, "
+        f"runtime {parts.runtime / GIB:.1f} GiB."
+    )
+    return reasons
