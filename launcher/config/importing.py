@@ -13,6 +13,8 @@ from ftlaunch.config.peers.tools import TOOLS, tool_of
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import Finding, Refusal, did_you_mean, error, note, refuse, warning
 
+TRUTHS = {"true": True, "false": False}
+"""In quotes, which the tools read too."""
 UNSET = "empty or off, here too"
 
 
@@ -31,7 +33,7 @@ class Imported:
 
 
 def import_config(file: Path, tool_name: str | None = None, recipe: str | None = None) -> Imported:
-    given = {str(key): value for key, value in read_yaml(file).items()}
+    given = {str(key): TRUTHS.get(str(value).lower(), value) for key, value in read_yaml(file).items()}
     if not (tool := TOOLS[tool_name] if tool_name else tool_of(given)):
         if given and given.keys() <= {field.name for field in dataclasses.fields(Config)} | {"defaults"}:
             raise refuse("import", f"{file} is a config of ftlaunch already", f"run it with `ftlaunch {file}`")

@@ -55,6 +55,7 @@ def written(tmp_path, monkeypatch):
             | {"data.max_length": 512, "train.schedule": "cosine", "train.warmup": 0.03, "train.seed": 42}
             | {"data.eval_size": 0, "train.epochs": 1, "train.batch_size": 1},
         ),
+        (AXOLOTL | {"load_in_8bit": "False"}, {"recipe": "sft_lora"}),
         (AXOLOTL | {"adapter": None}, {"recipe": "sft_full", "lora.r": None}),
         (AXOLOTL | {"adapter": "qlora", "rl": "dpo"}, {"recipe": "dpo", "model.quantization": "4bit"}),
         (AXOLOTL | {"load_in_8bit": True}, {"recipe": "sft_qlora", "model.quantization": "8bit"}),
