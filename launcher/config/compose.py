@@ -72,7 +72,7 @@ def load_config(words: Sequence[Setting] = (), config_dir: str | None = None, co
 
 def check_tree(tree: Tree) -> None:
     """Raises `Refusal` as a launch of a file with this content would."""
-    build_config(_interpolate(merge(_read_option("recipe", tree["recipe"], [PACKAGED]), copy.deepcopy(tree))))
+    build_config(_interpolate(merge(_read_option("recipe", str(tree["recipe"]), [PACKAGED]), copy.deepcopy(tree))))
 
 
 def load_stored_config(path: Path, words: Sequence[str] = ()) -> Config:

@@ -141,7 +141,7 @@ def check_recipe(recipe: type[Recipe], config: Config) -> Iterator[Finding]:
 
 def _describe(config: Config, files: ModelFiles, checks: _Collector, is_new: bool) -> ModelShape:
     model = empty_model_for(config, files.folder)
-    if files.adapter and holds_score_model(files) and not config.task_spec.gives_scores:
+    if is_new and files.adapter and holds_score_model(files) and not config.task_spec.gives_scores:
         fix = "name it in grpo.rewards, and a language model in model.name"
         raise refuse("model", f"{config.model.name} is a reward model, which does not generate text", fix)
     if is_new and attends_both_ways(model):

@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from ftlaunch.data.chat.formats import PLAIN
 from ftlaunch.data.chat.messages import Conversation
 from ftlaunch.data.chat.pieces import BREAK, PieceTokenizer
 from ftlaunch.data.chat.turns import Piece
 from ftlaunch.data.rows import BadRow
 from ftlaunch.data.store import IGNORE_INDEX
-from ftlaunch.data.tokenizer import PLAIN_TEMPLATE
 from tests.data.helpers import assistant, model, spans, system, user
 from tests.data.templating import SHIPPED, encode, encoder_for, with_template
 from tests.tiny import CORPUS
@@ -37,7 +37,7 @@ def test_training_sees_the_prompt_that_transformers_gives_inference():
 
 
 def test_no_token_merges_across_the_prompts_end():
-    tokenizer = with_template(PLAIN_TEMPLATE.replace("{{ 'Assistant:' }}", "{{ 'Assistant: ' }}"))
+    tokenizer = with_template(PLAIN.replace("{{ 'Assistant:' }}", "{{ 'Assistant: ' }}"))
     assert len(tokenizer.encode(" the")) == 1
     example, _ = encode(encoder_for(tokenizer), [user("q"), assistant("the")])
     assert spans(tokenizer, example, False) == ["User: q\n\nAssistant: "]
@@ -54,7 +54,7 @@ def test_sentencepiece_gets_no_extra_space_and_no_second_start_token(name):
     backend.train_from_iterator(CORPUS.split(), trainer)
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
-    tokenizer.chat_template = (SHIPPED / f"{name}.jinja").read_text() if name else "{{ bos_token }}" + PLAIN_TEMPLATE
+    tokenizer.chat_template = (SHIPPED / f"{name}.jinja").read_text() if name else "{{ bos_token }}" + PLAIN
     messages = [user("the question"), assistant("the answer"), user("more"), assistant("nothing")]
     encoder = encoder_for(tokenizer)
 

@@ -39,7 +39,7 @@ def test_two_processes_equal_one(single, job, tmp_path, strategy):
     assert losses(run, "tokens") == losses(single, "tokens")
     assert events(run, "eval")[-1]["loss"] == pytest.approx(events(single, "eval")[-1]["loss"], abs=1e-4)
     last = events(run, "step")[-1]
-    assert last["sharded"] == (RunFolder(run).record().shape.parameters if strategy == "fsdp" else 0)
+    assert last["sharded"] == (RunFolder(run).record().shape.linear_parameters if strategy == "fsdp" else 0)
     assert last["held"] == pytest.approx(last["sharded"] / 2, rel=0.01)
 
 
