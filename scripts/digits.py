@@ -1,19 +1,27 @@
-"""`digits.py FOLDER`: the UCI handwritten digits (Alpaydin and Kaynak 1998) as PNG files, with `digits.csv`.
+"""The UCI handwritten digits (Alpaydin and Kaynak 1998), as a task with images.
 
-They come with scikit-learn, which must be installed.
+python scripts/digits.py write FOLDER   PNG files and `digits.csv`, from scikit-learn, which must be installed
+python scripts/digits.py score RUN      how often the first digit in an answer is right, before and after, in bf16
 """
 
 import csv
+import re
 import sys
 from importlib import import_module
 from pathlib import Path
 
 from PIL import Image
 
+from ftlaunch.compute.sampling import Sampling
+from ftlaunch.data.store import Examples
+from ftlaunch.inference.answers import answer
+from ftlaunch.inference.models import TrainedRun
+from ftlaunch.run.folder import RunFolder
+
 WHITE, MOST_INK = 255, 16
 
 
-def main(folder: Path) -> None:
+def write(folder: Path) -> None:
     digits = import_module("sklearn.datasets").load_digits()
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "digits.csv").open("w", newline="", encoding="utf-8") as file:
@@ -24,5 +32,17 @@ def main(folder: Path) -> None:
             table.writerow([f"{number}.png", digit])
 
 
+def score(folder: Path) -> None:
+    """Unlike `eval`'s exact match, this forgives the original model a full stop or a word around its digit."""
+    run = RunFolder(folder)
+    trained, examples = TrainedRun.open(run, run.config()), Examples(run.data, "eval")
+    for side in ("original", "tuned"):
+        model, right = trained.load(side).bfloat16(), 0
+        for row in map(examples.row, range(len(examples))):
+            (text,) = answer(model, trained.tokenizer, trained.record, [row.prompt_ids], Sampling(max_new_tokens=8))
+            right += re.findall(r"\d", text)[:1] == [row.reference]
+        print(f"{side}: {right} of {len(examples)}", flush=True)
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    {"write": write, "score": score}[sys.argv[1]](Path(sys.argv[2]))
