@@ -27,6 +27,7 @@ def rehearse(recipe: Recipe) -> None:
     context, planned = recipe.context, recipe.plan
     context.heartbeat.beat(Phase.WARMING_UP)
     plan, peak = _first_that_fits(recipe)
+    context.heartbeat.beat(Phase.LOADING)
     if _passes_of(plan) != _passes_of(planned):
         message = f"a rehearsal of the longest examples took {peak:.1f} GiB with {_passes_of(plan)}"
         plan = replace(plan, reasons=[*planned.reasons, f"In place of {_passes_of(planned)}: {message}."])
@@ -107,6 +108,8 @@ def _peak_gib(recipe: Recipe, plan: Plan, can_retry: bool) -> float:
     recipe.model.zero_grad()
     internals.reshard(recipe.model)
     free_memory()
+    for device in devices:  # The first step reports its own peak.
+        torch.cuda.reset_peak_memory_stats(device)
     return max(peaks)
 
 

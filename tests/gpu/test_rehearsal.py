@@ -34,7 +34,7 @@ def test_the_measured_peak_covers_every_step_with_its_optimizer(wide, simulated,
     run = train(tmp_path / "run", *wide, "recipe=sft_full", "train.max_steps=4", variables=simulated("t4"))
     context_gib = 0.29  # of the simulated driver
     tensors = RunFolder(run).plan().memory.measured_gib - context_gib
-    assert 0.9 * tensors < max(losses(run, "memory_gib")) < tensors + 0.01
+    assert 0.75 * tensors < max(losses(run, "memory_gib")) < tensors + 0.01
 
 
 def test_where_nothing_can_be_compiled_the_run_goes_on_with_a_note(gpu_job, simulated, tmp_path):

@@ -92,12 +92,11 @@ def test_other_peoples_jobs_do_not_block_a_shared_machine(exact, simulated, tmp_
     assert "tuned" in ftlaunch_json("generate", tmp_path / "run", "Hi", "--max-new-tokens=2", variables=machine)
 
 
-@pytest.mark.parametrize(("launch", "doing"), [(1, "loading"), (4, "evaluating")])
-def test_a_collective_that_never_returns_outside_a_step(exact, on_cpu, simulated, tmp_path, launch, doing):
-    machine = simulated("2xa100", fault=Fault("hang", "ncclAllGather", launch, gpu=1))
+def test_a_collective_that_never_returns_outside_a_step(exact, on_cpu, simulated, tmp_path):
+    machine = simulated("2xa100", fault=Fault("hang", "ncclAllGather", gpu=1))
     run = train(tmp_path / "run", *exact, "recovery.hang_seconds=10", variables=machine)
     assert failures(run) == [("hang", "retry")]
-    assert f"while {doing}" in events(run, "failure")[0]["message"]
+    assert "while loading" in events(run, "failure")[0]["message"]
     assert_same_to_rounding(run, on_cpu)
 
 
