@@ -42,7 +42,7 @@ def main(argv: list[str]) -> int:
         say_labelled("checked", f"llama.cpp gives {answers}, and ends {check.stopped} by itself")
         print_findings(check.findings)
     elif llama_cpp:
-        reason = "llama-server takes no encoder-decoder model" if llama_cpp.server else "llama-server is missing"
+        reason = "only decoder-only models of text are" if llama_cpp.server else "llama-server is missing"
         print_findings([note("gguf", f"model.gguf was not tried: {reason}", "" if llama_cpp.server else INSTALL)])
     if llama_cpp and trained.record.data.images:
         fix = "for images, llama.cpp also needs the file that its converter writes from this folder with --mmproj"

@@ -71,7 +71,7 @@ def export(
             raise refuse("export", message, "nothing was written; try --dtype fp32, or use model/ with peft")
         if llama_cpp:
             write_gguf(trained, staging, llama_cpp, gguf_type)
-        if llama_cpp and llama_cpp.server and not trained.record.shape.encoder_decoder:
+        if llama_cpp and llama_cpp.server and not (trained.record.shape.encoder_decoder or trained.record.data.images):
             check = check_gguf(trained, merged, llama_cpp.server, staging / FILE, gguf_type.startswith("q"))
         del merged  # Windows cannot rename a folder whose files are mapped.
         free_memory()
