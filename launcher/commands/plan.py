@@ -1,5 +1,8 @@
 """Runs every check, and shows the plan with its reasons, time, cost and disk. It writes no run."""
 
+import sys
+from contextlib import redirect_stdout
+
 from ftlaunch.commands.options import Parser, config_from
 from ftlaunch.common.terminal import print_findings, print_json, say, say_labelled
 from ftlaunch.config.paths import with_absolute_paths
@@ -29,9 +32,9 @@ def main(argv: list[str]) -> int:
         inputs = planner_inputs(config, machine, inspection, checked)
         plan, findings = plan_after(checked, inputs)
         if arguments.measure:
-            if not arguments.json:
+            with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
                 say_labelled("measuring", "a few steps and an evaluation")
-            plan, times = measure(children, config, machine, inspection, checked)
+                plan, times = measure(children, config, machine, inspection, checked)
     expected = forecast(inputs, plan, times)
     if arguments.json:
         print_json(plan_json(plan, findings) | expected.as_json())
