@@ -67,7 +67,7 @@ def show_result(run: RunFolder) -> None:
             say_labelled(f"  {label}", _one_line(sample.get(key, "")))
         say()
     say_labelled("result", f"{run.model}, and {run.path / 'report.html'}")
-    prompts = (str(sample["prompt"]) for sample in samples)
+    prompts = (str(sample["prompt"]) for sample in samples if sample.get("role") != "tool")
     prompt = next(
         (each for each in prompts if len(each) < 120 and "'" not in each and each.isprintable()), "your prompt"
     )

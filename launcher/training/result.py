@@ -141,6 +141,7 @@ def write_samples(context: Context, model: Any, *, trained: bool) -> None:
             for sample, row, text in zip(samples, rows, answers, strict=True):
                 prompt = row.messages[-1]["content"] if row.messages else tokenizer.decode(row.prompt_ids)
                 sample |= {"prompt": prompt, "reference": row.reference, side: text}
+                sample["role"] = row.messages[-1]["role"] if row.messages else "user"
                 sample |= thumbnails(row.prompt_ids)
     except (RuntimeError, ValueError) as problem:  # They only illustrate, and must not cost the run.
         log.warning("no samples: %s", type(problem).__name__)

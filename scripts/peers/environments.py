@@ -18,7 +18,7 @@ def python_of(peer: str) -> str:
     if not (ready := folder / ".installed").exists():
         print(f"Installing {REQUIREMENTS[peer]} in {folder} ...", file=sys.stderr, flush=True)
         environment.install_torch()
-        environment.pip(REQUIREMENTS[peer], f"torch=={TESTED_TORCH}")
+        environment.pip(REQUIREMENTS[peer], "bitsandbytes", f"torch=={TESTED_TORCH}")
         if peer == "llamafactory" and not has_gpu():
             _leave_out_media(environment)
         ready.touch()

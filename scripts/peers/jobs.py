@@ -125,7 +125,8 @@ def llamafactory(job: Job) -> list[str]:
     if job.tokenized:
         from datasets import Dataset
 
-        Dataset.from_json(str(job.data)).save_to_disk(job.scratch / "tokens")
+        no_media = dict.fromkeys(("images", "videos", "audios")) if job.on_pairs else {}
+        Dataset.from_json(str(job.data)).map(lambda _: no_media).save_to_disk(job.scratch / "tokens")
         settings |= {"tokenized_path": str(job.scratch / "tokens"), "disable_shuffling": True}
     return ["llamafactory.cli", "train", job.write(settings, ".yaml")]
 
