@@ -70,7 +70,8 @@ def fits(plan: Plan) -> bool:
 
 def _may_fit(inputs: PlannerInputs, plan: Plan) -> bool:
     """Whether only allowances speak against a plan. A GPU's rehearsal measures what those guess at."""
-    return plan.device == "cuda" and estimate(inputs, plan).least_gib <= with_memory(inputs, plan).memory.available_gib
+    is_about_the_gpu = plan.device == "cuda" and plan.memory == with_memory(inputs, plan).memory  # not the host
+    return is_about_the_gpu and estimate(inputs, plan).least_gib <= plan.memory.available_gib
 
 
 def hopeful_plans(inputs: PlannerInputs, plan: Plan) -> list[Plan]:

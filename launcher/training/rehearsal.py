@@ -105,7 +105,7 @@ def _peak_gib(recipe: Recipe, plan: Plan, can_retry: bool) -> float:
         if not can_retry or diagnose_exception(problem).cause != "out_of_memory":
             raise
         peaks = [np.inf]
-    recipe.model.zero_grad()
+    recipe.model.eval().zero_grad()
     internals.reshard(recipe.model)
     free_memory()
     for device in devices:  # The first step reports its own peak.
