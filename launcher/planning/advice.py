@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
+from ftlaunch.config.keys import spelled
 from ftlaunch.config.schema import Config
 from ftlaunch.data.batches import total_steps
 from ftlaunch.findings import Finding, Refusal, note
@@ -30,7 +31,9 @@ def _plan_if_it_fits(inputs: PlannerInputs) -> Plan | None:
 
 def ways_to_fit(inputs: PlannerInputs) -> str:
     """The fix for a run that is too large."""
-    ways = [f"it fits with {words}" for words in [", or with ".join(_settings_that_fit(inputs))] if words]
+    ways = []
+    if settings := _settings_that_fit(inputs):
+        ways.append(f"it fits with {', or with '.join(settings)}")
     if machines := _machines_that_fit(inputs):
         ways.append(
             f"as it is, it fits on {' or '.join(machines)} (see `ftlaunch plan hardware.profile={machines[0]}`)"
@@ -86,7 +89,7 @@ def _changed(inputs: PlannerInputs, change: Change) -> PlannerInputs:
         section, _, name = key.rpartition(".")
         update = {section: replace(getattr(config, section), **{name: value})} if section else {name: value}
         config = replace(config, **update)
-    if "lora.enabled" in change:  # On every linear layer, of which a model has about seven for each of its own.
+    if "lora.enabled" in change:  # The size of an adapter on all linear layers of a model like Llama.
         adapter = config.lora.r * shape.layers * (11 * shape.hidden + 3 * shape.intermediate)
         shape = replace(shape, adapter_parameters=adapter)
     if length := change.get("data.max_length"):
@@ -97,7 +100,7 @@ def _changed(inputs: PlannerInputs, change: Change) -> PlannerInputs:
 
 
 def _spelled(config: Config, change: Change) -> str:
-    words = {key: str(value).lower() for key, value in change.items()}
+    words = {key: spelled(value) for key, value in change.items()}
     if config.recipe in ("sft_full", "sft_lora") and words.keys() & {"lora.enabled", "model.quantization"}:
         words.pop("lora.enabled", None)  # A recipe brings the learning rate that suits it.
         words = {"recipe": "sft_qlora" if words.pop("model.quantization", None) else "sft_lora"} | words

@@ -6,13 +6,12 @@ from dataclasses import asdict, replace
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from ftlaunch.compute.passes import enable_checkpointing
 from ftlaunch.compute.scoring import host_batch
 from ftlaunch.data.store import IGNORE_INDEX, Examples
 from ftlaunch.failures.diagnosis import diagnose_exception
-from ftlaunch.model import internals
+from ftlaunch.model import internals, tensors
 from ftlaunch.model.loading import free_memory
 from ftlaunch.planning.fallbacks import shrink
 from ftlaunch.planning.memory import GIB, optimizer_bytes
@@ -38,16 +37,16 @@ def rehearse(recipe: Recipe) -> None:
 
 def _first_that_fits(recipe: Recipe) -> tuple[Plan, float]:
     context, plan = recipe.context, recipe.plan
-    has_room = HEADROOM * plan.memory.available_gib
+    most_gib = HEADROOM * plan.memory.available_gib
     for hopeful in _hopeful(recipe):
-        if (peak := max(context.all_gather(_peak_gib(recipe, hopeful, can_retry=True)))) <= has_room:
+        if (peak := max(context.all_gather(_peak_gib(recipe, hopeful, can_retry=True)))) <= most_gib:
             return hopeful, peak
     while True:
         leaner = _leaner_in_place(recipe, plan)
         # Under FSDP, the other ranks would wait in a collective for the one that ran out.
         peak = max(context.all_gather(_peak_gib(recipe, plan, can_retry=bool(leaner) and plan.strategy != "fsdp")))
         # A run that is under way keeps a plan that works at all: another one would round differently.
-        if not leaner or peak <= has_room or (context.job.from_step and peak < np.inf):
+        if not leaner or peak <= most_gib or (context.job.from_step and peak < np.inf):
             return plan, peak
         plan = leaner
 
@@ -134,7 +133,7 @@ def _hold_training_state(recipe: Recipe, plan: Plan) -> Iterator[Tensor]:
     """Allocates the gradients, and yields stand-ins for the optimizer's state and DDP's buckets."""
     per_weight = optimizer_bytes(recipe.context.config) + 4 * (plan.strategy == "ddp")
     for weight in recipe.model.parameters():
-        if weight.requires_grad and (local := weight.to_local() if isinstance(weight, DTensor) else weight).is_cuda:
+        if weight.requires_grad and (local := tensors.local(weight)).is_cuda:
             weight.grad = torch.zeros_like(weight)
             yield torch.empty(int(per_weight * local.numel()), dtype=torch.uint8, device=local.device)
 

@@ -6,7 +6,7 @@ from ftlaunch.config.peers import common
 from ftlaunch.config.peers.axolotl_data import read_datasets
 from ftlaunch.config.peers.common import EVALUATING, KERNELS, MEMORY, NO_EFFECT, PRECISION, SAVING, STRATEGY
 from ftlaunch.config.peers.rules import Differs, Job, Noted, Read, Same, Stops, Table, Tool, listed
-from ftlaunch.config.peers.trl import read_grpo
+from ftlaunch.config.peers.trl import VLLM, read_grpo
 
 HARMLESS_PLUGINS = ("cut_cross_entropy", "liger", "kernels", "expert_parallel", "swanlab", "lm_eval")
 ADAPTER_SETTINGS = {
@@ -100,7 +100,7 @@ def _tokens(job: Job) -> None:
     if pad := special.pop("pad_token", None):
         job.set("tokenizer.pad_token", pad, "special_tokens")
     for name in filter(special.get, special):
-        job.differs(f"special_tokens.{name}", "the model keeps its own; an answer ends as the chat template ends it")
+        job.differs(f"special_tokens.{name}", common.OWN_SPECIAL_TOKEN)
 
 
 def _plugins(job: Job) -> None:
@@ -233,14 +233,12 @@ TABLE: Table = {
     "mlflow_* hf_mlflow_*": Differs("MLflow takes this from its MLFLOW_* variables"),
     "comet_* use_comet otel_* use_otel_metrics": common.OTHER_TRACKER,
     "tokenizer_use_mistral_common": Differs("prompts get the chat template in the model's files, not mistral-common's"),
-    "bnb_config_kwargs": Differs(
-        "4 bits are NF4, with double quantization", unless=({"bnb_4bit_use_double_quant": True},)
-    ),
+    "bnb_config_kwargs": Differs(common.NF4, unless=({"bnb_4bit_use_double_quant": True},)),
     "dataset_exact_deduplication": Differs("rows that repeat are counted, and kept"),
     "shuffle_merged_datasets": Differs("rows are always shuffled", unless=(True,)),
     "curriculum_sampling shuffle_before_merging_datasets": Differs("rows are always shuffled"),
     "cosine_constant_lr_ratio lr_quadratic_warmup": Differs("the schedule has its plain form"),
-    "image_size image_resize_algorithm": Differs("the model's processor sizes images", ours="tokenizer.processor_args"),
+    "image_size image_resize_algorithm": common.IMAGE_SIZE,
     "do_causal_lm_eval eval_causal_lm_metrics eval_max_new_tokens *bench_* lm_eval_*": Differs(
         "answers are scored by `ftlaunch eval`, after the run"
     ),
@@ -248,7 +246,7 @@ TABLE: Table = {
     "pretrain_* pretraining_sample_concatenation": Differs("documents are kept apart, and none attends to another"),
     "max_prompt_len": Differs("only data.max_length limits a prompt"),
     "push_dataset_to_hub": Differs("the prepared data is not uploaded"),
-    "vllm": Differs("completions are sampled without vLLM, unless you set trainer_args.use_vllm"),
+    "vllm": VLLM,
     # What ftlaunch lacks
     "lora_model_dir": Stops("training another tool's adapter further: merge it, and name the merged model"),
     "tokenizer_config base_model_config": Stops("a tokenizer or config from another model's files"),

@@ -24,6 +24,9 @@ EVALUATING = Noted("held-out rows are scored before and after, in batches that f
 NO_EFFECT = Noted("ftlaunch loads, caches and logs in its own way")
 OTHER_TRACKER = Differs("only TensorBoard, wandb and MLflow are logged to", ours="track.to")
 WANDB_VARIABLES = Differs("wandb takes this from its WANDB_* variables, and names a run after its folder")
+NF4 = "4 bits are NF4, with double quantization"
+OWN_SPECIAL_TOKEN = "the model keeps its own; an answer ends as the chat template ends it"
+IMAGE_SIZE = Differs("the model's processor sizes images", ours="tokenizer.processor_args")
 STREAMING = Differs("the data is fetched and checked whole; data.limit takes a part")
 OTHER_PARALLELISM = Differs("there is only data parallelism and FSDP, so the plan may find no fit", unless=(1,))
 

@@ -144,10 +144,10 @@ TABLE: Table = {
     "resize_vocab use_fast_tokenizer print_param_status create_new_adapter *profile* video_* audio_*": NO_EFFECT,
     "ignore_pad_token_for_loss buffer_size": NO_EFFECT,
     # What will be different
-    "image_* crop_to_patches": Differs("the model's processor sizes images", ours="tokenizer.processor_args"),
+    "image_* crop_to_patches": common.IMAGE_SIZE,
     "media_dir": Differs("images are looked for from the data file's folder"),
-    "double_quantization": Differs("4 bits are NF4, with double quantization", unless=(True,)),
-    "quantization_type": Differs("4 bits are NF4, with double quantization", unless=("nf4",)),
+    "double_quantization": Differs(common.NF4, unless=(True,)),
+    "quantization_type": Differs(common.NF4, unless=("nf4",)),
     "disable_shuffling": Differs("rows are always shuffled"),
     "streaming": common.STREAMING,
     "tool_format": Differs("tools are written as the chat template writes them"),

@@ -172,11 +172,11 @@ TABLE: Table = {
     "shuffle_dataset": Noted("rows are always shuffled"),
     # What will be different
     "env": Differs("variables are not set from a config: export them"),
-    "eos_token": Differs("the model keeps its own; an answer ends as the chat template ends it"),
+    "eos_token": Differs(common.OWN_SPECIAL_TOKEN),
     "dataset_streaming streaming": common.STREAMING,
     "truncation_mode max_prompt_length": Differs("a long row loses the middle of its prompt first"),
-    "bnb_4bit_quant_type": Differs("4 bits are NF4, with double quantization", unless=("nf4",)),
-    "use_bnb_nested_quant": Differs("4 bits are NF4, with double quantization", unless=(True,)),
+    "bnb_4bit_quant_type": Differs(common.NF4, unless=("nf4",)),
+    "use_bnb_nested_quant": Differs(common.NF4, unless=(True,)),
     "generation_batch_size steps_per_generation": Differs("each step samples its own completions"),
     "use_vllm vllm_*": VLLM,
     # What ftlaunch lacks
