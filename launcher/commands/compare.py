@@ -5,7 +5,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from ftlaunch.commands.options import Parser
-from ftlaunch.common.terminal import print_json
+from ftlaunch.common.terminal import print_json, say_waiting
 from ftlaunch.findings import Exit, Finding, note, refuse
 from ftlaunch.report.comparison import page_beside, print_comparison, with_settings, write_comparison
 from ftlaunch.report.status import find_runs
@@ -24,6 +24,7 @@ def main(argv: list[str]) -> int:
         raise refuse("usage", f"{arguments.out} is not the name of a page", "end it in .html")
     runs[0].config(overrides)  # A mistake in them need not wait for torch.
 
+    say_waiting("opening the runs")
     from ftlaunch.inference.comparison import compare_runs
 
     paths = [run.path for run in runs]

@@ -38,6 +38,7 @@ def main(argv: list[str]) -> int:
     config = config_from(arguments)
     if arguments.dump:
         _check_dump(Path(arguments.dump), config)
+    terminal.say_waiting("preparing the data")
     tokenizer, summary, findings, encoder_decoder = _prepare(config)
 
     if arguments.dump == "-":

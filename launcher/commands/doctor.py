@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from ftlaunch.commands.options import Parser
-from ftlaunch.common.terminal import findings_json, print_findings, print_json, say_labelled
+from ftlaunch.common.terminal import findings_json, print_findings, print_json, say_labelled, say_waiting
 from ftlaunch.findings import Exit, has_errors
 from ftlaunch.hardware.checks import PRELOAD, detect_hardware
 from ftlaunch.hardware.compatibility import supports_bf16
@@ -13,6 +13,7 @@ from ftlaunch.processes.children import Children
 
 def main(argv: list[str]) -> int:
     arguments = Parser("doctor", __doc__, json=True).parse(argv)
+    say_waiting("testing this machine")
     with Children(PRELOAD) as children:
         machine, findings = detect_hardware(children, thorough=True)
     if arguments.json:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ftlaunch.commands.options import Parser, require_generation
 from ftlaunch.common.system import on_stop_signals
-from ftlaunch.common.terminal import print_findings, say_labelled
+from ftlaunch.common.terminal import print_findings, say_labelled, say_waiting
 from ftlaunch.findings import Exit, note, refuse
 from ftlaunch.inference.llama_cpp import CONVERTED_TYPES, INSTALL, QUANTIZED_TYPES, find_llama_cpp
 from ftlaunch.run.folder import RunFolder
@@ -28,6 +28,7 @@ def main(argv: list[str]) -> int:
     gguf_type = arguments.gguf_type or "f16"
     llama_cpp = find_llama_cpp(arguments.llama_cpp, gguf_type) if arguments.gguf or arguments.gguf_type else None
 
+    say_waiting("loading the model")
     from ftlaunch.inference.export import export
     from ftlaunch.inference.models import TrainedRun  # These import torch.
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ftlaunch.commands.options import Parser, open_trained, require_generation
+from ftlaunch.common.terminal import say_waiting
 from ftlaunch.findings import Exit, refuse
 from ftlaunch.run.folder import RunFolder
 
@@ -23,7 +24,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--tools", help="the tools on offer: JSON, or a file of it")
     parser.add_argument("--chat", action="store_true", help="a conversation: each line of input is your next turn")
     parser.add_argument("--step", type=int, help="use this checkpoint")
-    parser.add_argument("--max-new-tokens", type=int, default=256)
+    parser.add_argument("--max-new-tokens", type=int, default=256, help="default: %(default)s")
     parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, takes the likeliest token")
     parser.add_argument("--top-p", type=float, default=1.0)
     parser.add_argument("--top-k", type=int, default=0)
@@ -37,6 +38,7 @@ def main(argv: list[str]) -> int:
         arguments.prompt = _trained_question(run)
     typed, tools = None if arguments.file else _typed_prompts(arguments), _read_tools(arguments.tools)
 
+    say_waiting("loading the model")
     from ftlaunch.compute.sampling import Sampling  # These import torch.
     from ftlaunch.inference.chat import Chat
     from ftlaunch.inference.prompt_files import prompts_in

@@ -4,9 +4,10 @@ import sys
 from contextlib import redirect_stdout
 
 from ftlaunch.commands.options import Parser, config_from
-from ftlaunch.common.terminal import print_findings, print_json, say, say_labelled
+from ftlaunch.common.terminal import print_findings, print_json, say, say_labelled, say_waiting
 from ftlaunch.config.paths import with_absolute_paths
 from ftlaunch.findings import Exit, refuse
+from ftlaunch.hardware.profile import read_profile
 from ftlaunch.launch.inspection import Inspector, examine_machine, plan_after, planner_inputs, standby_for
 from ftlaunch.launch.measuring import measure
 from ftlaunch.planning.forecast import forecast
@@ -24,6 +25,9 @@ def main(argv: list[str]) -> int:
         if config.hardware.profile:
             raise refuse("config", "--measure times this machine, not hardware.profile", "leave one of the two out")
         config = with_absolute_paths(config)
+    if config.hardware.profile:
+        read_profile(config.hardware.profile)  # A mistake in it need not wait for torch.
+    say_waiting("checking the machine, the model and the data")
     with standby_for(config) as children:
         inspector = Inspector(children, config)
         machine, checked = examine_machine(children, config)

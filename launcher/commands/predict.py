@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ftlaunch.commands.options import Parser, open_trained
 from ftlaunch.common.system import on_stop_signals
-from ftlaunch.common.terminal import err, findings_json, print_findings, print_json, say, say_labelled
+from ftlaunch.common.terminal import err, findings_json, print_findings, print_json, say, say_labelled, say_waiting
 from ftlaunch.findings import Exit, note, refuse
 from ftlaunch.inference.tables import WRITERS
 from ftlaunch.run.folder import RunFolder
@@ -29,6 +29,7 @@ def main(argv: list[str]) -> int:
     }:
         raise refuse("usage", f"{out} is the run's own data", "give -o another name")
 
+    say_waiting("reading the file")
     from ftlaunch.inference.prediction import Prediction  # It imports torch.
 
     with Prediction(open_trained(run, config, arguments.step), arguments.file, out, arguments.free) as prediction:

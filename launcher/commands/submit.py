@@ -18,7 +18,7 @@ from ftlaunch.cluster.sbatch import batch_script, check_signal, check_slurm
 from ftlaunch.commands.options import Parser, config_from, split_command
 from ftlaunch.common.files import atomic_write
 from ftlaunch.common.secrets import redacted
-from ftlaunch.common.terminal import command_line, print_findings, printable, say_labelled
+from ftlaunch.common.terminal import command_line, print_findings, printable, say_labelled, say_waiting
 from ftlaunch.config.overrides import split_override
 from ftlaunch.config.paths import with_absolute_paths
 from ftlaunch.config.schema import Config
@@ -64,6 +64,7 @@ def _submit(arguments: argparse.Namespace, overrides: Sequence[str]) -> None:
     config = with_checked_mirror(with_absolute_paths(config_from(arguments, overrides)))
     if findings := list(check_slurm(config.slurm)):
         raise Refusal(*findings)
+    say_waiting("checking the model and the data")
     with inspection.standby_for(config) as children:
         checked = inspection.Inspector(children, config).finish(None)
         if has_errors(checked.findings) or not (checked.model and checked.shape):

@@ -46,6 +46,21 @@ def say_labelled(label: str, text: str) -> None:
     say(Text.assemble((f"{label:<9} ", "bold"), printable(redacted(text))))
 
 
+def say_waiting(text: str) -> None:
+    """For a wait that prints nothing else. Only someone at a terminal is told."""
+    if err.is_terminal:
+        say(Text(f"{text} ...", style="dim"), console=err)
+
+
+def one_line(value: object, width: int) -> str:
+    line = " ".join(str(value).split())
+    return line if len(line) <= width else line[: width - 3] + "..."
+
+
+def reason_of(problem: BaseException) -> str:
+    return one_line(redacted(f"{type(problem).__name__}: {problem}"), 300)
+
+
 def _without_secrets(finding: Finding) -> Finding:
     return dataclasses.replace(finding, message=redacted(finding.message), fix=redacted(finding.fix))
 
@@ -87,6 +102,11 @@ def command_line(*words: object) -> str:
     """A command that can be pasted into this system's shell."""
     parts = [str(word) for word in words]
     return subprocess.list2cmdline(parts) if os.name == "nt" else " ".join(map(shell_word, parts))
+
+
+def install_extra(name: str) -> str:
+    """The command for it. Only this interpreter's pip has ftlaunch; another would look for that name on PyPI."""
+    return command_line(sys.executable, "-m", "pip", "install", f"ftlaunch[{name}]")
 
 
 def duration(seconds: float) -> str:

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ftlaunch.common.terminal import one_line
 from ftlaunch.config.schema import Config
 from ftlaunch.data.chat.formats import PLAIN, WITH_START_TOKEN
 from ftlaunch.data.chat.template import ChatTemplate, read_template
@@ -22,7 +23,6 @@ _RESERVED = [
     re.compile(r"<\|?(finetune_right_pad(_id)?|pad|padding|pad_token)\|?>|\[pad\]", re.IGNORECASE),
     re.compile(r"<\|?(reserved_special_token_|reserved_|unused_?|SPECIAL_)\d+\|?>|\[(unused|control_)\d+\]"),
 ]
-# The answer's leading space belongs to its first token, so the generation prompt ends before it.
 
 
 def prepare_tokenizer(
@@ -100,8 +100,7 @@ def _load(folder: str, config: Config) -> Any:
         if "trust_remote_code" in str(failure):
             fix = "read that code, then allow it with model.trust_remote_code=true"
             raise refuse("tokenizer", f"the tokenizer of {name} needs code from its repository", fix) from None
-        reason = " ".join(str(failure).split())[:300]
-        raise refuse("tokenizer", f"the tokenizer of {name} cannot be loaded: {reason}", fix) from None
+        raise refuse("tokenizer", f"the tokenizer of {name} cannot be loaded: {one_line(failure, 300)}", fix) from None
     if not set(tokenizer.encode("the", add_special_tokens=False)) - {tokenizer.unk_token_id}:
         raise refuse("tokenizer", f"the tokenizer of {name} has no vocabulary", fix)
     return tokenizer

@@ -8,6 +8,7 @@ import torch
 
 from ftlaunch.common.files import atomic_directory, checksums, copy_into
 from ftlaunch.common.serialization import write_json
+from ftlaunch.common.terminal import say_waiting
 from ftlaunch.data.chat.saving import save_chat_template
 from ftlaunch.data.images.processor import image_inputs
 from ftlaunch.data.store import Examples, images_of
@@ -51,6 +52,7 @@ def export(
     with atomic_directory(folder) as staging:
         model = trained.load("tuned", export_as=DTYPES[precision])
         expected = _log_probs(model, examples)
+        say_waiting("writing the merged model")
         merged = model.merge_and_unload() if trained.config.lora.enabled else model
         merged.config.use_cache = True
         merged.save_pretrained(staging)
@@ -70,8 +72,10 @@ def export(
             message = f"the merged model does not predict what the tuned one does (divergence {divergence:.2g})"
             raise refuse("export", message, "nothing was written; try --dtype fp32, or use model/ with peft")
         if llama_cpp:
+            say_waiting(f"converting it to {gguf_type} GGUF")
             write_gguf(trained, staging, llama_cpp, gguf_type)
         if llama_cpp and llama_cpp.server and not (trained.record.shape.encoder_decoder or trained.record.data.images):
+            say_waiting("trying it in llama.cpp")
             check = check_gguf(trained, merged, llama_cpp.server, staging / FILE, gguf_type.startswith("q"))
         del merged  # Windows cannot rename a folder whose files are mapped.
         free_memory()

@@ -82,9 +82,8 @@ class Prediction(ExitStack):
         try:
             self.enter_context(FileLock(lock, timeout=0))
         except Timeout:
-            raise refuse(
-                "run_in_use", f"another predict is writing {out}", "wait for it, or choose another name"
-            ) from None
+            fix = "wait for it, or choose another name"
+            raise refuse("run_in_use", f"another predict is writing {out}", fix) from None
         self.callback(lock.unlink, missing_ok=True)
         self.journal = Journal(out.with_name(f".{out.stem}.partial"), key)
 

@@ -4,6 +4,7 @@ from huggingface_hub import HfApi, RepoUrl, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from ftlaunch.common.secrets import redacted
+from ftlaunch.common.terminal import reason_of
 from ftlaunch.config.schema import HubConfig
 from ftlaunch.findings import Finding, Refusal, refuse, warning
 from ftlaunch.model.hub_retries import with_retries
@@ -11,10 +12,6 @@ from ftlaunch.run.folder import RunFolder
 
 DENIED = (400, 401, 403, 404)
 LOG_IN = "run `hf auth login` with a token that may write, or set HF_TOKEN"
-
-
-def _reason(problem: Exception) -> str:
-    return redacted(f"{type(problem).__name__}: {' '.join(str(problem).split())}")[:300]
 
 
 def _own_repo(hub: HubConfig) -> RepoUrl:
@@ -32,7 +29,7 @@ def _own_repo(hub: HubConfig) -> RepoUrl:
         raise refuse("config", f"hub.repo={hub.repo} is not a repository's name", "write USER/NAME") from None
     except HfHubHTTPError as problem:
         if problem.response.status_code in DENIED:
-            raise refuse("access", f"your token may not write to {hub.repo} ({_reason(problem)})", LOG_IN) from None
+            raise refuse("access", f"your token may not write to {hub.repo} ({reason_of(problem)})", LOG_IN) from None
         raise
     return repo
 
@@ -44,7 +41,8 @@ def check_access(hub: HubConfig) -> list[Finding]:
     except Refusal as refusal:
         return refusal.findings
     except Exception as problem:
-        return [warning("network", f"the hub cannot be reached ({_reason(problem)}); the upload is tried at the end")]
+        message = f"the hub cannot be reached ({reason_of(problem)}); the upload is tried at the end"
+        return [warning("network", message)]
     return []
 
 
@@ -56,5 +54,5 @@ def upload(run: RunFolder, hub: HubConfig) -> str:
     except Refusal:
         raise
     except Exception as problem:
-        raise refuse("network", _reason(problem), "") from None
+        raise refuse("network", reason_of(problem), "") from None
     return redacted(str(repo))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ftlaunch.common.secrets import redacted
-from ftlaunch.common.terminal import command_line, print_findings, say_labelled
+from ftlaunch.common.terminal import command_line, install_extra, print_findings, say_labelled
 from ftlaunch.config.schema import Config, HubConfig
 from ftlaunch.findings import Finding, Refusal, error, has_errors, warning
 from ftlaunch.processes.children import Children
@@ -23,7 +23,7 @@ FOLLOW = ChildTask[[RunFolder, str, Path], str | None]("ftlaunch.integrations.tr
 def check_integrations(children: Children, config: Config) -> list[Finding]:
     missing = (name for name in config.track.to if not importlib.util.find_spec(name))
     findings = [
-        error("config", f"track.to names {name}, which is not installed", f"pip install {name}") for name in missing
+        error("config", f"track.to names {name}, which is not installed", install_extra(name)) for name in missing
     ]
     try:
         if "wandb" in config.track.to and not findings and children.run(LACKS_LOGIN()):

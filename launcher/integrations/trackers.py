@@ -12,6 +12,7 @@ from typing import Any
 
 from ftlaunch.common.secrets import redacted
 from ftlaunch.common.serialization import read_json, write_json
+from ftlaunch.common.terminal import reason_of
 from ftlaunch.config.keys import flatten
 from ftlaunch.run.events import Event, EventReader
 from ftlaunch.run.folder import RunFolder
@@ -104,7 +105,7 @@ def follow(run: RunFolder, name: str, done: Path) -> str | None:
                 sink[1]()
                 return None
         except Exception as problem:
-            reason = redacted(f"{type(problem).__name__}: {problem}")
+            reason = reason_of(problem)
             if is_last_round:
                 return reason
             print(reason)

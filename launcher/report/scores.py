@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.text import Text
 
-from ftlaunch.common.terminal import print_table, say
+from ftlaunch.common.terminal import one_line, print_table, say
 from ftlaunch.run.events import is_number
 
 SHARES = ("exact_match", "accuracy", "invalid_labels", "tool_calls")
@@ -49,11 +49,6 @@ def entries(evaluation: dict[str, Any], key: str) -> list[dict[str, Any]]:
     return [each for each in found if isinstance(each, dict)] if isinstance(found, list) else []
 
 
-def _short(text: object, width: int) -> str:
-    line = " ".join(str(text or "").split())
-    return line if len(line) <= width else line[: width - 3] + "..."
-
-
 def _section(title: str, header: list[str], rows: list[list[str]]) -> None:
     if rows:
         say(Text(f"\n{title}", style="bold cyan"))
@@ -74,7 +69,7 @@ def print_evaluation(result: dict[str, Any]) -> None:
         ["label", "rows", "precision", "recall", "F1"],
         [
             [
-                _short(each["label"], 50),
+                one_line(each["label"], 50),
                 str(each["rows"]),
                 *(percent(each[key]) for key in ("precision", "recall", "f1")),
             ]
@@ -86,7 +81,7 @@ def print_evaluation(result: dict[str, Any]) -> None:
         "The commonest confusions",
         ["expected", "predicted", "rows"],
         [
-            [_short(c["reference"], 50), _short(c["predicted"], 50), str(c["rows"])]
+            [one_line(c["reference"], 50), one_line(c["predicted"], 50), str(c["rows"])]
             for c in entries(result, "confusions")
         ],
     )
@@ -99,10 +94,14 @@ def print_evaluation(result: dict[str, Any]) -> None:
 def _print_mistakes(result: dict[str, Any]) -> None:
     mistakes = entries(result, "mistakes")
     is_graded = bool(mistakes) and "score" in mistakes[0]
+    wrong = f"Wrong {'free ' * bool(entries(result, 'classes'))}answers: {result.get('wrong')} of {result['turns']}"
     _section(
-        "The answers with the lowest scores" if is_graded else f"Wrong answers: {result['wrong']} of {result['turns']}",
+        "The answers with the lowest scores" if is_graded else wrong,
         ["row", "prompt", "expected", "answered"],
-        [[each["row"], *(_short(each[key], 36) for key in ("prompt", "reference", "tuned"))] for each in mistakes],
+        [
+            [each["row"], *(one_line(each[key] or "", 36) for key in ("prompt", "reference", "tuned"))]
+            for each in mistakes
+        ],
     )
 
 
@@ -114,5 +113,5 @@ def _print_suspects(result: dict[str, Any]) -> None:
     _section(
         f"The least likely of {result['rows_searched']:,} training rows, where wrong labels hide",
         ["row", "loss", "prompt", "the data says", "the model says"][: 2 + len(keys)],
-        [[each["row"], f"{each['loss']:.2f}", *(_short(each[key], 34) for key in keys)] for each in suspects],
+        [[each["row"], f"{each['loss']:.2f}", *(one_line(each[key] or "", 34) for key in keys)] for each in suspects],
     )

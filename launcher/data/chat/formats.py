@@ -1,5 +1,6 @@
 """Chat templates for models that have none: our plain one, and the formats that `tokenizer.chat_template` can name."""
 
+# The answer's leading space belongs to its first token, so the generation prompt ends before it.
 PLAIN = (
     "{% for message in messages %}"
     "{% if message['role'] == 'assistant' %}{{ 'Assistant: ' + message['content'] + eos_token }}"

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftlaunch.common.serialization import read_json, write_json
+from ftlaunch.common.terminal import one_line
 from ftlaunch.data.images.files import open_image
 from ftlaunch.data.rows import BadRow
 from ftlaunch.data.store import ImageTokens
@@ -61,7 +62,7 @@ def _known_settings(folder: Path) -> tuple[set[str], set[str]]:
 
 
 def _unusable(reason: object) -> Refusal:
-    message = f"the model's processor for images cannot be used: {' '.join(str(reason).split())[:300]}"
+    message = f"the model's processor for images cannot be used: {one_line(reason, 300)}"
     return refuse("processor", message, f"check its {IMAGE_PROCESSOR} and tokenizer.processor_args")
 
 

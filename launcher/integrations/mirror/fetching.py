@@ -5,11 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from ftlaunch.common.system import rename
+from ftlaunch.common.terminal import install_extra, reason_of
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import Finding, Refusal, note, refuse, warning
 from ftlaunch.integrations.mirror.claim import OWN_MIRROR, Claim, Writer
 from ftlaunch.integrations.mirror.snapshot import EVENTS, folder_of, leads_on_from
-from ftlaunch.integrations.mirror.store import Store, content_of, reason_of
+from ftlaunch.integrations.mirror.store import Store, content_of
 from ftlaunch.run import checkpoints, continuation
 from ftlaunch.run.folder import RunFolder
 
@@ -24,7 +25,7 @@ def _open(url: str) -> Store:
         return Store(url)
     except (ImportError, ValueError) as problem:
         extra = EXTRAS.get(url.partition("://")[0])
-        fix = f"pip install 'ftlaunch[{extra}]'" if extra else "name a folder, or a URL such as s3://bucket/job"
+        fix = install_extra(extra) if extra else "name a folder, or a URL such as s3://bucket/job"
         raise refuse("mirror", f"checkpoint.mirror={url} cannot be opened ({reason_of(problem)})", fix) from None
 
 

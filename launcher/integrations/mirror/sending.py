@@ -6,10 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from ftlaunch.common.files import atomic_write
+from ftlaunch.common.terminal import reason_of
 from ftlaunch.findings import Refusal, refuse
 from ftlaunch.integrations.mirror.claim import OWN_MIRROR, Claim, Writer
 from ftlaunch.integrations.mirror.snapshot import ROLLBACKS, Snapshot, folder_of, leads_on_from
-from ftlaunch.integrations.mirror.store import Content, Files, Store, reason_of
+from ftlaunch.integrations.mirror.store import Content, Files, Store
 from ftlaunch.run import checkpoints
 from ftlaunch.run.folder import RunFolder
 

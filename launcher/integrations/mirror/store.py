@@ -18,8 +18,8 @@ import xxhash
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from ftlaunch.common.secrets import redacted
 from ftlaunch.common.serialization import from_json, to_json
+from ftlaunch.common.terminal import reason_of
 from ftlaunch.findings import refuse
 
 FORMAT = 1
@@ -41,10 +41,6 @@ Files = dict[str, Content]
 class Index:
     format: int = FORMAT
     files: Files = field(default_factory=dict)
-
-
-def reason_of(problem: BaseException) -> str:
-    return redacted(" ".join(f"{type(problem).__name__}: {problem}".split()))[:300]
 
 
 def read_content(source: IO[bytes], size: int, target: IO[bytes] | None = None) -> Content:
