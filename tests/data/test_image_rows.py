@@ -81,12 +81,23 @@ def test_every_way_to_give_an_image(file, parts, row):
     assert_is_the_plain_row(file(row), file, parts)
 
 
+@pytest.mark.parametrize("is_list", [True, False])
 @pytest.mark.parametrize("is_parquet", [True, False])
-def test_images_embedded_by_datasets(file, parts, tmp_path, is_parquet):
-    table = datasets.Dataset.from_list([PLAIN | {"images": [{"bytes": PNG, "path": "gone.png"}]}])
-    table, path = table.cast_column("images", datasets.List(datasets.Image())), tmp_path / "set"
+def test_images_embedded_by_datasets(file, parts, tmp_path, is_parquet, is_list):
+    cell, feature = {"bytes": PNG, "path": "gone.png"}, datasets.Image()
+    table = datasets.Dataset.from_list([PLAIN | {"image": [cell] if is_list else cell}])
+    table, path = table.cast_column("image", datasets.List(feature) if is_list else feature), tmp_path / "set"
     table.to_parquet(path := path.with_suffix(".parquet")) if is_parquet else table.save_to_disk(path)
     assert_is_the_plain_row(path, file, parts)
+
+
+def test_a_saved_set_never_loses_a_column_in_silence(tmp_path):
+    cell = {"bytes": PNG, "path": "gone.png"}
+    features = dict.fromkeys(PLAIN, datasets.Value("string")) | {"image": datasets.Image(), "scan": datasets.Pdf()}
+    table = datasets.Dataset.from_list([PLAIN | {"image": cell, "scan": cell}]).data.table
+    datasets.Dataset(table, datasets.DatasetInfo(features=datasets.Features(features))).save_to_disk(tmp_path / "set")
+    assert "reads only text" in refusal(tmp_path / "set")
+    assert '"scan", which is not trained on' in prepare(tmp_path / "set", images="none").message("data_media")
 
 
 def test_a_url_is_fetched_only_if_allowed(file, parts, tmp_path):

@@ -9,10 +9,11 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from ftlaunch.common.terminal import one_line
 from ftlaunch.config.schema import Config, SourceConfig
 from ftlaunch.data.readers.reader import Reader, format_by_name
 from ftlaunch.data.readers.slices import Slice, parse_split
-from ftlaunch.findings import Finding, Refusal, did_you_mean, note, refuse
+from ftlaunch.findings import Finding, Refusal, did_you_mean, note, refuse, warning
 from ftlaunch.model.hub_retries import is_unreachable
 
 _HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
@@ -141,7 +142,7 @@ def _saved_source(source: Source, splits: tuple[str, ...], folder: Path) -> Sour
     try:
         loaded = datasets.load_from_disk(folder)
     except Exception as failure:  # datasets raises its own and Arrow's errors.
-        message = f"{source.settings.path} cannot be loaded: {_one_line(failure)}"
+        message = f"{source.settings.path} cannot be loaded: {one_line(failure, 400)}"
         raise refuse("data_format", message, "save the data set again") from None
     return _with_dataset(source, str(source.settings.path), loaded, splits)
 
@@ -162,7 +163,7 @@ def _hub_source(source: Source, splits: tuple[str, ...], rows: int | None, seed:
                 return _with_dataset(source, name, datasets.load_dataset(name, settings.subset), splits)
         raise refuse(
             "data_missing",
-            f"{settings.path} is not a file or folder here, and did not load from the hub: {_one_line(failure)}",
+            f"{settings.path} is not a file or folder here, and did not load from the hub: {one_line(failure, 400)}",
             "check the path or id; a gated data set needs `hf auth login`, and one with several parts data.subset",
         ) from None
     source.commit = fetched.commit
@@ -170,10 +171,6 @@ def _hub_source(source: Source, splits: tuple[str, ...], rows: int | None, seed:
         message = f"{name} is large, so rows are drawn from {fetched.files_used} of its {fetched.files_in_split} files"
         source.findings.append(note("data_files", message, "train.seed chooses them"))
     return _with_dataset(source, name, {fetched.split: fetched.open()}, (fetched.split,))
-
-
-def _one_line(failure: Exception) -> str:
-    return " ".join(str(failure).split())[:400]
 
 
 def _choose_split(source: Source, present: list[str], splits: tuple[str, ...]) -> str:
@@ -188,6 +185,11 @@ def _with_dataset(source: Source, name: str, loaded: Any, splits: tuple[str, ...
     if isinstance(loaded, dict):
         split = _choose_split(source, list(loaded), splits)
         name, loaded = f"{name} ({split})", loaded[split]
-    media = [key for key, kind in loaded.features.items() if type(kind).__name__ in ("Image", "Audio", "Video", "Pdf")]
-    source.readers.append(Reader(name, dataset=loaded.remove_columns(media).with_format(None)))
+    kinds = {column: type(feature).__name__ for column, feature in loaded.features.items()}
+    unread = [column for column, kind in kinds.items() if kind in ("Audio", "Video", "Pdf")]  # They would be decoded.
+    for column in unread:
+        message = f'{name} has "{column}", which is not trained on'
+        source.findings.append(warning("data_media", message, "leave out the rows that depend on it"))
+    unread += [column for column, kind in kinds.items() if kind == "Image" and source.settings.images == "none"]
+    source.readers.append(Reader(name, dataset=loaded.remove_columns(unread).with_format(None)))
     return source
