@@ -23,11 +23,11 @@ class Parser(argparse.ArgumentParser):
         if json:
             self.add_argument("--json", action="store_true", help="print one JSON value")
 
-    def add_overrides(self) -> None:
-        self.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="see `ftlaunch --help`")
+    def add_overrides(self, help: str = "see `ftlaunch --help`") -> None:
+        self.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help=help)
 
-    def add_config(self) -> None:
-        self.add_overrides()
+    def add_config(self, keys: str = "those of `ftlaunch --help`") -> None:
+        self.add_overrides(f"{keys}; a FILE.yaml of them may come first")
         self.add_argument("--config-dir", "--config-path", "-cd", "-cp", help="a folder with your own YAML files")
         self.add_argument("--config-name", "-cn", help="your YAML file, which names only what differs")
 

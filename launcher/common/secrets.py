@@ -12,7 +12,7 @@ _SECRET_WORD = "(?:TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|KEY|KEY_
 _SECRET_NAME = re.compile(rf"(?:^|_){_SECRET_WORD}(?:_?\d+)?$", re.IGNORECASE)
 _REFERENCE = re.compile(r"<\$(\w+)>")
 """Stands in a stored config for the value of a variable."""
-_VALUE = r"""(?!["']?(?:[$`]|<\$))(?:"[^"\n]+"|'[^'\n]+'|[^\s"';&]+)"""
+_VALUE = r"""(?!["']?(?:[$`]|<\$)|VALUE\b)(?:"[^"\n]+"|'[^'\n]+'|[^\s"';&]+)"""
 _SHAPES = re.compile(
     r"\b(?:hf_|gh[pousr]_|AKIA)[A-Za-z0-9]{16,}|\bsk-(?:[a-z0-9]+-){0,2}\w{20}[\w-]*"
     r"|(?<=://)[^/\s:@]+:(?!<\$|\d+/)[^\s@]{1,256}(?=@)"

@@ -8,6 +8,12 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from ftlaunch.config.schema import Config
 
+COMMAND_KEYS = (
+    *("run.", "slurm.", "checkpoint.every_steps", "checkpoint.keep", "hardware.device", "hardware.host_memory_gib"),
+    *("recovery.max_restarts", "recovery.hang_seconds", "recovery.restart_command"),
+)
+"""What `ftlaunch run` takes. One that ends in a dot is a whole section."""
+
 Field = dataclasses.Field[Any]
 
 

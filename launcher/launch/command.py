@@ -13,6 +13,7 @@ from ftlaunch.common.files import atomic_write
 from ftlaunch.common.secrets import anonymous, concealed, lacks_a_secret, revealed
 from ftlaunch.common.terminal import command_line, duration, print_findings, say_labelled
 from ftlaunch.config.compose import config_to_yaml
+from ftlaunch.config.keys import COMMAND_KEYS
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import Exit, Finding, Refusal, error, has_errors, refuse
 from ftlaunch.hardware.checks import PRELOAD, detect_hardware
@@ -27,16 +28,11 @@ from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import history_of
 from ftlaunch.supervisor.command import ASK_TO_RESTART, LITTLE_WORK_SECONDS, Command, CommandSupervisor
 
-KEYS = (
-    *("run.", "slurm.", "checkpoint.every_steps", "checkpoint.keep", "hardware.device", "hardware.host_memory_gib"),
-    *("recovery.max_restarts", "recovery.hang_seconds", "recovery.restart_command"),
-)
-
 
 def check_command(config: Config, words: list[str], folder: Path | None) -> Iterator[Finding]:
     """With a `folder`, it also looks for the program from there."""
     for key in changes_between(Config(), config):
-        if not key.startswith(KEYS):
+        if not key.startswith(COMMAND_KEYS):
             yield error("config", f"{key} does nothing for a command of your own", "leave it out, or set it there")
     if not words:
         yield error("usage", "there is no command to run", "write it after --, as in `ftlaunch run -- python train.py`")

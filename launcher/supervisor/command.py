@@ -32,6 +32,7 @@ FIXES = {
     "nonfinite": "lower the learning rate, and use bf16 or fp32",
     "precision": "bf16 needs compute capability 8.0; under fp16, keep the trainable weights in fp32",
     "nondeterministic": "switch off full_determinism, or avoid that operator",
+    "unknown": "read the command's last output, above or in the log",
 }
 
 
@@ -98,6 +99,8 @@ class CommandSupervisor(Supervisor[int]):
         return [Ending([], [self._failure(found, attempt.step, script, log)], self._stop.asked)]
 
     def _failure(self, found: Diagnosis, step: int, script: ScriptMessages, log: Path) -> Failure:
+        if found.evidence.startswith("ModuleNotFoundError"):
+            found = replace(found, fix="install that package for the Python that the command runs")
         return Failure(
             **vars(replace(found, fix=found.fix or FIXES.get(found.cause, ""))),
             time=time.time(),
@@ -120,7 +123,7 @@ class CommandSupervisor(Supervisor[int]):
         if decision.action == "stop" or self.run.command_record().can_resume or self._config.recovery.restart_command:
             return decision
         if failure.cause == "unknown" and self._seconds < LITTLE_WORK_SECONDS:  # A slip in the script, most likely.
-            return Decision(action="stop", plan=self.plan, fix=CAUSES["unknown"].fix)
+            return Decision(action="stop", plan=self.plan, fix=failure.fix)
         remark = f"the command is not known to resume, so a restart might lose {duration(self._seconds)} of work"
         fix = f"{failure.fix or CAUSES[failure.cause].fix}; {ASK_TO_RESTART}"
         return Decision(action="stop", plan=self.plan, remark=remark, fix=fix)

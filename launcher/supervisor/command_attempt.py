@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from ftlaunch.common.system import request_stacks
+from ftlaunch.common.terminal import one_line
 from ftlaunch.failures.diagnosis import Diagnosis, diagnose_exit, diagnose_lines
 from ftlaunch.failures.signatures import Weight
 from ftlaunch.processes.child import Child
@@ -105,4 +106,9 @@ class CommandAttempt:
         is_killed = sys.platform != "win32" and status == -signal.SIGKILL
         if self._keeper.met_oom_killer() and (is_killed or not logged or logged.cause == "crash"):
             return Diagnosis("host_out_of_memory", "ended by the OOM killer")
-        return logged if logged and not is_killed else diagnose_exit(status)
+        if logged and not is_killed:
+            return logged
+        said = [line for line in lines if line.strip()]
+        if said and 0 < status < 128:  # It chose to exit. A shell reports a signal as 128 and more.
+            return Diagnosis("unknown", f"exit status {status}, after: {one_line(said[-1], 300)}", Weight.VAGUE)
+        return diagnose_exit(status)

@@ -48,6 +48,7 @@ def test_a_secret_is_known_by_its_shape(text):
     [
         "set tokenizer.pad_token=<pad>, or MAX_TOKENS=100000000",
         'export HF_TOKEN="$(cat ~/token)" KEY=$OTHER',
+        "write KEY=VALUE with no spaces",
         "http://host:8080/models/a@main",
         "runs/task-classification-of-support-tickets",
     ],

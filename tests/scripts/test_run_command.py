@@ -82,12 +82,17 @@ def test_a_command_that_cannot_resume_is_restarted_only_when_asked_to(run, tmp_p
     ("code", "cause", "evidence"),
     [
         ("import os; os.kill(os.getpid(), 9)", "crash", "SIGKILL"),
+        ("raise SystemExit('no such file')", "unknown", "exit status 1, after: no such file"),
         ("import time; print('begun'); time.sleep(1000)", "hang", "no output for"),
     ],
 )
-def test_a_death_without_a_word_is_named(run, code, cause, evidence):
+def test_a_death_without_a_traceback_is_named(run, code, cause, evidence):
     assert evidence in ftlaunch(*python(run, code, "recovery.hang_seconds=1"), expect=1).stderr
     assert failures(run) == [(cause, "stop")]
+
+
+def test_a_missing_package_gets_its_own_fix(run):
+    assert "install that package" in ftlaunch(*python(run, "import nothing_of_the_kind"), expect=1).stderr
 
 
 def test_a_stop_signal_is_passed_on(run):
@@ -110,6 +115,7 @@ def test_no_process_is_left_behind(run, seconds):
     ("words", "fix"),
     [
         ([], "after --"),
+        (["python", "train.py", "--lr", "1"], "ftlaunch run -- python train.py --lr 1"),
         (["--", "train.py"], "python train.py"),
         (["train.lr=1", "--", "true"], "train.lr does nothing"),
     ],
