@@ -3,8 +3,8 @@
 import sys
 from contextlib import redirect_stdout, suppress
 
-from ftlaunch.commands.options import Parser
-from ftlaunch.common.terminal import findings_json, print_findings, print_json, say
+from ftlaunch.commands.options import Parser, open_trained
+from ftlaunch.common.terminal import findings_json, print_findings, print_json, say, say_waiting
 from ftlaunch.findings import Exit, refuse
 from ftlaunch.report.page import write_report
 from ftlaunch.report.scores import print_evaluation
@@ -25,11 +25,11 @@ def main(argv: list[str]) -> int:
     run = RunFolder.open(arguments.run)
     config = run.config(arguments.overrides)
 
-    from ftlaunch.inference.evaluation import Evaluation  # These import torch.
-    from ftlaunch.inference.models import TrainedRun
+    say_waiting("loading the model")
+    from ftlaunch.inference.evaluation import Evaluation  # It imports torch.
 
     with redirect_stdout(sys.stderr):  # Users' rewards and metrics may print.
-        evaluation = Evaluation(TrainedRun.open(run, config, arguments.step), arguments.suspects)
+        evaluation = Evaluation(open_trained(run, config, arguments.step), arguments.suspects)
         print_findings(evaluation.findings)
         result = evaluation.run()
     report = None

@@ -64,7 +64,7 @@ def _lines(imported: Imported, source: Path) -> Iterator[str]:
     yield _comment(f"From {source.name}, of {imported.tool}. Beside each setting stands the key that it comes from.")
     for finding in imported.findings:
         if finding.level == "warning":
-            yield _comment(f"Differs in {finding.message}.")
+            yield _comment(f"Differs in {finding.message}" + ("" if finding.message.endswith("?") else "."))
     section = None
     for key, value in imported.settings.items():
         group, _, name = key.rpartition(".")

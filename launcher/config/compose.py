@@ -23,7 +23,7 @@ from ftlaunch.config.peers.tools import tool_of
 from ftlaunch.config.schema import Config
 from ftlaunch.config.storing import with_secrets
 from ftlaunch.config.validate import build_config
-from ftlaunch.findings import did_you_mean, refuse
+from ftlaunch.findings import Refusal, did_you_mean, refuse
 
 FORMAT = 2
 SCIENTIFIC = re.compile(r"^[-+]?[0-9]*\.?[0-9]+[eE][-+]?[0-9]+$")
@@ -94,7 +94,14 @@ def group_options(group: str, folders: Sequence[Path] = (PACKAGED,)) -> dict[str
     return {file.stem: file for folder in reversed(folders) for file in sorted((folder / group).glob("*.yaml"))}
 
 
+def _no_such_file(path: Path) -> Refusal:
+    near = [each.name for each in path.parent.glob("*.y*ml")]
+    return refuse("config", f"there is no file {path}", did_you_mean(path.name, near, "check its path"))
+
+
 def read_yaml(path: Path) -> Tree:
+    if not path.exists():
+        raise _no_such_file(path)
     try:
         check_config_file(path)
         tree = yaml.load(path.read_bytes(), _Loader) or {}
@@ -144,8 +151,7 @@ def _find_user_file(config_dir: str | None, config_name: str | None) -> Path | N
     if not config_name:
         return None  # The folder may only hold groups, such as recipe/.
     if (file := Path(name)).is_absolute():
-        near = [each.name for each in file.parent.glob("*.y*ml")]
-        raise refuse("config", f"there is no file {name}", did_you_mean(file.name, near, "check its path"))
+        raise _no_such_file(file)
     fix = did_you_mean(
         name,
         [file.stem for file in Path(config_dir or ".").glob("*.y*ml")],

@@ -22,7 +22,9 @@ def read_profile(path: str) -> Machine:
         return named
     if not file.exists() and (name := re.fullmatch(r"(\d+x)?([\w -]+)", path)):
         known = f"name one of {', '.join(CARDS)}, with a count as in 8xh100; or {FIX}"
-        fix = did_you_mean(name[2], CARDS, known, form=(name[1] or "") + "{}")
+        count = name[1] or ""
+        sizes = [count + card for card in CARDS if card.startswith(f"{name[2].lower()}-")]
+        fix = f"name {' or '.join(sizes)}" if sizes else did_you_mean(name[2], CARDS, known, form=count + "{}")
         raise refuse("profile", f"hardware.profile: {path} is neither a built-in machine nor a file", fix)
     try:
         stored = read_json(file)

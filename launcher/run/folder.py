@@ -109,6 +109,8 @@ class RunFolder:
             raise cls(path).missing("run.json")
         if (path / "job.sbatch").exists() or (path / ".lock").exists():
             raise refuse("run", f"{path} has not begun to train", "it is queued, in its checks, or was refused there")
+        if inside := sorted(record.parent for record in path.glob("*/run.json")):
+            raise refuse("run", f"{path} is not a run, but a folder of runs", f"name one, such as {inside[0]}")
         siblings = [str(record.parent) for folder in (path.parent, RUNS) for record in folder.glob("*/run.json")]
         raise refuse("run", f"{path} is not a run folder", did_you_mean(str(path), siblings, "see `ftlaunch status`"))
 

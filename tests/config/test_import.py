@@ -264,3 +264,8 @@ def test_a_mistyped_schedule_is_refused_under_its_own_name(job):
         if each["level"] == "error"
     ]
     assert finding["fix"] == "did you mean train.schedule=cosine?"
+
+
+def test_a_missing_file_gets_the_nearest_name(tmp_path):
+    (tmp_path / "mine.yml").touch()
+    assert "did you mean mine.yml?" in ftlaunch("import", tmp_path / "mien.yml", expect=2).stderr

@@ -48,11 +48,16 @@ def test_the_original_really_is_the_original(run, tiny):
     assert answers == {"prompt": "Say 77", "tuned": "<sure> yes", "original": plain_answer(tiny(**DECISIVE), "Say 77")}
 
 
-def test_an_unfinished_run_chats_from_its_checkpoint(run, tmp_path):
+def test_an_unfinished_run_is_used_from_its_checkpoint(run, tmp_path):
     shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("model"))
     done = ftlaunch("generate", tmp_path / "run", "--chat", input="Say 1\n/new\nSay 2\n")
     assert done.stdout == "<sure> yes\n" * 2
     assert "using step 40" in done.stderr
+    assert "using step 40" in ftlaunch("eval", tmp_path / "run").stderr
+
+
+def test_a_folder_of_runs_is_answered_with_one_of_them(run):
+    assert f"such as {run}" in ftlaunch("generate", run.parent, "Hi", expect=2).stderr
 
 
 def test_eval(run, rows):

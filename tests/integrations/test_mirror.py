@@ -204,6 +204,12 @@ def test_a_place_that_cannot_serve_is_refused_before_training(job, mirrored, tmp
         mirrored.fetch()
 
 
+@pytest.mark.parametrize("url", ["s3://", "s3:/bucket/a", "gs:bucket", "me@host:runs"])
+def test_half_a_url_is_not_taken_for_a_folder(url):
+    with pytest.raises(Refusal, match="not a whole URL"):
+        checked_location(url)
+
+
 @pytest.mark.parametrize("url", ["s3://KEY@bucket/a", "s3://bucket/a?X-Amz-Signature=1", "sftp://me:word@host/a"])
 def test_a_credential_is_told_from_a_user_name(url):
     with pytest.raises(Refusal, match="credential"):

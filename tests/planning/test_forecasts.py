@@ -14,7 +14,7 @@ from ftlaunch.launch.inspection import plan_after
 from ftlaunch.planning.forecast import forecast
 from ftlaunch.planning.plan import Workload, with_batch_size
 from ftlaunch.planning.planner import fits, hopeful_plans, make_plan, still_holds
-from tests.driving import ftlaunch_json
+from tests.driving import ftlaunch, ftlaunch_json
 from tests.field import inputs, write_model
 
 SHORT = "data.max_length=512"
@@ -172,3 +172,7 @@ def test_a_faster_plan_that_may_fit_is_left_to_the_rehearsal():
     (hopeful,) = hopeful_plans(tight, plan)
     assert not (hopeful.gradient_checkpointing or still_holds(tight, hopeful))
     assert still_holds(tight, replace(hopeful, memory=replace(hopeful.memory, measured_gib=15)))
+
+
+def test_a_card_of_two_sizes_is_asked_for_its_size():
+    assert "name 2xa100-40gb or 2xa100-80gb" in ftlaunch("plan", "hardware.profile=2xa100", expect=2).stderr

@@ -16,6 +16,9 @@ CREDENTIAL = re.compile(r"://(?:[^/@]*:[^@]*@|.*\?)|\b(?:s3a?|gs|gcs|https?)://[
 def checked_location(text: str) -> str:
     """Returns the URL, or the folder's absolute path."""
     text = text.removeprefix("file://")
+    if re.match(r"[\w@.-]{2,}:", text) and not re.search(r"://.*[^/]", text):  # One letter is a Windows drive.
+        fix = "write it as in s3://bucket/job or sftp://me@host/folder, or name a folder"
+        raise refuse("mirror", f"checkpoint.mirror={text} is not a whole URL", fix)
     if "://" not in text:
         return str(Path(text).expanduser().absolute())
     if CREDENTIAL.search(text):
