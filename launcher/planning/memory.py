@@ -59,17 +59,16 @@ def share_of_batch(inputs: PlannerInputs, plan: Plan) -> int:
 
 def estimate(inputs: PlannerInputs, plan: Plan) -> Estimate:
     config, shape = inputs.config, inputs.shape
-    width = 4 if plan.precision == "fp32" else 2
     trainable = trainable_parameters(config, shape)
-    weights = _frozen_bytes(inputs, plan, width) + 4 * trainable
+    weights = _frozen_bytes(inputs, plan) + 4 * trainable
     training = trainable * (4 + optimizer_bytes(config))
-    working = max(_training_pass(inputs, plan, width), _generation(inputs, plan, width))
+    working = max(_training_pass(inputs, plan), _generation(inputs, plan))
 
     if plan.strategy == "ddp":
         training += 4 * trainable  # the buckets that gradients are reduced in
     if plan.strategy == "device_map":
         devices = plan.gpus or max(1, len(inputs.machine.gpus))
-        logits = _logits(inputs, plan, width)
+        logits = _logits(inputs, plan)
         weights, training, working = weights / devices, training / devices, working / devices + logits
     resident = 0 if plan.offload else 1 / plan.processes
     if plan.strategy == "fsdp" and config.lora.enabled:
@@ -80,7 +79,7 @@ def estimate(inputs: PlannerInputs, plan: Plan) -> Estimate:
         layer = (shape.parameters - shape.embedding_parameters) / max(1, shape.layers)
         gathered = GATHERED_LAYERS * layer + shape.embedding_parameters
         training = training * resident + gathered * 4
-        weights = max(weights * resident + gathered * width, loading - training - working)
+        weights = max(weights * resident + gathered * plan.width, loading - training - working)
     if _has_fp32_states(inputs, plan):
         working += 2 * shape.parameters  # autocast's copies of the master weights
     runtime = RUNTIME_BYTES[plan.device] + NCCL_BYTES * (plan.backend == "nccl")
@@ -102,12 +101,12 @@ def optimizer_bytes(config: Config) -> float:
     return (1 if "lion" in name else 2) * (1.02 if "8bit" in name else 4)
 
 
-def _frozen_bytes(inputs: PlannerInputs, plan: Plan, width: int) -> float:
+def _frozen_bytes(inputs: PlannerInputs, plan: Plan) -> float:
     config, shape = inputs.config, inputs.shape
     if not config.lora.enabled:
-        reference = width * shape.parameters if config.task_spec.needs_reference(config.trainer_args) else 0
+        reference = plan.width * shape.parameters if config.task_spec.needs_reference(config.trainer_args) else 0
         return reference + 4 * shape.frozen_parameters
-    return weight_bytes(shape, plan.quantization, width)
+    return weight_bytes(shape, plan.quantization, plan.width)
 
 
 def weight_bytes(shape: ModelShape, quantization: str, width: int) -> float:
@@ -117,7 +116,7 @@ def weight_bytes(shape: ModelShape, quantization: str, width: int) -> float:
 
 def frozen_shard_bytes(shape: ModelShape, plan: Plan) -> float:
     """What FSDP shards under an adapter, over all ranks. Each has the rest whole: embeddings, towers and scales."""
-    width = PACKED_BYTES if plan.quantization == "4bit" else 4 if plan.precision == "fp32" else 2
+    width = PACKED_BYTES if plan.quantization == "4bit" else plan.width
     return width * (shape.linear_parameters + shape.expert_parameters)
 
 
@@ -140,65 +139,65 @@ def _has_fp32_states(inputs: PlannerInputs, plan: Plan) -> bool:
     return not inputs.config.lora.enabled and plan.precision != "fp32" and not is_cast_by_fsdp
 
 
-def _training_pass(inputs: PlannerInputs, plan: Plan, width: int) -> float:
-    shape, per_layer = inputs.shape, _saved_by_layer(inputs, plan, width)
+def _training_pass(inputs: PlannerInputs, plan: Plan) -> float:
+    shape, per_layer = inputs.shape, _saved_by_layer(inputs, plan)
     layers = shape.layers * (0.6 if shape.encoder_decoder else 1)  # each token passes through one of the two stacks
     if plan.gradient_checkpointing:
         # On a CPU, each layer's saved input splits the heap, and the gaps between them are only partly used again.
         live_layers = 2 + layers / 8 if plan.device == "cpu" else 2
-        saved_input = shape.hidden * (4 if _has_fp32_states(inputs, plan) or plan.device == "cpu" else width)
+        saved_input = shape.hidden * (4 if _has_fp32_states(inputs, plan) or plan.device == "cpu" else plan.width)
         per_token = live_layers * per_layer + (0 if plan.activation_offload else layers * saved_input)
     else:
         per_token = (layers + 1) * per_layer
-        if _copies_of_experts(inputs, plan, width):  # Such experts are always computed again.
-            per_token -= (layers - 1) * width * _saved_by_experts(shape)
-    per_token += shape.vision.patches_per_token * _per_patch(inputs, plan, width)
-    dequantized = 2 * width * shape.hidden * shape.intermediate * (plan.quantization != "none")
-    copies = max(dequantized, _copies_of_experts(inputs, plan, width))
-    return tokens_per_pass(inputs, plan) * per_token + _logits(inputs, plan, width) + copies
+        if _copies_of_experts(inputs, plan):  # Such experts are always computed again.
+            per_token -= (layers - 1) * plan.width * _saved_by_experts(shape)
+    per_token += shape.vision.patches_per_token * _per_patch(inputs, plan)
+    dequantized = 2 * plan.width * shape.hidden * shape.intermediate * (plan.quantization != "none")
+    copies = max(dequantized, _copies_of_experts(inputs, plan))
+    return tokens_per_pass(inputs, plan) * per_token + _logits(inputs, plan) + copies
 
 
-def _copies_of_experts(inputs: PlannerInputs, plan: Plan, width: int) -> float:
+def _copies_of_experts(inputs: PlannerInputs, plan: Plan) -> float:
     """A layer's fused experts are unpacked, or added to their adapter, all at once. An adapter also has a gradient."""
     shape, lora = inputs.shape, inputs.config.lora
     is_adapted, is_packed = lora.enabled and lora.experts, plan.quantization == "4bit"
     if not (is_adapted or is_packed):
         return 0
-    return width * shape.expert_parameters / max(1, shape.layers) * (ADAPTED_EXPERT_COPIES if is_adapted else 1)
+    return plan.width * shape.expert_parameters / max(1, shape.layers) * (ADAPTED_EXPERT_COPIES if is_adapted else 1)
 
 
-def _per_patch(inputs: PlannerInputs, plan: Plan, width: int) -> float:
+def _per_patch(inputs: PlannerInputs, plan: Plan) -> float:
     """A patch's pixels, and its states in the vision tower. Some models return those of every layer."""
     tower = inputs.shape.vision
-    layer = width * (12 * tower.hidden + 3 * tower.intermediate)
+    layer = plan.width * (12 * tower.hidden + 3 * tower.intermediate)
     live_layers = 0.6
     if inputs.config.train.vision == "all":
         live_layers = 2 if plan.gradient_checkpointing else tower.layers + 1
-    return (4 + width) * tower.patch_values + width * tower.layers * tower.hidden + live_layers * layer
+    return (4 + plan.width) * tower.patch_values + plan.width * tower.layers * tower.hidden + live_layers * layer
 
 
-def _saved_by_layer(inputs: PlannerInputs, plan: Plan, width: int) -> float:
+def _saved_by_layer(inputs: PlannerInputs, plan: Plan) -> float:
     """What one layer keeps of each token for the backward pass."""
     shape, lora, used = inputs.shape, inputs.config.lora, kernels.kernels_of(inputs, plan)
     # Two norms keep their input, and the layers after them its output: under autocast, each of the five a copy.
-    outputs = (5 if _has_fp32_states(inputs, plan) else 2) * width
+    outputs = (5 if _has_fp32_states(inputs, plan) else 2) * plan.width
     if kernels.NORMS in used:
-        norms = shape.hidden * (outputs + 2 * (4 if _has_fp32_states(inputs, plan) else width))
+        norms = shape.hidden * (outputs + 2 * (4 if _has_fp32_states(inputs, plan) else plan.width))
     else:
-        norms = shape.hidden * (outputs + 2 * (4 if lora.enabled else 4 + width))
+        norms = shape.hidden * (outputs + 2 * (4 if lora.enabled else 4 + plan.width))
     # A quantized layer without an adapter stays with bitsandbytes.
     is_fused = kernels.FEED_FORWARD in used and (plan.quantization == "none" or lora.target_modules == "all-linear")
     feed_forward = shape.intermediate * (2 if is_fused else 4 if shape.gated else 5)
     if shape.expert_parameters:
         feed_forward = _saved_by_experts(shape)
-    saved = norms + width * (_saved_by_attention(inputs, plan) + feed_forward)
+    saved = norms + plan.width * (_saved_by_attention(inputs, plan) + feed_forward)
     # MPS trains through SDPA's plain form, which keeps all scores too.
     if plan.attention == "eager" or plan.device == "mps" or (shape.dropout and plan.device == "cpu"):
-        saved += shape.heads * inputs.workload.longest * (4 + width * (2 if shape.dropout else 0.5))
+        saved += shape.heads * inputs.workload.longest * (4 + plan.width * (2 if shape.dropout else 0.5))
     if shape.dropout:
-        saved += 2 * shape.hidden * width
+        saved += 2 * shape.hidden * plan.width
     if lora.enabled and (lora.dropout or lora.use_dora) and kernels.LORA not in used:
-        saved += (6 * shape.hidden + shape.intermediate) * (width + 1)
+        saved += (6 * shape.hidden + shape.intermediate) * (plan.width + 1)
     return saved
 
 
@@ -220,7 +219,7 @@ def _saved_by_attention(inputs: PlannerInputs, plan: Plan) -> float:
     return 3 * queries + 2 * keys if plan.packing else 2 * queries + 2 * max(keys, queries // 2)
 
 
-def _logits(inputs: PlannerInputs, plan: Plan, width: int) -> float:
+def _logits(inputs: PlannerInputs, plan: Plan) -> float:
     shape, workload = inputs.shape, inputs.workload
     if inputs.config.task_spec.gives_scores:
         return 0
@@ -229,16 +228,16 @@ def _logits(inputs: PlannerInputs, plan: Plan, width: int) -> float:
     labels = min(tokens, workload.longest_labels * min(plan.micro_batch_size, math.ceil(tokens / workload.typical)))
     head_gradient = 4 * shape.vocab_size * shape.hidden * is_trained
     if kernels.HEAD not in kernels.kernels_of(inputs, plan):
-        return labels * shape.vocab_size * (8 + width) + head_gradient
-    kept = min(labels, kept_head_rows(shape.hidden)) * shape.vocab_size * width * is_trained
-    return min(labels * shape.vocab_size, FUSED_HEAD_ELEMENTS[plan.device]) * (4 + width) + kept + head_gradient
+        return labels * shape.vocab_size * (8 + plan.width) + head_gradient
+    kept = min(labels, kept_head_rows(shape.hidden)) * shape.vocab_size * plan.width * is_trained
+    return min(labels * shape.vocab_size, FUSED_HEAD_ELEMENTS[plan.device]) * (4 + plan.width) + kept + head_gradient
 
 
-def _generation(inputs: PlannerInputs, plan: Plan, width: int) -> float:
+def _generation(inputs: PlannerInputs, plan: Plan) -> float:
     if not inputs.config.task_spec.generates:
         return 0
     shape, sequences = inputs.shape, generation_batch(inputs.config.batch_size, plan)
-    cache = 2 * (shape.layers + 2) * shape.kv_heads * shape.head_dim * width * inputs.workload.longest
+    cache = 2 * (shape.layers + 2) * shape.kv_heads * shape.head_dim * plan.width * inputs.workload.longest
     return sequences * (cache + 16 * shape.vocab_size)
 
 

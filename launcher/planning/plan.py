@@ -54,6 +54,11 @@ class Plan:
     memory: Memory = Memory()
     reasons: list[str] = field(default_factory=list)
 
+    @property
+    def width(self) -> int:
+        """Bytes of a number in this precision."""
+        return 4 if self.precision == "fp32" else 2
+
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:

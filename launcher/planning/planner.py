@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ftlaunch.findings import Finding, Refusal, error, has_errors, warning
+from ftlaunch.findings import Finding, Refusal, error, has_errors, refuse, warning
 from ftlaunch.hardware.environment import allocator_environment
 from ftlaunch.planning import choices
 from ftlaunch.planning.memory import GIB, estimate, host_gib, offloaded_bytes, share_of_batch
@@ -70,8 +70,7 @@ def fits(plan: Plan) -> bool:
 
 def _may_fit(inputs: PlannerInputs, plan: Plan) -> bool:
     """Whether only allowances speak against a plan. A GPU's rehearsal measures what those guess at."""
-    is_about_the_gpu = plan.device == "cuda" and plan.memory == with_memory(inputs, plan).memory  # not the host
-    return is_about_the_gpu and estimate(inputs, plan).least_gib <= plan.memory.available_gib
+    return plan.device == "cuda" and estimate(inputs, plan).least_gib <= plan.memory.available_gib
 
 
 def hopeful_plans(inputs: PlannerInputs, plan: Plan) -> list[Plan]:
@@ -137,12 +136,14 @@ def _candidates(inputs: PlannerInputs, layouts: list[tuple[Strategy, int]]) -> I
         variants += [(*layout, True) for layout in layouts if layout[0] == "fsdp"]
     for strategy, processes, offload in variants:
         base = _base_plan(inputs, strategy, processes)
-        if offload and offloaded_bytes(inputs, base) / inputs.machine.nodes > host_gib(inputs) * GIB:
-            if config.hardware.offload is True:
-                whole = estimate(inputs, replace(base, strategy="single", processes=1))
-                yield replace(with_memory(inputs, base), memory=Memory(whole.gib, host_gib(inputs)))
-            continue
-        yield from _sized(inputs, replace(base, offload=offload))
+        on_host = offloaded_bytes(inputs, base) / inputs.machine.nodes / GIB if offload else 0
+        if on_host <= host_gib(inputs):
+            yield from _sized(inputs, replace(base, offload=offload))
+        elif config.hardware.offload is True:
+            message = (
+                f"the shards need {on_host:.1f} GiB of each host's memory, and {host_gib(inputs):.1f} GiB are free"
+            )
+            raise refuse("out_of_memory", message, "use a smaller model, or more memory")
 
 
 def _sized(inputs: PlannerInputs, base: Plan) -> Iterator[Plan]:

@@ -89,10 +89,8 @@ def _check_fsdp(inputs: PlannerInputs, processes: int) -> Iterator[Finding]:
         yield error("strategy", "FSDP needs at least two processes", "use strategy=auto or hardware.processes=2")
     if config.model.quantization == "8bit":
         yield error("strategy", "FSDP cannot shard 8bit weights", "use strategy=ddp, or model.quantization=4bit")
-    optimizer = (
-        "" if config.lora.enabled else str(config.all_trainer_args.get("optim", ""))
-    )  # An adapter is not sharded.
-    if any(word in optimizer for word in ("8bit", "paged", "bnb", "adafactor")):
+    optimizer, is_sharded = str(config.all_trainer_args.get("optim", "")), not config.lora.enabled
+    if is_sharded and any(word in optimizer for word in ("8bit", "paged", "bnb", "adafactor")):
         yield error("strategy", "this optimizer cannot work on FSDP's shards", "leave train.optimizer out")
     if config.train.vision != "frozen":
         message = "FSDP cannot train a vision tower or its projector: ranks without images would give them no gradient"

@@ -67,7 +67,6 @@ def forward_seconds(inputs: PlannerInputs, plan: Plan, examples: int) -> float:
     shape, workload, rates = inputs.shape, inputs.workload, rates_of(inputs, plan)
     passes = math.ceil(examples / plan.micro_batch_size)
     tokens = examples * workload.typical * (1 if plan.packing or plan.micro_batch_size == 1 else PADDING)
-    width = 4 if plan.precision == "fp32" else 2
     layers = shape.layers * (0.6 if shape.encoder_decoder else 1)
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     weights = shape.hidden * (2 * queries + 2 * keys + (3 if shape.gated else 2) * shape.intermediate)
@@ -75,20 +74,20 @@ def forward_seconds(inputs: PlannerInputs, plan: Plan, examples: int) -> float:
     head = shape.vocab_size * workload.longest_labels / workload.longest
     flops = 2 * tokens * (layers * (weights + 2 * attended * queries) + head * shape.hidden)
     # Norms, activations, rotations and adapters compute little, but read and write each token's states.
-    moved = tokens * width * (layers * (40 * shape.hidden + 10 * shape.intermediate) + 4 * head)
+    moved = tokens * plan.width * (layers * (40 * shape.hidden + 10 * shape.intermediate) + 4 * head)
     tower = shape.vision
     patches = tokens * tower.patches_per_token / (1 if inputs.config.train.vision == "all" else 2)  # Frozen: one way.
     flops += 2 * patches * tower.layers * tower.hidden * (6 * tower.hidden + 2 * tower.intermediate)
-    moved += passes * width * shape.parameters * (1 if plan.quantization == "none" else 2.25)
+    moved += passes * plan.width * shape.parameters * (1 if plan.quantization == "none" else 2.25)
     device = flops / rates.flops + moved / rates.memory_bytes
-    gathered = passes * weight_bytes(shape, plan.quantization, width) * (plan.strategy == "fsdp")
+    gathered = passes * weight_bytes(shape, plan.quantization, plan.width) * (plan.strategy == "fsdp")
     link = min(rates.link_bytes, PCIE_GB_PER_SECOND * 1e9 * plan.processes) if plan.offload else rates.link_bytes
     return max(device, passes * shape.layers * LAUNCH_SECONDS, gathered * (1 - 1 / plan.processes) / link)
 
 
 def token_seconds(inputs: PlannerInputs, plan: Plan) -> float:
     """For one more token of every sequence that is being generated."""
-    read = (4 if plan.precision == "fp32" else 2) * inputs.shape.parameters / rates_of(inputs, plan).memory_bytes
+    read = plan.width * inputs.shape.parameters / rates_of(inputs, plan).memory_bytes
     return max(read, inputs.shape.layers * LAUNCH_SECONDS)
 
 

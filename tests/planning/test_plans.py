@@ -144,6 +144,12 @@ def test_busy_gpus_are_left_out_unless_they_are_needed(words, free, expected):
     assert {name: getattr(plan, name) for name in expected} == expected
 
 
+def test_shards_that_the_host_cannot_hold_are_refused_by_that_name():
+    words = ("recipe=sft_qlora", SHORT, "hardware.offload=true", "hardware.host_memory_gib=8")
+    with pytest.raises(Refusal, match=r"of each host's memory, and 8\.0 GiB are free"):
+        make_plan(inputs("2x4090", "llama-70b", *words))
+
+
 def test_a_refusal_speaks_of_the_freest_gpus():
     with pytest.raises(Refusal, match=r"and 20\.0 GiB are free"):
         make_plan(with_free_memory(inputs("8xa100", "llama-70b", "hardware.offload=false"), 3, 20, 20))
