@@ -25,6 +25,7 @@ from ftlaunch.planning.planner import make_plan
 from ftlaunch.processes.child import Child
 from ftlaunch.processes.children import Children
 from ftlaunch.processes.task import ChildTask
+from ftlaunch.rewards.built_in import BUILT_IN
 from ftlaunch.run.folder import RunFolder
 
 LIBRARIES = ("ftlaunch", "torch", "transformers", "accelerate", "peft", "trl", "bitsandbytes")
@@ -43,7 +44,7 @@ class Inspection:
     data: DataSummary | None = None
     tokenizer: Path | None = None
     gpu_gib: float = 0.0
-    """What the user's own code took on a GPU, as each worker's will."""
+    """What rewards and the user's own code took on a GPU, as each worker's will."""
 
 
 INSPECT = ChildTask[[Config, Path, RunFolder | None], Inspection](
@@ -69,7 +70,7 @@ def standby_for(config: Config) -> Children:
 class Inspector:
     """Checks the model and the data in a child, which begins at once, beside the hardware's probes.
 
-    A user's reward or recipe may want a GPU. Then the child waits until the GPUs are measured and proven.
+    A reward model or a user's own code may want a GPU. Then the child waits until the GPUs are measured and proven.
     """
 
     def __init__(self, children: Children, config: Config, run: RunFolder | None = None) -> None:
@@ -78,8 +79,8 @@ class Inspector:
         idle = INSPECT.idle_seconds if config.recovery.hang_seconds == "auto" else max(60, config.recovery.hang_seconds)
         idle += config.grpo.reward_seconds * len(config.grpo.rewards)
         self._call = replace(call, task=replace(INSPECT, idle_seconds=idle))
-        has_own_code = not config.trainer.startswith("ftlaunch.") or any(":" in each for each in config.grpo.rewards)
-        self._child = None if has_own_code else self._start(NO_GPU)
+        may_want_gpu = not config.trainer.startswith("ftlaunch.") or set(config.grpo.rewards) - BUILT_IN.keys()
+        self._child = None if may_want_gpu else self._start(NO_GPU)
 
     def _start(self, gpu: str) -> Child[Inspection]:
         return self._children.start(self._call, environment={"CUDA_VISIBLE_DEVICES": gpu})

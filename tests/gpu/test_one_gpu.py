@@ -22,6 +22,7 @@ from tests.driving import (
     wait_for_step,
 )
 from tests.own_code import AttentionCounter
+from tests.tiny_vision import picture_rows
 
 pytestmark = pytest.mark.gpu
 WATCHED = f"trainer={OWN_CODE}:GpuWatchingRecipe"
@@ -76,11 +77,12 @@ def test_a_real_out_of_memory_is_retried_in_place(words, tmp_path):
         ("llama", ["recipe=sft_qlora", "model.quantization=8bit"]),
         ("llama", ["recipe=sft_full"]),
         ("llama", ["recipe=dpo"]),
+        ("llama", ["recipe=kto"]),
         ("llama", [*GRPO, "grpo.rewards=[length]"]),
         ("mixtral", []),
         ("t5", []),
     ],
-    ids=["dropout", "4bit", "8bit", "full", "dpo", "grpo", "experts", "t5"],
+    ids=["dropout", "4bit", "8bit", "full", "dpo", "kto", "grpo", "experts", "t5"],
 )
 def test_a_crash_changes_no_bit(words, tiny, tmp_path, architecture, recipe):
     words = [*words, f"model.name={tiny(architecture)}", *recipe, "train.max_steps=5", "data.eval_size=0"]
@@ -149,6 +151,22 @@ def test_a_reward_may_use_the_gpu(words, tmp_path):
     assert all(reward > 0 for reward in losses(run, "reward"))
     gpu = RunFolder(run).record().machine.gpus[0]
     assert gpu.free_gib <= gpu.memory_gib - 0.24  # The plan leaves the judge its 256 MiB.
+
+
+def test_the_plan_leaves_a_reward_model_its_memory(words, calm, tmp_path):
+    judge = train(tmp_path / "judge", *words, "recipe=reward", "train.max_steps=2")
+    run = train(tmp_path / "run", *words, *GRPO, f"grpo.rewards=[{judge}]", "train.max_steps=1")
+    assert losses(run, "reward_std")[0] > 0
+    assert RunFolder(run).record().machine.gpus[0].free_gib < RunFolder(calm).record().machine.gpus[0].free_gib
+
+
+def test_images_are_learned_as_on_the_cpu_and_then_answered(job, words, vision, tmp_path):
+    rows = picture_rows(tmp_path)
+    images = [f"model.name={vision('qwen2_5_vl')}", f"data.path={rows}", "data.eval_size=0", "train.max_steps=3"]
+    run = train(tmp_path / "run", *words, *images)
+    assert losses(run) == pytest.approx(losses(train(tmp_path / "cpu", *job, *images)), abs=0.03)
+    ftlaunch("predict", run, rows, "-o", tmp_path / "answers.jsonl", "--free", "eval.max_new_tokens=2")
+    assert len((tmp_path / "answers.jsonl").read_text().splitlines()) == 12
 
 
 def test_generate_eval_and_export(calm, tmp_path):

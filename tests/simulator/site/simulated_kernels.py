@@ -175,6 +175,7 @@ def is_like_windows():
 
 def take_over_torch():
     replace_kernels("aten")
+    torch.backends.cudnn.enabled = False  # The CPU has torch's own convolutions, and not cuDNN's.
     architectures = torch._C._cuda_getArchFlags
     torch._C._cuda_getArchFlags = lambda: f"sm_70 {architectures()}" if is_like_windows() else architectures()
     torch.distributed.is_nccl_available = lambda: not is_like_windows()
