@@ -9,9 +9,9 @@ import torch
 from trl import DPOConfig, DPOTrainer
 
 from ftlaunch.compute.scoring import padded_batch
-from ftlaunch.data.store import IGNORE_INDEX, Example, Examples
+from ftlaunch.data.store import IGNORE_INDEX, Example
 from ftlaunch.recipes import trl_adapter
-from ftlaunch.training.recipe import Item, Parts, Recipe
+from ftlaunch.training.recipe import Parts, Recipe
 
 
 class DpoRecipe(Recipe):
@@ -23,9 +23,6 @@ class DpoRecipe(Recipe):
         if args.use_weighting:
             parts.scorer.extras.add("log_sum_sq_probs")
         return trl_adapter.create_trainer(self.trainer_class, parts, args)
-
-    def items(self, examples: Examples, rows: list[int]) -> list[Item]:
-        return [Item(examples[row], int(examples.lengths[row]), weight=1) for row in rows]
 
     def loss(self, model: Any, values: list[Example]) -> torch.Tensor:
         sequences = [pair.input_ids for pair in values] + [pair.rejected_ids or [] for pair in values]

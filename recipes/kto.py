@@ -54,9 +54,6 @@ class KtoRecipe(PreferenceRecipe):
         trainer.ref_model = None if self.context.config.lora.enabled else parts.load_reference().model
         return trainer
 
-    def items(self, examples: Examples, rows: list[int]) -> list[Item]:
-        return [Item(examples[row], int(examples.lengths[row]), weight=1) for row in rows]
-
     def local_batch(self, step: int, rows: list[int]) -> list[Item]:
         self._baseline = self._estimate_kl(rows) if self.args.loss_type == "kto" and len(rows) > 1 else 0.0
         self.step_result.values["kl"] = self._baseline

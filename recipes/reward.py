@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from ftlaunch.compute.scoring import sequence_scores
-from ftlaunch.data.store import Example, Examples
+from ftlaunch.data.store import Example
 from ftlaunch.recipes.preferences import PreferenceArguments, PreferenceRecipe
-from ftlaunch.training.recipe import Item
 
 
 @dataclass
@@ -22,9 +21,6 @@ class RewardArguments(PreferenceArguments):
 
 class RewardRecipe(PreferenceRecipe):
     task, arguments_type = "reward", RewardArguments
-
-    def items(self, examples: Examples, rows: list[int]) -> list[Item]:
-        return [Item(examples[row], int(examples.lengths[row]), weight=1) for row in rows]
 
     def loss(self, model: Any, values: list[Example]) -> torch.Tensor:
         sequences = [pair.input_ids for pair in values] + [pair.rejected_ids or [] for pair in values]

@@ -18,6 +18,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from ftlaunch.compute.passes import current_pass
+from ftlaunch.data.selection import mixed
 
 WINDOWS = 2**16
 """How many masks there are. So few stay in a CPU's cache."""
@@ -53,16 +54,9 @@ def _long_mask(p: float, width: int, dtype: torch.dtype, device: torch.device) -
     return torch.from_numpy(np.resize(kept, 2 * WINDOWS + width)).to(device, dtype)
 
 
-def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finalizer."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
-    return values
-
-
 def mask_offsets(tokens: NDArray[np.int64], seed: int) -> NDArray[np.int64]:
     placed = (tokens + (np.arange(1, len(tokens) + 1) << 32)).astype(np.uint64)
-    return (_mix(_mix(placed).cumsum() + np.uint64(seed)) % np.uint64(WINDOWS)).astype(np.int64)
+    return (mixed(mixed(placed).cumsum() + np.uint64(seed)) % np.uint64(WINDOWS)).astype(np.int64)
 
 
 def seed_dropout(model: Any) -> bool:

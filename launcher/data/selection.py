@@ -7,12 +7,17 @@ RowNumbers = NDArray[np.int64]
 Keys = NDArray[np.uint64]
 
 
+def mixed(values: Keys) -> Keys:
+    """SplitMix64's finalizer. Stored runs depend on its bits."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
+    return values
+
+
 def shuffled(rows: RowNumbers, seed: int, purpose: int) -> RowNumbers:
     """Shuffles by a hash, since numpy's generators may change between versions."""
-    mixed = rows.astype(np.uint64) + np.uint64((seed * 8 + purpose + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64
-        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    return rows[np.argsort(mixed ^ (mixed >> np.uint64(31)), kind="stable")]
+    salted = rows.astype(np.uint64) + np.uint64((seed * 8 + purpose + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    return rows[np.argsort(mixed(salted), kind="stable")]
 
 
 def draw(rows: RowNumbers, count: int | None, seed: int) -> RowNumbers:

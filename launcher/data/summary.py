@@ -1,5 +1,6 @@
 """What preparing the data found, in a form that travels between processes and is stored with the run."""
 
+import re
 from dataclasses import dataclass, field
 
 SEE_THE_DATA = "see the result with `ftlaunch data`"
@@ -32,6 +33,15 @@ class DataSummary:
     """The most pixel values that an example has for each of its tokens."""
     description: str
     """What was detected, in a line: `train.csv: prompt "text", response "category"`."""
+
+    # These read the description, since it is all that a run of 0.1.0 stored of its columns.
+    @property
+    def has_tools(self) -> bool:
+        return ', tools "' in self.description
+
+    @property
+    def columns(self) -> list[str]:
+        return re.findall(r'"([^"]+)"', self.description)
 
     @property
     def held_out(self) -> str:

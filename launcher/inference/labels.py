@@ -13,7 +13,6 @@ from ftlaunch.inference.answers import to_text
 from ftlaunch.inference.decoding import Decoder, Prompts
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.inference.progress import Advance
-from ftlaunch.inference.responses import offers_tools
 from ftlaunch.inference.turns import learned_answers, learns_answers_alone
 from ftlaunch.model.generation import decoder_prompt
 
@@ -125,9 +124,10 @@ def _continued(beams: list[_Beam], logits: torch.Tensor, first_row: int) -> Iter
 
 def label_set(trained: TrainedRun) -> LabelSet | None:
     """The run's labels, if its answers are short and keep repeating."""
-    if not learns_answers_alone(trained) or trained.config.task_spec.examples != "responses" or offers_tools(trained):
+    record = trained.record
+    if not learns_answers_alone(trained) or trained.config.task_spec.examples != "responses" or record.data.has_tools:
         return None
-    record, examples = trained.record, Examples(trained.run.data, "train")
+    examples = Examples(trained.run.data, "train")
     counts: Counter[tuple[int, ...]] = Counter()
     for number in distinct_examples(examples):
         example = examples[number]

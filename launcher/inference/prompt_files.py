@@ -126,8 +126,8 @@ class PromptFile:
         images = self._images(settings, name, columns)
         if not settings.prompt:
             # A column that training did not have must not win the detection, or join the prompt.
-            quoted = re.findall(r'"([^"]+)"', self._trained.record.data.description)
-            used = {_stem(each) for each in (*quoted, *SYSTEMS, *TOOLS, *names_in(settings.system or ""))}
+            known = (*self._trained.record.data.columns, *SYSTEMS, *TOOLS, *names_in(settings.system or ""))
+            used = set(map(_stem, known))
             columns = {key: column for key, column in columns.items() if _stem(key) in used}
         named = SourceConfig(prompt=settings.prompt, system=settings.system)
         return replace(detect_layout(named, columns, name, "prompts", images)[0], response=None, rejected=None)

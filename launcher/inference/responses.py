@@ -25,10 +25,6 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
 
 
-def offers_tools(trained: TrainedRun) -> bool:
-    return ', tools "' in trained.record.data.description
-
-
 def read_calls(template: ResponseTemplate, text: str, tools: Any = None) -> list[Call] | None:
     """The calls in an answer; None if one is malformed."""
     try:

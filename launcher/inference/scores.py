@@ -18,7 +18,7 @@ from ftlaunch.inference.likelihood import Labelled, Likelihood
 from ftlaunch.inference.measures import Measure, own_measure, plain, text_measures
 from ftlaunch.inference.models import Side, TrainedRun
 from ftlaunch.inference.progress import progress
-from ftlaunch.inference.responses import offers_tools, response_template
+from ftlaunch.inference.responses import response_template
 from ftlaunch.inference.tool_calls import call_measures
 from ftlaunch.inference.turns import turns_of
 from ftlaunch.model.loading import free_memory
@@ -76,7 +76,7 @@ class Scoring:
             message = f"the code in {changed} has changed since training, so these rewards are not the ones trained on"
             self.findings.append(warning("code_changed", message))
         self._template = None
-        if offers_tools(trained) or any("tool_calls" in each for row in rows.rows for each in row.messages):
+        if trained.record.data.has_tools or any("tool_calls" in each for row in rows.rows for each in row.messages):
             self._template, reads_calls = response_template(trained)
             if not reads_calls:
                 message = "this model's form of tool calls is not known, so they are compared as text"

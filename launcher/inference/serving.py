@@ -32,7 +32,7 @@ from ftlaunch.data.prompts import encode_prompt
 from ftlaunch.findings import Refusal, refuse, warning
 from ftlaunch.inference.answers import to_text
 from ftlaunch.inference.models import TrainedRun
-from ftlaunch.inference.responses import offers_tools, response_template
+from ftlaunch.inference.responses import response_template
 from ftlaunch.model.generation import can_cache
 from ftlaunch.run.folder import RunFolder
 
@@ -68,7 +68,7 @@ class _Loader:
         tokenizer = trained.tokenizer
         tokenizer.response_template, reads_calls = response_template(trained)
         tokenizer.parse_response = partial(_parsed_or_plain, trained, tokenizer.parse_response)
-        if offers_tools(trained) and not reads_calls:
+        if trained.record.data.has_tools and not reads_calls:
             message = "this model's form of tool calls is not known, so they are served as text"
             print_findings([warning("tool_calls", message, "give its tokenizer a response_template")])
         return tokenizer

@@ -51,10 +51,10 @@ def load_weights(
                 options["max_memory"] = _room_for_packed_experts()
     if with_score_head:
         options["num_labels"] = 1
-    # Otherwise transformers fetches kernels from the hub, and swaps layers at every `train()` and `eval()`.
+    options["use_kernels"] = False  # transformers would fetch them, and swap layers at every `train()` and `eval()`.
     with after_each_weight([*actions, *filter(None, [on_weight])]):
         model, report = model_class(model_config, with_score_head).from_pretrained(
-            folder, dtype=dtype, trust_remote_code=trust, output_loading_info=True, use_kernels=False, **options
+            folder, dtype=dtype, trust_remote_code=trust, output_loading_info=True, **options
         )
     if with_score_head and f"{HEAD}.weight" in report["missing_keys"]:
         report["missing_keys"].remove(f"{HEAD}.weight")

@@ -29,9 +29,7 @@ def after_each_weight(actions: Sequence[WeightAction]) -> Iterator[None]:
 
     with (
         patch.object(core_model_loading, "set_param_for_module", set_and_act),
-        patch.object(
-            modeling_utils, "caching_allocator_warmup"
-        ),  # It reserves room for all weights as they are stored.
+        patch.object(modeling_utils, "caching_allocator_warmup"),  # It reserves room for the whole model.
         patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # Its threads would read far ahead.
     ):
         yield

@@ -5,25 +5,24 @@ from typing import Any
 
 import torch
 
-from ftlaunch.data.batches import split_by_budget
 from ftlaunch.model import internals
-from ftlaunch.training.recipe import Item, Recipe
+from ftlaunch.training.recipe import Item, Recipe, micro_batches_of, spare_item
 
 
 @torch.no_grad()
 def sum_over_batch(recipe: Recipe, items: Sequence[Item], measure: Callable[[list[Any]], torch.Tensor]) -> torch.Tensor:
     """Sums what `measure` gives for each micro-batch of this rank's items, over all ranks. Every rank must call it."""
     context, plan = recipe.context, recipe.plan
-    parts = split_by_budget([item.tokens for item in items], plan.micro_batch_size, plan.token_budget, plan.packing)
+    parts = micro_batches_of(recipe, items)
     # Under FSDP every rank gathers weights in every pass, so one with too few runs spares.
     spares = max(context.all_gather(len(parts))) - len(parts) if plan.strategy == "fsdp" else 0
     sums = []
     with recipe.accelerator.autocast():
         for part in parts:
             context.heartbeat.micro_batch_size = len(part)
-            sums.append(measure([items[place].value for place in part]))
+            sums.append(measure([item.value for item in part]))
         for _ in range(spares):
-            measure([min(items or recipe.items(context.train_rows, [0]), key=lambda item: item.tokens).value])
+            measure([spare_item(recipe, items).value])
     internals.reshard(recipe.model)
     everyone = context.all_gather([each.tolist() for each in sums])
     return torch.tensor([each for own in everyone for each in own], dtype=torch.float64).sum(0)

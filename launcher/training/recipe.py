@@ -1,6 +1,6 @@
 """The base of every recipe: its kind of data, its loss and its evaluation. docs/recipes.md describes the interface."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -10,6 +10,7 @@ from transformers import Trainer, TrainingArguments
 
 from ftlaunch.compute.scoring import Scorer
 from ftlaunch.config.schema import Config
+from ftlaunch.data.batches import split_by_budget
 from ftlaunch.data.store import Examples
 from ftlaunch.findings import Finding
 from ftlaunch.training.context import Context
@@ -56,7 +57,7 @@ class StepResult:
 
 
 class Recipe:
-    """Subclasses write `items` and `loss`. `args`, `model`, `state` and `optimizer` are those of `self.trainer`."""
+    """Subclasses write `loss`. `args`, `model`, `state` and `optimizer` are those of `self.trainer`."""
 
     task: ClassVar[str | None] = None
     """The `task` whose examples it takes; None for any."""
@@ -92,8 +93,8 @@ class Recipe:
         return self.trainer_class(model=parts.model, args=self.arguments_type(**arguments))
 
     def items(self, examples: Examples, rows: list[int]) -> list[Item]:
-        """Makes the items for these row numbers of a split."""
-        raise NotImplementedError
+        """Makes the items for these row numbers of a split. By default, each example counts once."""
+        return [Item(examples[row], int(examples.lengths[row]), weight=1) for row in rows]
 
     def loss(self, model: Any, values: list[Any]) -> torch.Tensor:
         """Sums the loss over the `value`s of a micro-batch: not a mean. Add sums of other figures to `self.sums`."""
@@ -108,3 +109,19 @@ class Recipe:
         return self.items(self.context.train_rows, self.context.local_rows(self.context.train_rows, rows))
 
     share_of_step = local_batch
+
+
+def is_built_in(recipe: Recipe) -> bool:
+    """Ours keep no state between steps, and users' may."""
+    return type(recipe).__module__.startswith("ftlaunch.")
+
+
+def micro_batches_of(recipe: Recipe, items: Sequence[Item]) -> list[Sequence[Item]]:
+    plan, lengths, pads = recipe.plan, [item.tokens for item in items], recipe.scorer.attention != "varlen"
+    split = split_by_budget(lengths, plan.micro_batch_size, plan.token_budget, plan.packing, pads)
+    return [[items[position] for position in positions] for positions in split]
+
+
+def spare_item(recipe: Recipe, items: Sequence[Item]) -> Item:
+    """The cheapest item, for a pass that a rank makes only because the others need it in their collectives."""
+    return min(items or recipe.items(recipe.context.train_rows, [0]), key=lambda item: item.tokens)

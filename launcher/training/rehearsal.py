@@ -18,7 +18,7 @@ from ftlaunch.planning.memory import GIB, optimizer_bytes
 from ftlaunch.planning.plan import Plan
 from ftlaunch.planning.planner import HEADROOM, hopeful_plans
 from ftlaunch.processes.heartbeat import Phase
-from ftlaunch.training.recipe import Recipe
+from ftlaunch.training.recipe import Recipe, is_built_in
 
 
 def rehearse(recipe: Recipe) -> None:
@@ -53,7 +53,7 @@ def _first_that_fits(recipe: Recipe) -> tuple[Plan, float]:
 
 def _is_rehearsed_whole(recipe: Recipe) -> bool:
     """A user's recipe may keep state, and sampling would call the rewards. Those only get the model's own pass."""
-    return type(recipe).__module__.startswith("ftlaunch.") and not recipe.context.config.task_spec.generates
+    return is_built_in(recipe) and not recipe.context.config.task_spec.generates
 
 
 def _hopeful(recipe: Recipe) -> list[Plan]:

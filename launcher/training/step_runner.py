@@ -14,7 +14,7 @@ import torch
 from transformers import set_seed
 
 from ftlaunch.compute.passes import enable_checkpointing
-from ftlaunch.data.batches import rows_of_step, seed_of, split_by_budget
+from ftlaunch.data.batches import rows_of_step, seed_of
 from ftlaunch.data.store import Examples
 from ftlaunch.failures.causes import CAUSES, NonFiniteError
 from ftlaunch.failures.diagnosis import diagnose_exception
@@ -28,7 +28,7 @@ from ftlaunch.training.checksums import WeightCheck
 from ftlaunch.training.faults import Faults
 from ftlaunch.training.lr_cuts import LrCuts
 from ftlaunch.training.random_state import random_state
-from ftlaunch.training.recipe import Item, Recipe, StepResult, Sums
+from ftlaunch.training.recipe import Item, Recipe, StepResult, Sums, is_built_in, micro_batches_of, spare_item
 from ftlaunch.training.replays import Reading, Replays, Witness
 from ftlaunch.training.stragglers import StragglerWatch
 
@@ -44,8 +44,8 @@ class StepRunner:
         with self.context.heartbeat.waiting():  # DDP begins by broadcasting the weights.
             internals.prepare_trainer(self.trainer)
         self._notify("on_train_begin")
-        # A user's recipe may keep state, and for vLLM trl merges the adapter into the frozen weights and out again.
-        is_pure = type(recipe).__module__.startswith("ftlaunch.") and not getattr(self.trainer.args, "use_vllm", False)
+        # For vLLM, trl merges the adapter into the frozen weights and out again.
+        is_pure = is_built_in(recipe) and not getattr(self.trainer.args, "use_vllm", False)
         self.check_weights = WeightCheck(self.context, self.trainer, is_pure)
         self.replays = Replays(self.context, is_pure, self.check_weights)
         self._witness = Witness(self.context, self.trainer.model)
@@ -143,7 +143,7 @@ class StepRunner:
         weights, counts = zip(*context.all_gather((weight, len(micro_batches))), strict=True)
         # DDP needs every rank in a step's last pass, and FSDP in every pass. One with too few runs a spare.
         passes = max(counts) if recipe.plan.strategy == "fsdp" else max(len(micro_batches), 1 if step else 0)
-        spare = [min(items or recipe.items(context.train_rows, [0]), key=lambda item: item.tokens)]
+        spare = [spare_item(recipe, items)]
         sums = Sums(weight=weight, tokens=sum(item.tokens for item in items))
         total = torch.zeros((), device=context.device)
         for number in range(passes):
@@ -172,9 +172,7 @@ class StepRunner:
         if self.context.config.task_spec.generates and not is_training:
             size = generation_batch(EVAL_BATCH * plan.processes, plan)
             return [items[start : start + size] for start in range(0, len(items), size)]
-        lengths, pads = [item.tokens for item in items], self.recipe.scorer.attention != "varlen"
-        split = split_by_budget(lengths, plan.micro_batch_size, plan.token_budget, plan.packing, pads)
-        return [[items[position] for position in positions] for positions in split]
+        return micro_batches_of(self.recipe, items)
 
     def _retry_on_oom(self, work: Callable[[], T]) -> T:
         """Does `work` again under a smaller plan. Several ranks cannot agree on that, and leave it to a restart."""
