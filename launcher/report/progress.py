@@ -28,10 +28,14 @@ ACTIVITIES = {
 NEXT = {"retry": "trying again", "shrink": "going on with less memory", "stop": "stopping"}
 
 
-def describe_evaluation(event: Event) -> str:
+def evaluation_figures(event: Event) -> dict[str, str]:
     if "reward" in event:
-        return f"reward {event['reward']:.3f}"
-    return f"loss {event['loss']:.3f}" + (f", accuracy {event['accuracy']:.0%}" if "accuracy" in event else "")
+        return {"reward": f"{event['reward']:.3f}"}
+    return {name: format(event[name], form) for name, form in (("loss", ".3f"), ("accuracy", ".0%")) if name in event}
+
+
+def describe_evaluation(event: Event) -> str:
+    return ", ".join(f"{name} {figure}" for name, figure in evaluation_figures(event).items())
 
 
 class Progress:

@@ -165,7 +165,7 @@ def print_status(status: RunStatus) -> None:
     lines = {
         "run": status.run,
         "status": status.status + meaning.get(status.status, ""),
-        "model": ", ".join(filter(None, (status.model, status.recipe))),
+        "model": ", ".join(filter(None, (status.model, status.recipe))) if status.model else "",
         "progress": ", ".join(progress),
         "latest": ", ".join(filter(None, (*latest, "" if status.result_step else held_out))),
         "result": f"the weights of step {status.result_step:,}, {held_out}".rstrip(", ") if status.result_step else "",

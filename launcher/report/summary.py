@@ -1,13 +1,13 @@
 """The few lines before and after training."""
 
-from ftlaunch.common.terminal import command_line, duration, say, say_labelled
+from ftlaunch.common.terminal import command_line, duration, one_line, say, say_labelled
 from ftlaunch.config.schema import Config
 from ftlaunch.data.batches import total_steps
 from ftlaunch.data.summary import DataSummary
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.planning.forecast import Forecast
 from ftlaunch.planning.plan import ASSUMED_EXAMPLES, Plan
-from ftlaunch.report.progress import describe_evaluation
+from ftlaunch.report.progress import evaluation_figures
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import history_of, stored
 from ftlaunch.run.outcome import result_of
@@ -19,6 +19,8 @@ def _count(parameters: int) -> str:
 
 def show_plan(config: Config, shape: ModelShape, data: DataSummary | None, plan: Plan) -> None:
     trained = f"LoRA r={config.lora.r} ({_count(shape.adapter_parameters)})" if config.lora.enabled else "all weights"
+    if config.train.freeze and not config.lora.enabled:
+        trained += f" but {', '.join(config.train.freeze)}"
     say_labelled("model", f"{config.model.name} ({_count(shape.parameters)}), {config.recipe}: {trained}")
     if data:
         say_labelled("data", f"{data.description}; {data.train:,} to train on, {data.held_out}")
@@ -43,11 +45,6 @@ def show_forecast(expected: Forecast, has_data: bool = True) -> None:
     say_labelled("time", "; ".join([*facts, f"up to {max(0.1, expected.disk_gib):,.1f} GiB of disk"]))
 
 
-def _one_line(text: object, width: int = 100) -> str:
-    line = " ".join(str(text).split())
-    return line if len(line) <= width else line[: width - 3] + "..."
-
-
 def show_result(run: RunFolder) -> None:
     history, result = history_of(run), result_of(run)
     facts = [f"{history.step:,} steps in {duration(history.seconds)}"]
@@ -56,15 +53,16 @@ def show_result(run: RunFolder) -> None:
     if history.failures:
         facts.append(f"{len(history.failures)} failure(s) survived")
     if result and result.original and result.tuned:
-        first, last = map(describe_evaluation, (result.original, result.tuned))
-        facts.append(f"held-out {first} -> {last.partition(' ')[2]}")
+        before, after = map(evaluation_figures, (result.original, result.tuned))
+        changes = (f"{name} {before[name]} -> {figure}" for name, figure in after.items() if name in before)
+        facts.append(f"held-out {', '.join(changes)}")
     facts += [f"warning: {each.message}" for each in (result.warnings if result else [])]
     say_labelled("finished", "; ".join(facts))
     samples = stored(run.samples_file, list)
     for sample in samples[:1]:
         say()
         for label, key in (("prompt", "prompt"), ("before", "original"), ("after", "tuned")):
-            say_labelled(f"  {label}", _one_line(sample.get(key, "")))
+            say_labelled(f"  {label}", one_line(sample.get(key, ""), 100))
         say()
     say_labelled("result", f"{run.model}, and {run.path / 'report.html'}")
     prompts = (str(sample["prompt"]) for sample in samples if sample.get("role") != "tool")
