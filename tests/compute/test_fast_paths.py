@@ -1,95 +1,32 @@
 """Each speed-up against the model's own plain forward pass, one example at a time."""
 
 import copy
-from itertools import pairwise
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from transformers import PhimoeConfig, RwkvConfig, RwkvForCausalLM
 
-from ftlaunch.compute import block_attention, compiling, dropout, fused_head, fused_norms, packed_attention, packing
+from ftlaunch.compute import block_attention, compiling, fused_head, fused_norms, packing
 from ftlaunch.compute.fused_feed_forward import fuse_feed_forward
 from ftlaunch.compute.fused_lora import fuse_lora
 from ftlaunch.compute.fused_norms import fuse_norms
-from ftlaunch.compute.fused_rotary import fuse_rotary
-from ftlaunch.compute.packing import Packing
-from ftlaunch.compute.passes import Pass, enable_checkpointing, inside
-from ftlaunch.compute.sampling import Sampling, sample
-from ftlaunch.compute.scoring import Scorer, host_batch, padded_batch
-from ftlaunch.compute.whole_model import use_blocks, use_compiling
-from ftlaunch.config.compose import load_config
+from ftlaunch.compute.passes import enable_checkpointing
+from ftlaunch.compute.scoring import Scorer, padded_batch
+from ftlaunch.compute.whole_model import use_compiling
 from ftlaunch.config.schema import Config
-from ftlaunch.data.batches import rows_of_step, split_by_budget
-from ftlaunch.failures.causes import NonFiniteError
-from ftlaunch.findings import Refusal
-from ftlaunch.model.describe import describe_model
-from ftlaunch.model.internals import transformers_model
 from ftlaunch.model.loading import add_adapter, load_weights
-from ftlaunch.model.partial import freeze
-from ftlaunch.model.vocabulary import Vocabulary
-
-CPU = torch.device("cpu")
-DECODERS = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "phi3", "gpt2", "mixtral", "lfm2", "gemma3"]
-ROWS = [
-    [5, 6, 7, 8, 9, 10, 11, 12, 13, 14],
-    [5, 6, 7, 20, 21],
-    [30, 31, 32],
-    [5, 6, 7, 20, 21],
-    [5, 6, 7, 8, 40, 41, 42],
-]
-LABELS = [[-100, -100, *row[2:]] for row in ROWS]
-
-
-def adapted(folder, dtype=torch.float32, settings=()):
-    config = load_config(list(settings)) if settings else Config()
-    shape = describe_model(config, str(folder))
-    torch.manual_seed(0)
-    attention = "sdpa" if shape.supports_sdpa else "eager"
-    model = load_weights(str(folder), config, dtype, config.model.quantization, attn_implementation=attention)
-    model = (add_adapter(model, config, []) if config.lora.enabled else freeze(model, config)).eval()
-    for name, weight in model.named_parameters():
-        if "lora_B" in name:
-            torch.nn.init.normal_(weight, std=0.05)
-        elif "norm" in name:
-            weight.data += 0.2 * torch.randn_like(weight)
-    return model, shape
-
-
-def gradients(model, loss):
-    return torch.autograd.grad(loss, [weight for weight in model.parameters() if weight.requires_grad])
-
-
-def plain_loss(model):
-    return sum(
-        model(input_ids=torch.tensor([row]), labels=torch.tensor([labels])).loss * (len(row) - 2)
-        for row, labels in zip(ROWS, LABELS, strict=True)
-    )
-
-
-def speed_up(model, shape):
-    scorer = Scorer(transformers_model(model))
-    assert set(fuse_lora(scorer)) == ({True} if scorer.model is not model and shape.model_type != "gpt2" else set())
-    is_gated = shape.model_type.startswith(("llama", "qwen", "mistral", "gemma"))
-    assert set(fuse_feed_forward(scorer)) == ({True} if is_gated else set())
-    assert set(fuse_norms(scorer)) == (set() if shape.model_type in ("gpt2", "t5") else {True})
-    assert bool(fuse_rotary(scorer)) == (shape.model_type not in ("gpt2", "t5"))
-    scorer.try_fused_head()
-    if shape.packable and shape.supports_sdpa:
-        assert use_blocks(scorer) == [True] and scorer.try_packing() and scorer.try_trimming() is not False
-    return scorer
-
-
-def fast_loss(model, rows=ROWS, labels=LABELS):
-    return -model(**host_batch(rows, labels), fused_lm_head=True).log_probs.sum()
-
-
-def assert_same(model, loss, expected, expected_gradients):
-    torch.testing.assert_close(loss, expected, rtol=1e-5, atol=0)
-    torch.testing.assert_close(gradients(model, loss), expected_gradients, rtol=1e-3, atol=1e-4)
+from tests.compute.helpers import (
+    CPU,
+    DECODERS,
+    LABELS,
+    ROWS,
+    adapted,
+    assert_same,
+    fast_loss,
+    gradients,
+    plain_loss,
+    speed_up,
+)
 
 
 @pytest.mark.parametrize("how", ["blocks", "checkpointing", "side by side", "all weights"])
@@ -138,45 +75,6 @@ def test_quantized_layers_equal_the_plain_path(tiny, bits):
     assert_same(model, fast_loss(model), expected, expected_gradients)
 
 
-@pytest.mark.parametrize("settings", [[], ["model.quantization=4bit"]])
-def test_dropout_depends_on_neither_the_kernels_nor_the_micro_batch(tiny, settings):
-    model, shape = adapted(tiny(), settings=["lora.dropout=0.3", *settings])
-    without = plain_loss(model)
-    assert dropout.seed_dropout(model)
-    plain = Scorer(model.get_base_model(), dropout_seed=7)
-    expected = sum(fast_loss(model.train(), [row], [labels]) for row, labels in zip(ROWS, LABELS, strict=True))
-    expected_gradients = gradients(model, expected)
-    assert abs(expected - without) > 1e-3
-    plain.model.forward = plain._forward
-    scorer = speed_up(model.eval(), shape)
-    scorer.dropout_seed = 7
-    assert_same(model, fast_loss(model.train()), expected, expected_gradients)
-    enable_checkpointing(model)
-    assert_same(model, fast_loss(model), expected, expected_gradients)
-    scorer.dropout_seed = 8
-    assert abs(fast_loss(model) - expected) > 1e-3
-
-
-def test_masks_drop_their_share_and_are_unrelated_between_tokens_layers_and_steps():
-    def masks(name, seed):
-        offsets = {2000: torch.from_numpy(dropout.mask_offsets(np.full(2000, 5), seed))}
-        with inside(Pass(mask_offsets=offsets)):
-            return dropout.SeededDropout(0.1, name)(torch.ones(2000, 256))
-
-    mask = masks("q_proj", 0)
-    assert mask.mean().item() == pytest.approx(1, abs=0.005)
-    assert ((mask == 0).float().mean(0) - 0.1).abs().max() < 0.03
-    for other in (mask.roll(1, 0), mask.roll(1, 1), masks("k_proj", 0), masks("q_proj", 1)):
-        assert torch.corrcoef(torch.stack([mask.flatten(), other.flatten()]))[0, 1].abs() < 0.015
-
-
-def test_the_masks_of_stored_runs_stay_what_they_are():
-    offsets = dropout.mask_offsets(np.array([5, 6, 7]), 1)
-    with inside(Pass(mask_offsets={3: torch.from_numpy(offsets)})):
-        mask = dropout.SeededDropout(0.5, "model.layers.0.mlp.up_proj")(torch.ones(3, 8))
-    assert (offsets.tolist(), np.packbits(mask.bool()).tolist()) == ([19982, 48896, 4499], [33, 98, 245])
-
-
 def test_compiled_kernels_equal_the_plain_path(tiny, monkeypatch):
     """One function really goes through Inductor: each takes it several seconds."""
     monkeypatch.setattr(compiling, "_ALL", [fused_norms._normalized])
@@ -200,15 +98,6 @@ def test_a_compiler_that_is_wrong_or_fails_is_not_used(monkeypatch, compiled):
     assert double(torch.tensor(3.0)) == 6
 
 
-def test_attention_with_a_wrong_gradient_is_not_used(tiny, monkeypatch):
-    def wrong(query, *others):
-        return block_attention.block_attention(2 * query - query.detach(), *others)
-
-    monkeypatch.setattr(packed_attention, "block_attention", wrong)
-    scorer = Scorer(adapted(tiny())[0].get_base_model())
-    assert (use_blocks(scorer), scorer.attention) == ([False], "side by side")
-
-
 def test_bf16_keeps_fp32_gradients_close_to_the_plain_path(tiny):
     model, shape = adapted(tiny(), torch.bfloat16)
     with torch.autocast("cpu", torch.bfloat16):
@@ -230,27 +119,6 @@ def test_in_bf16_a_small_adapter_is_not_rounded_away(tiny):
     assert ((effect * exact).sum() / exact.square().sum()).item() == pytest.approx(1, abs=0.1)
 
 
-def test_the_check_itself_catches_a_hybrid_whose_examples_would_meet(tiny):
-    scorer = Scorer(adapted(tiny("lfm2"))[0].get_base_model())
-    assert not scorer.try_packing(CPU)
-
-
-@pytest.mark.parametrize(("moved", "packs"), [(slice(-1, None), True), (slice(-4, None), False)])
-def test_in_bf16_one_token_that_rounding_throws_off_does_not_rule_packing_out(tiny, moved, packs):
-    scorer = Scorer(adapted(tiny(), torch.bfloat16)[0].get_base_model())
-
-    def disturb(_head, _inputs, logits):
-        logits[0, moved, 0] += 10 * scorer.packed
-
-    scorer.model.get_output_embeddings().register_forward_hook(disturb)
-    assert scorer.try_packing(CPU) == packs
-
-
-def test_a_window_that_only_the_mask_applies_rules_packing_out(tmp_path):
-    PhimoeConfig(sliding_window=4, num_hidden_layers=1).save_pretrained(tmp_path)
-    assert not describe_model(Config(), str(tmp_path)).packable
-
-
 def test_temperature_and_left_padding(tiny):
     model, shape = adapted(tiny())
     expected = (model(input_ids=torch.tensor([[5, 6, 7]])).logits[0, 1] / 0.7).log_softmax(0)[7]
@@ -263,32 +131,6 @@ def test_temperature_and_left_padding(tiny):
     }
     found = model(**{name: torch.tensor(value) for name, value in batch.items()}, fused_lm_head=True).log_probs[0, 2]
     torch.testing.assert_close((found, gradients(model, found)), (expected, expected_gradients), rtol=1e-3, atol=1e-5)
-
-
-@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=6))
-def test_packing_holds_each_distinct_beginning_once(rows):
-    packed = Packing([np.array(row) for row in rows], CPU)
-    assert len(packed.tokens) == len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
-    for row, places in zip(rows, packed.places, strict=True):
-        assert (packed.tokens[places].tolist(), packed.positions[places].tolist()) == (row, list(range(len(row))))
-    gather, scatter = packed.side_by_side
-    assert gather.flatten()[scatter].tolist() == list(range(len(packed.tokens)))
-    spans = packed.spans
-    keys = list(range(len(packed.tokens))) if spans.keys is None else spans.keys.tolist()
-    assert spans.query_edges[-1] == len(packed.tokens)
-    for queries, seen in zip(pairwise(spans.query_edges), pairwise(spans.key_edges), strict=True):
-        assert keys[slice(*seen)] in [places.tolist() for places in packed.places]
-        assert keys[slice(*seen)][queries[0] - queries[1] :] == list(range(*queries))
-
-
-@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=200), min_size=1, max_size=6), st.integers(0, 9))
-def test_a_packed_token_sees_its_own_past_and_nothing_else(rows, window):
-    packed = Packing([np.array(row) for row in rows], CPU)
-    seen = [block.keys[mask == 0].tolist() for block in packed.blocks(window) for mask in block.mask[:, 0]]
-    assert len(seen) == len(packed.tokens)
-    for row, places in zip(rows, map(list, packed.places), strict=True):
-        for end in range(len(row)):
-            assert seen[places[end]] == places[: end + 1][-window:]
 
 
 def test_a_norm_that_computes_something_else_is_left_alone():
@@ -338,74 +180,3 @@ def test_switching_between_training_and_evaluation_keeps_the_fused_layers(tiny):
     speed_up(model, shape)
     norm = model.train().eval().train().get_base_model().model.norm
     assert "_RmsNorm" in norm(torch.ones(1, 64, requires_grad=True)).grad_fn.name()
-
-
-@pytest.mark.parametrize("architecture", DECODERS)
-def test_sampling_equals_generate_and_ignores_its_batch(tiny, architecture):
-    model, shape = adapted(tiny(architecture))
-    vocabulary = Vocabulary(
-        model_rows=0, rows=0, pad_id=0, end_ids=list(range(3, shape.vocab_size, 7)), suppressed_ids=[4]
-    )
-    options = {"eos_token_id": vocabulary.end_ids, "suppress_tokens": [4], "max_new_tokens": 9, "do_sample": False}
-    expected = [model.generate(input_ids=torch.tensor([row]), **options)[0, len(row) :].tolist() for row in ROWS]
-    speed_up(model, shape)
-    assert sample(model, ROWS, range(5), Sampling(max_new_tokens=9), vocabulary, CPU) == expected
-    random = Sampling(max_new_tokens=9, temperature=0.8, top_k=50)
-    run_collectively = sample(model, ROWS, range(5), random, vocabulary, CPU)
-    assert run_collectively == [
-        sample(model, [row], [seed], random, vocabulary, CPU)[0] for seed, row in enumerate(ROWS)
-    ]
-    assert run_collectively[1] != run_collectively[3]
-
-
-def test_a_model_without_attention_samples_as_it_generates(tiny):
-    model = load_weights(str(tiny("mamba", initializer_range=0.5)), Config(), torch.float32)
-    vocabulary = Vocabulary(model_rows=0, rows=0, pad_id=0, end_ids=[1])
-    options = {"max_new_tokens": 5, "eos_token_id": 1}
-    expected = [model.generate(torch.tensor([row]), **options)[0, len(row) :].tolist() for row in ROWS[:2]]
-    assert sample(model, ROWS[:2], range(2), Sampling(max_new_tokens=5), vocabulary, CPU) == expected
-
-
-def test_samples_follow_the_distribution_and_nan_is_named(tiny):
-    model, _ = adapted(tiny())
-    vocabulary = Vocabulary(model_rows=0, rows=0, pad_id=0, end_ids=[1])
-    drawn = sample(model, [[5, 6]] * 4000, range(4000), Sampling(max_new_tokens=1, temperature=0.05), vocabulary, CPU)
-    expected = (model(input_ids=torch.tensor([[5, 6]])).logits[0, -1] / 0.05).softmax(0)
-    assert (torch.tensor(drawn).flatten().bincount(minlength=len(expected)) / 4000 - expected).abs().max() < 0.03
-    model.get_output_embeddings().weight.data[3] = float("nan")
-    with pytest.raises(NonFiniteError):
-        sample(model, [[5]], [0], Sampling(max_new_tokens=1), vocabulary, CPU)
-
-
-@given(st.lists(st.integers(1, 99), max_size=20), st.integers(1, 5), st.integers(1, 200), st.booleans())
-def test_micro_batches_hold_every_example_once_within_their_limits(lengths, most, budget, packed):
-    parts = split_by_budget(lengths, most, budget, packed)
-    assert sorted(position for part in parts for position in part) == list(range(len(lengths)))
-    assert all(
-        len(part) == 1 or (len(part) <= most and sum(lengths[each] for each in part) <= budget) for part in parts
-    )
-
-
-@given(st.integers(1, 30), st.integers(1, 9))
-def test_each_epoch_has_every_row_once(examples, batch):
-    config, steps = load_config([f"train.batch_size={batch}"]), -(-examples // batch)
-    for epoch in (0, 1):
-        rows = [row for step in range(steps) for row in rows_of_step(config, examples, epoch * steps + step + 1)]
-        assert sorted(rows) == list(range(examples))
-
-
-def test_a_packed_row_gets_no_mask_for_its_sliding_window(tiny):
-    model, shape = adapted(tiny("mistral", sliding_window=3))
-    speed_up(model, shape)
-    masks, attention = [], model.get_base_model().model.layers[0].self_attn
-    attention.register_forward_pre_hook(lambda _, __, named: masks.append(named["attention_mask"]), with_kwargs=True)
-    model(**padded_batch(ROWS, LABELS, CPU), fused_lm_head=True)
-    model(input_ids=torch.tensor(ROWS[:1]))
-    assert [mask is None for mask in masks] == [True, False]
-
-
-def test_sampling_refuses_a_model_that_ignores_its_cache():
-    model = RwkvForCausalLM(RwkvConfig(vocab_size=32, hidden_size=16, num_hidden_layers=2)).eval()
-    vocabulary = Vocabulary(model_rows=32, rows=32, pad_id=0, end_ids=[1])
-    with pytest.raises(Refusal, match="ignores transformers' cache"):
-        sample(model, [[5, 6]], [0], Sampling(max_new_tokens=3), vocabulary, torch.device("cpu"))
