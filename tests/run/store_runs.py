@@ -44,6 +44,8 @@ def store_runs():
         shutil.copy(HOME / name / "calm/model/adapter_model.safetensors", HOME / name / "undisturbed.safetensors")
     shutil.move(HOME / "lora/calm", HOME / "finished")
     ftlaunch("eval", "finished", "eval.max_new_tokens=4")
+    diverging = ["recipe=sft_full", "train.max_steps=16", "train.schedule=constant", "train.warmup=6", "train.lr=1"]
+    ftlaunch(*SMALL, *TEXT, *diverging, "recovery.on_divergence=lower_lr", "run.dir=lowered")
     ftlaunch("run", "run.dir=command", "--", "sh", "-c", "test -e again || { touch again; exit 3; }", expect=1)
     (HOME / "machine.json").write_text(json.dumps(json.loads(ftlaunch("doctor", "--json")), indent=2))
 

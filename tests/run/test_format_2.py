@@ -39,6 +39,13 @@ def test_a_mirror_brings_back_a_lost_run(stored):
     assert_ends_undisturbed(stored / "fetched", stored / "kto")
 
 
+def test_a_lowered_rate_stays_lowered(stored):
+    before = events(stored / "lowered", "step")[-1]
+    ftlaunch("resume", stored / "lowered", "train.max_steps=17")
+    after = events(stored / "lowered", "step")[-1]
+    assert after["step"] == 17 and after["lr"] == before["lr"] < 1
+
+
 def test_a_result_a_command_and_a_profile_open(stored):
     assert ftlaunch_json("status", stored / "finished")["status"] == "finished"
     ftlaunch("report", stored / "finished")
