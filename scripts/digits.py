@@ -1,7 +1,7 @@
 """The UCI handwritten digits (Alpaydin and Kaynak 1998), as a task with images.
 
 python scripts/digits.py write FOLDER   PNG files and `digits.csv`, from scikit-learn, which must be installed
-python scripts/digits.py score RUN      how often the first digit in an answer is right, before and after, in bf16
+python scripts/digits.py score RUN      how often the first digit in an answer is right, before and after
 """
 
 import csv
@@ -37,7 +37,7 @@ def score(folder: Path) -> None:
     run = RunFolder(folder)
     trained, examples = TrainedRun.open(run, run.config()), Examples(run.data, "eval")
     for side in ("original", "tuned"):
-        model, right = trained.load(side).bfloat16(), 0
+        model, right = trained.load(side), 0
         for row in map(examples.row, range(len(examples))):
             (text,) = answer(model, trained.tokenizer, trained.record, [row.prompt_ids], Sampling(max_new_tokens=8))
             right += re.findall(r"\d", text)[:1] == [row.reference]
