@@ -33,6 +33,8 @@ PROMPTS, ANSWER_TOKENS, PATIENCE_SECONDS = 8, 64, 1200
 LARGEST_SHORTFALL = 0.1
 """By how much the log-probability of llama.cpp's tokens may lie below the likeliest ones', on average. Rounding only
 turns near ties, after which two answers differ for good, so equal text cannot be the test."""
+STARTS, LAST_WORDS = 5, "exiting due to"
+"""On a busy machine llama.cpp can exit before its logging thread has written why. It is then started again."""
 NEWER = "a newer llama.cpp may help"
 
 
@@ -57,9 +59,12 @@ class _Server:
         with self._opener.open(request, timeout=PATIENCE_SECONDS) as response:
             return json.load(response)
 
-    def is_ready(self) -> bool:
-        with suppress(OSError):
-            return bool(self.ask("health"))
+    def comes_up(self, process: subprocess.Popen[bytes]) -> bool:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while process.poll() is None and time.monotonic() < deadline:
+            with suppress(OSError):
+                return bool(self.ask("health"))
+            time.sleep(0.1)
         return False
 
 
@@ -69,23 +74,23 @@ def _serving(program: str, file: Path, context: int) -> Iterator[_Server]:
     options = {"--model": file, "--host": "127.0.0.1", "--port": server.port, "--api-key": server.key}
     options |= {"--ctx-size": context, "--parallel": 1, "--threads": torch.get_num_threads()}
     command = [program, "--jinja", *(str(word) for pair in options.items() for word in pair)]
-    with (
-        tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process,
-    ):
-        try:
-            deadline = time.monotonic() + PATIENCE_SECONDS
-            while not server.is_ready():
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise ConnectionError
-                time.sleep(0.1)
-            yield server
-        except OSError:
+    for _ in range(STARTS):
+        with (
+            tempfile.TemporaryFile("w+", errors="replace") as log,
+            subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process,
+        ):
+            try:
+                if came_up := server.comes_up(process):
+                    with suppress(OSError):
+                        yield server
+                        return
+            finally:
+                process.kill()
             log.seek(0)
-            message = f"llama.cpp cannot run the GGUF file: {reason_in(log.read())}"
-            raise refuse("export", message, f"nothing was written; {NEWER}") from None
-        finally:
-            process.kill()
+            said = log.read()
+        if came_up or process.returncode != 1 or LAST_WORDS in said:
+            break
+    raise refuse("export", f"llama.cpp cannot run the GGUF file: {reason_in(said)}", f"nothing was written; {NEWER}")
 
 
 def _rows(trained: TrainedRun) -> list[Row]:

@@ -1,24 +1,24 @@
 """Against a real llama.cpp, with the converter that an export fetches."""
 
 import os
+import shlex
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 from transformers import LlamaTokenizer
 
 from ftlaunch.findings import Refusal
-from ftlaunch.inference.gguf_check import check_gguf
+from ftlaunch.inference.gguf_check import _serving, check_gguf
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.run.folder import RunFolder
 from tests.driving import ftlaunch, ftlaunch_json, train
 from tests.tiny import CHATML
 
 PLACES = os.pathsep.join([str(Path(os.environ.get("LLAMA_CPP", ""), "bin").absolute()), os.environ["PATH"]])
-SERVER, COMPLETION = (shutil.which(name, path=PLACES) for name in ("llama-server", "llama-completion"))
+SERVER = shutil.which("llama-server", path=PLACES)
 pytestmark = pytest.mark.skipif(
-    not (SERVER and COMPLETION), reason="needs llama.cpp, such as conda-forge's, on the PATH or in $LLAMA_CPP"
+    not SERVER, reason="needs llama.cpp, such as conda-forge's, on the PATH or in $LLAMA_CPP"
 )
 
 
@@ -48,11 +48,13 @@ def exported(run):
 
 
 def test_llama_cpp_answers_as_generate_does_and_stops(run, exported):
-    for prompt in ("Ticket 7 is about my money", "Ticket 8 is about my things"):
-        words = [COMPLETION, "-m", exported, "--jinja", "--single-turn", "-sys", "Answer.", "-p", prompt, "-t", "1"]
-        words += ["--temp", "0", "-n", "50", "--no-display-prompt"]
-        done = subprocess.run(words, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=120, check=True)
-        assert done.stdout.strip() == ftlaunch_json("generate", run, prompt)["tuned"] + " [end of text]"
+    """Through the server: on a busy machine llama-completion exits before it has printed the whole answer."""
+    with _serving(SERVER, exported, context=512) as server:
+        for prompt in ("Ticket 7 is about my money", "Ticket 8 is about my things"):
+            messages = [{"role": "system", "content": "Answer."}, {"role": "user", "content": prompt}]
+            (choice,) = server.ask("v1/chat/completions", messages=messages, temperature=0, max_tokens=50)["choices"]
+            assert choice["message"]["content"] == ftlaunch_json("generate", run, prompt)["tuned"]
+            assert choice["finish_reason"] == "stop"
 
 
 def test_q4_k_m(run, exported, tmp_path):
@@ -69,3 +71,13 @@ def test_a_file_that_answers_otherwise_or_does_not_load_is_refused(run, exported
     (cut := tmp_path / "cut.gguf").write_bytes(exported.read_bytes()[:50_000])
     with pytest.raises(Refusal, match=r"cannot run the GGUF file: .*corrupted or incomplete"):
         check_gguf(trained, other, SERVER, cut, is_quantized=False)
+
+
+def test_a_reason_that_llama_cpp_failed_to_log_is_still_given(exported, tmp_path):
+    (cut := tmp_path / "cut.gguf").write_bytes(exported.read_bytes()[:50_000])
+    (loses_first_log := tmp_path / "llama-server").write_text(
+        f'#!/bin/sh\nmkdir "$0.started" 2>/dev/null && exec >/dev/null 2>&1\nexec {shlex.quote(SERVER)} "$@"\n'
+    )
+    loses_first_log.chmod(0o755)
+    with pytest.raises(Refusal, match="corrupted or incomplete"), _serving(str(loses_first_log), cut, context=512):
+        pass
