@@ -60,9 +60,10 @@ class Run:
         """What `ftlaunch eval --json` prints."""
         return _ask("eval", str(self.path), *overrides)
 
-    def predict(self, file: str | Path, out: str | Path, *overrides: str) -> Path:
-        """Writes the rows of `file` to `out`, each with a `prediction`."""
-        return Path(_ask("predict", str(self.path), str(file), f"--out={out}", *overrides)["out"])
+    def predict(self, file: str | Path, out: str | Path, *overrides: str, overwrite: bool = False) -> Path:
+        """Writes the rows of `file` to `out`, each with a `prediction`. `overwrite` replaces a file of your own."""
+        flags = ["--overwrite"] if overwrite else []
+        return Path(_ask("predict", str(self.path), str(file), f"--out={out}", *flags, *overrides)["out"])
 
     def compare(self, *others: "Run | str | Path") -> dict[str, Any]:
         """What `ftlaunch compare --json` prints."""

@@ -5,11 +5,13 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from ftlaunch.commands.options import Parser
+from ftlaunch.common.outputs import Output
 from ftlaunch.common.terminal import print_json, say_waiting
 from ftlaunch.findings import Exit, Finding, note, refuse
 from ftlaunch.report.comparison import page_beside, print_comparison, with_settings, write_comparison
 from ftlaunch.report.status import find_runs
 from ftlaunch.run.folder import RunFolder
+from ftlaunch.run.protection import check_outside_runs
 
 
 def main(argv: list[str]) -> int:
@@ -17,21 +19,26 @@ def main(argv: list[str]) -> int:
     parser.add_argument("words", metavar="RUN", nargs="+", help="a run or a sweep's folder; or data.eval_path=FILE")
     parser.add_argument("--by", metavar="MEASURE", help="the measure that decides; default: the task's own")
     parser.add_argument("-o", "--out", type=Path, help="the page; default: comparison.html beside the runs")
+    parser.add_argument("--overwrite", action="store_true", help="replace a page that is yours, or that you edited")
     arguments = parser.parse(argv)
     overrides = [word for word in arguments.words if "=" in word and not Path(word).is_dir()]
     runs, notes = _runs([word for word in arguments.words if word not in overrides])
     if arguments.out and arguments.out.suffix.lower() not in (".html", ".htm"):
         raise refuse("usage", f"{arguments.out} is not the name of a page", "end it in .html")
+    paths = [run.path for run in runs]
+    out = arguments.out.expanduser() if arguments.out else page_beside(paths)
+    check_outside_runs(out, runs)
+    if arguments.out:
+        Output(out, arguments.overwrite).check()
     runs[0].config(overrides)  # A mistake in them need not wait for torch.
 
     say_waiting("opening the runs")
     from ftlaunch.inference.comparison import compare_runs
 
-    paths = [run.path for run in runs]
     with redirect_stdout(sys.stderr):  # Users' rewards and metrics may print.
         comparison = with_settings(compare_runs(paths, overrides, arguments.by))
     comparison["findings"] += map(vars, notes)
-    page = write_comparison(comparison, arguments.out.expanduser() if arguments.out else page_beside(paths))
+    page = write_comparison(comparison, out, arguments.overwrite)
     if arguments.json:
         print_json(comparison | {"page": page and str(page)})
     else:

@@ -2,6 +2,8 @@
 
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -13,10 +15,12 @@ from rich.text import Text
 
 from ftlaunch.commands.options import Parser, config_from
 from ftlaunch.common import terminal
+from ftlaunch.common.outputs import Output
 from ftlaunch.config.schema import Config
 from ftlaunch.data.store import IGNORE_INDEX, SPLITS, Examples
 from ftlaunch.data.summary import SEE_THE_DATA, DataSummary
 from ftlaunch.findings import Exit, Finding, refuse
+from ftlaunch.run.protection import check_outside_runs, is_data_of
 
 BINS = 8
 BAR_WIDTH = 40
@@ -36,15 +40,12 @@ def main(argv: list[str]) -> int:
     if arguments.json and arguments.dump == "-":
         raise refuse("usage", "--json and `--dump -` both need standard output", "give --dump a file")
     config = config_from(arguments)
-    if arguments.dump:
-        _check_dump(Path(arguments.dump), config)
+    dump_to = _checked_dump(arguments.dump, config) if arguments.dump else None
     terminal.say_waiting("preparing the data")
     tokenizer, summary, findings, encoder_decoder = _prepare(config)
 
-    if arguments.dump == "-":
-        _dump(summary, sys.stdout)
-    elif arguments.dump:
-        with Path(arguments.dump).expanduser().open("w", encoding="utf-8") as file:
+    if dump_to:
+        with dump_to as file:
             _dump(summary, file)
     train = Examples(summary.folder, "train")
     if arguments.json:
@@ -58,10 +59,26 @@ def main(argv: list[str]) -> int:
     return Exit.DONE
 
 
-def _check_dump(target: Path, config: Config) -> None:
-    inputs = [config.data.path, config.data.eval_path, *(source.path for source in config.data.sources)]
-    if any(path and Path(path).expanduser().resolve() == target.expanduser().resolve() for path in inputs):
-        raise refuse("usage", f"--dump would overwrite the data in {target}", "give --dump another file")
+def _checked_dump(name: str, config: Config) -> AbstractContextManager[IO[str]]:
+    """Refuses a place that `--dump` may not write to. Returns what opens it."""
+    if name == "-":
+        return nullcontext(sys.stdout)
+    path = Path(name).expanduser()
+    if path.is_char_device() or path.is_fifo():
+        return path.open("w", encoding="utf-8")
+    fix = "give --dump another file"
+    if is_data_of(config, path):
+        raise refuse("usage", f"--dump would overwrite or join the data, as {path}", fix)
+    check_outside_runs(path)
+    output = Output(path, fix=f"{fix}, or remove it")
+    output.check()
+    return _opened(output)
+
+
+@contextmanager
+def _opened(output: Output) -> Iterator[IO[str]]:
+    with output.writing() as staging, staging.open("w", encoding="utf-8") as file:
+        yield file
 
 
 def _prepare(config: Config) -> tuple[Any, DataSummary, list[Finding], bool]:

@@ -3,18 +3,21 @@
 from pathlib import Path
 
 from ftlaunch.commands.options import Parser, require_generation
+from ftlaunch.common.outputs import locked
 from ftlaunch.common.system import on_stop_signals
 from ftlaunch.common.terminal import print_findings, say_labelled, say_waiting
-from ftlaunch.findings import Exit, note, refuse
+from ftlaunch.findings import Exit, note
+from ftlaunch.inference.export_folder import check_folder, leftover_warnings
 from ftlaunch.inference.llama_cpp import CONVERTED_TYPES, INSTALL, QUANTIZED_TYPES, find_llama_cpp
 from ftlaunch.run.folder import RunFolder
+from ftlaunch.run.protection import check_outside_runs
 
 
 def main(argv: list[str]) -> int:
     parser = Parser("export", __doc__)
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("folder", metavar="FOLDER", type=Path)
-    parser.add_argument("--overwrite", action="store_true", help="replace FOLDER if it holds a model")
+    parser.add_argument("--overwrite", action="store_true", help="replace the model in FOLDER; its other files stay")
     parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], help="default: the precision of training")
     parser.add_argument("--step", type=int, help="use this checkpoint")
     parser.add_argument("--gguf", action="store_true", help="also write model.gguf and an Ollama Modelfile")
@@ -22,7 +25,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--llama-cpp", type=Path, help="its checkout or installation; default: $LLAMA_CPP, or the PATH")
     arguments = parser.parse(argv)
     run, folder = RunFolder.open(arguments.run), arguments.folder.expanduser().resolve()
-    _check_target(run, folder, arguments.overwrite)
+    check_outside_runs(folder, [run])
+    check_folder(folder, arguments.overwrite)
     if arguments.gguf or arguments.gguf_type:
         require_generation(run)
     gguf_type = arguments.gguf_type or "f16"
@@ -36,7 +40,9 @@ def main(argv: list[str]) -> int:
     if trained.checkpoint:
         say_labelled("using", f"the checkpoint of step {trained.checkpoint}")
     on_stop_signals(_stop)
-    divergence, check = export(trained, folder, arguments.dtype or run.plan().precision, llama_cpp, gguf_type)
+    with locked(folder):
+        check_folder(folder, arguments.overwrite)  # Another export may have ended since.
+        divergence, check = export(trained, folder, arguments.dtype or run.plan().precision, llama_cpp, gguf_type)
     say_labelled("checked", f"its predictions match the tuned model's (divergence {divergence:.1g})")
     if check:
         answers = f"the tuned model's answer to {check.same} of {check.prompts} prompts"
@@ -48,6 +54,7 @@ def main(argv: list[str]) -> int:
     if llama_cpp and trained.record.data.images:
         fix = "for images, llama.cpp also needs the file that its converter writes from this folder with --mmproj"
         print_findings([note("gguf", "model.gguf holds only the model's text side", fix)])
+    print_findings(leftover_warnings(folder))
     say_labelled("exported", str(arguments.folder))
     return Exit.DONE
 
@@ -55,14 +62,3 @@ def main(argv: list[str]) -> int:
 def _stop(number: int, _frame: object) -> None:
     """Unwinds, so that the half-written folder is removed. The status is the one that a shell gives a signal."""
     raise SystemExit(128 + number)
-
-
-def _check_target(run: RunFolder, folder: Path, overwrite: bool) -> None:
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        return
-    results = run.path.glob("model-step-*")
-    inputs = (run.model, *results, run.base, Path(run.record().model.folder), Path.cwd())
-    if not (folder / "config.json").is_file() or any(each.resolve().is_relative_to(folder) for each in inputs):
-        raise refuse("export", f"{folder} exists, and is not an earlier export", "choose a new folder")
-    if not overwrite:
-        raise refuse("export", f"{folder} already holds a model", "choose a new folder, or add --overwrite")

@@ -1,24 +1,21 @@
 """Translates a config of axolotl, LLaMA-Factory or trl into one of ftlaunch. It needs no network."""
 
-import re
 import sys
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from ftlaunch.commands.options import Parser
-from ftlaunch.common.files import atomic_write
+from ftlaunch.common.outputs import Output
+from ftlaunch.common.seals import HASH_COMMENT, seal_line
 from ftlaunch.common.terminal import command_line, findings_json, print_findings, print_json, printable, say_labelled
 from ftlaunch.config.compose import to_yaml
 from ftlaunch.config.importing import Imported, import_config
 from ftlaunch.config.peers.tools import TOOLS
 from ftlaunch.config.peers.trl import LEARNING_RATES
-from ftlaunch.findings import Exit, refuse
-
-SEAL = re.compile(rb"# Written by `ftlaunch import` \((\w+)\)\.\r?\n")
+from ftlaunch.findings import Exit
+from ftlaunch.run.protection import check_outside_runs
 
 
 def main(argv: list[str]) -> int:
@@ -47,17 +44,8 @@ def main(argv: list[str]) -> int:
 
 
 def _write(file: Path, text: str) -> None:
-    """Replaces only an earlier import that nobody has edited, which the hash in its first line shows."""
-    if file.exists() and (old := file.read_bytes()):
-        seal = SEAL.match(old)
-        if not (seal and seal[1].decode() == _hash(old[seal.end() :])):
-            raise refuse("import", f"{file} exists, and is not an unedited import", "choose another -o, or remove it")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    atomic_write(file, f"# Written by `ftlaunch import` ({_hash(text.encode())}).\n{text}")
-
-
-def _hash(content: bytes) -> str:
-    return xxhash.xxh32_hexdigest(content.replace(b"\r\n", b"\n"))
+    check_outside_runs(file)
+    Output(file, fix="choose another -o, or remove it").write_text(seal_line(text, "import", HASH_COMMENT) + text)
 
 
 def _lines(imported: Imported, source: Path) -> Iterator[str]:

@@ -1,25 +1,53 @@
 """Files and folders that are whole or absent."""
 
+import errno
 import hashlib
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import xxhash
+from platformdirs import user_cache_path
 
 from ftlaunch.common.system import flush_to_disk, rename
 
 
-def atomic_write(path: Path, text: str) -> None:
+def cache_root() -> Path:
+    if own := os.environ.get("FTLAUNCH_CACHE"):
+        return Path(own).expanduser().absolute()
+    return user_cache_path("ftlaunch", appauthor=False, opinion=False)
+
+
+@contextmanager
+def naming_errors(path: Path) -> Iterator[None]:
+    """Makes a full disk's error name `path`. A failed write names no file, or only a hidden one."""
+    try:
+        yield
+    except OSError as problem:
+        if problem.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OSError(problem.errno, os.strerror(problem.errno), str(path)) from None
+        raise
+
+
+def free_name(folder: Path, stem: str, suffix: str = "") -> Path:
+    """Returns the first path of `stem`, `stem-2`, `stem-3` and so on that does not exist."""
+    numbered = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
+    paths = (folder / f"{name}{suffix}" for name in numbered)
+    return next(path for path in paths if not path.exists())
+
+
+def atomic_write(path: Path, content: str | bytes) -> None:
     staging = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        staging.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
-        flush_to_disk(staging)
+        with naming_errors(path):
+            staging.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+            flush_to_disk(staging)
         rename(staging, path)
     finally:
         staging.unlink(missing_ok=True)
@@ -75,10 +103,11 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def checksums(folder: Path, *patterns: str) -> dict[str, str]:
+def checksums(folder: Path, *patterns: str, without: Collection[str] = ()) -> dict[str, str]:
     """Of the files that match, by their paths within `folder`. Hidden ones are the operating system's."""
     files = (file for pattern in patterns for file in sorted(folder.glob(pattern)))
-    return {f.relative_to(folder).as_posix(): checksum(f) for f in files if f.is_file() and f.name[0] != "."}
+    named = {file.relative_to(folder).as_posix(): file for file in files if file.is_file() and file.name[0] != "."}
+    return {name: checksum(file) for name, file in named.items() if name not in without}
 
 
 def first_difference(folder: Path, expected: dict[str, str]) -> str | None:

@@ -11,21 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from platformdirs import user_cache_path
 
-from ftlaunch.common.files import atomic_directory, digest_of, first_difference
+from ftlaunch.common.files import atomic_directory, cache_root, digest_of, first_difference
 from ftlaunch.data.store import read_manifest
 from ftlaunch.data.tokenizer import LABEL_START
 from ftlaunch.findings import Refusal, refuse
 
 UNUSED_SECONDS = 30 * 24 * 3600
 WAIT_NOTICE_SECONDS = 30.0
-
-
-def cache_root() -> Path:
-    if own := os.environ.get("FTLAUNCH_CACHE"):
-        return Path(own).expanduser().absolute()
-    return user_cache_path("ftlaunch", appauthor=False, opinion=False)
 
 
 def tokenizer_hash(tokenizer: Any) -> str:

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from ftlaunch.common.files import atomic_directory, checksums, copy_into
+from ftlaunch.common.files import checksums, copy_into
 from ftlaunch.common.serialization import write_json
 from ftlaunch.common.terminal import say_waiting
 from ftlaunch.data.chat.saving import save_chat_template
 from ftlaunch.data.images.processor import image_inputs
 from ftlaunch.data.store import Examples, images_of
 from ftlaunch.findings import refuse
+from ftlaunch.inference.export_folder import staged_export
 from ftlaunch.inference.gguf import FILE, write_gguf
 from ftlaunch.inference.gguf_check import GgufCheck, check_gguf
 from ftlaunch.inference.llama_cpp import LlamaCpp
@@ -44,12 +45,12 @@ def _log_probs(model: Any, examples: Examples) -> torch.Tensor:
 def export(
     trained: TrainedRun, folder: Path, precision: str, llama_cpp: LlamaCpp | None, gguf_type: str
 ) -> tuple[float, GgufCheck | None]:
-    """Replaces `folder` with the merged model.
+    """Writes the merged model to `folder`, in place of any earlier one.
 
     Returns its mean divergence from the tuned model's predictions, and how llama.cpp has answered, if it has.
     """
     run, examples = trained.run, Examples(trained.run.data, "train")
-    with atomic_directory(folder) as staging:
+    with staged_export(folder) as staging:
         model = trained.load("tuned", export_as=DTYPES[precision])
         expected = _log_probs(model, examples)
         say_waiting("writing the merged model")

@@ -12,9 +12,8 @@ from pathlib import Path, PurePosixPath
 
 from filelock import FileLock
 
-from ftlaunch.common.files import atomic_directory
+from ftlaunch.common.files import atomic_directory, cache_root
 from ftlaunch.common.terminal import say_labelled
-from ftlaunch.data.cache import cache_root
 from ftlaunch.findings import refuse
 
 CONVERTER = "convert_hf_to_gguf.py"

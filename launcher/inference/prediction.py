@@ -1,7 +1,6 @@
 """Answers every row of a file. A journal keeps the answers until the last, so an interruption costs little."""
 
 import json
-import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -10,10 +9,8 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from ftlaunch.common.files import digest_of
-from ftlaunch.common.system import flush_to_disk, rename
+from ftlaunch.common.outputs import Output, locked
 from ftlaunch.data.rows import BadRow
 from ftlaunch.findings import Finding, refuse, warning
 from ftlaunch.inference.answers import to_text
@@ -63,11 +60,12 @@ class Journal:
 class Prediction(ExitStack):
     """It holds the lock on `out`, and has checked all that it can before any weights load."""
 
-    def __init__(self, trained: TrainedRun, source: str, out: Path, free: bool) -> None:
+    def __init__(self, trained: TrainedRun, source: str, output: Output, free: bool) -> None:
         super().__init__()
-        self._trained, self._out, self.file = trained, out, PromptFile(trained, source)
-        if out.exists() and any(each.path and out.samefile(each.path) for each in self.file.readers):
-            raise refuse("usage", f"{out} is the file that is read", "give -o another name")
+        self._trained = trained
+        self._output = output
+        self.file = PromptFile(trained, source)
+        out = output.path
         if out.suffix.lower() == ".xlsx" and self.file.count > WORKBOOK_ROWS:
             message = f"there are {self.file.count:,} rows, and a workbook takes {WORKBOOK_ROWS:,}"
             raise refuse("usage", message, "write a .csv or .parquet file")
@@ -77,15 +75,9 @@ class Prediction(ExitStack):
         contents = [reader.content_hash for reader in self.file.readers]
         weights = [result.weights or str(trained.run.path.resolve()), result.step]
         key = digest_of([weights, contents, asdict(config.data), asdict(config.tokenizer), self._room, free])
-        out.parent.mkdir(parents=True, exist_ok=True)
-        lock = out.with_name(f".{out.stem}.lock")
-        try:
-            self.enter_context(FileLock(lock, timeout=0))
-        except Timeout:
-            fix = "wait for it, or choose another name"
-            raise refuse("run_in_use", f"another predict is writing {out}", fix) from None
-        self.callback(lock.unlink, missing_ok=True)
-        self.journal = Journal(out.with_name(f".{out.stem}.partial"), key)
+        journal = out.with_name(f".{out.stem}.partial")
+        self.enter_context(locked(journal))
+        self.journal = Journal(journal, key)
 
     def run(self) -> list[Finding]:
         if self.journal.done < self.file.count:
@@ -97,11 +89,8 @@ class Prediction(ExitStack):
             for row, entry in zip(self.file.rows(), self.journal.entries(), strict=True):
                 yield {names[name]: value for name, value in row.items()} | {name: entry.get(name) for name in added}
 
-        staging = self._out.with_name(f".{self._out.name}.{os.getpid()}")
-        self.callback(staging.unlink, missing_ok=True)
-        WRITERS[self._out.suffix.lower()](staging, [*names.values(), *added], rows)
-        flush_to_disk(staging)
-        rename(staging, self._out)
+        with self._output.writing() as staging:
+            WRITERS[self._output.path.suffix.lower()](staging, [*names.values(), *added], rows)
         findings = self._findings()
         self.journal.path.unlink()
         return findings

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ftlaunch.common.files import atomic_directory, copy_into
+from ftlaunch.common.files import atomic_directory, checksums, copy_into, free_name
+from ftlaunch.common.system import rename
 from ftlaunch.findings import Finding, note, warning
 from ftlaunch.launch.inspection import Inspection
 from ftlaunch.processes.children import Children
@@ -35,12 +36,23 @@ def repair(run: RunFolder, inspection: Inspection, children: Children) -> Iterat
     record = run.record()
     assert inspection.data and inspection.model
     if Path(inspection.data.folder) != run.data and damaged_tokens(run):
+        for folder in (run.data, run.tokenizer):
+            if not checksums(run.path, f"{folder.name}/**/*").items() <= record.token_checksums.items():
+                yield _set_aside(folder)
         store_tokens(run, inspection)
         run.write_record(record := replace(record, token_checksums=token_checksums(run)))
     if (run.base.exists() or (record.model.adapter and run.model.exists())) and not has_whole_base(run):
         run.write_record(replace(record, model=inspection.model))
+        if run.base.exists():
+            yield _set_aside(run.base)
         children.run(WRITE_BASE(run))
         yield note("run_changed", f"the starting weights in {run.base} were missing or damaged, and are written again")
+
+
+def _set_aside(folder: Path) -> Finding:
+    """What looks like damage may be the user's edit."""
+    kept = rename(folder, free_name(folder.parent, f"damaged-{folder.name}"))
+    return note("run_changed", f"{folder} is not as it was written; what it held is now in {kept}")
 
 
 def lost_steps(run: RunFolder) -> Iterator[Finding]:

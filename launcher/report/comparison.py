@@ -1,14 +1,15 @@
 """Shows what `compare` has found: in the terminal, and on one page with the runs' curves."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ftlaunch.common.files import atomic_write
+from ftlaunch.common.outputs import Output
 from ftlaunch.common.serialization import from_json
 from ftlaunch.common.terminal import print_findings, print_table, say, say_labelled
 from ftlaunch.config.keys import spelled
-from ftlaunch.findings import Finding, warning
+from ftlaunch.findings import Finding, Refusal, warning
 from ftlaunch.report.charts import Chart, overlaid
 from ftlaunch.report.curves import Curves, held_out
 from ftlaunch.report.html import render
@@ -78,7 +79,7 @@ def page_beside(runs: list[Path]) -> Path:
     return (folders.pop() if len(folders) == 1 else Path()) / "comparison.html"
 
 
-def write_comparison(comparison: Comparison, page: Path) -> Path | None:
+def write_comparison(comparison: Comparison, page: Path, overwrite: bool = False) -> Path | None:
     """Returns None, with a warning among the findings, if the page cannot be written."""
     runs, deciding = comparison["runs"], comparison["measure"]
     names = list(dict.fromkeys([deciding, *runs[0]["scores"]]))
@@ -99,8 +100,10 @@ def write_comparison(comparison: Comparison, page: Path) -> Path | None:
         charts=list(_charts([RunFolder(Path(run["run"])) for run in runs])),
     )
     try:
-        page.parent.mkdir(parents=True, exist_ok=True)
-        atomic_write(page, text)
+        Output(page, overwrite).write_text(text)
+    except Refusal as refusal:
+        comparison["findings"] += [vars(replace(finding, level="warning")) for finding in refusal.findings]
+        return None
     except OSError as problem:
         failure = warning("access", f"{page} cannot be written: {problem.strerror}", "name another with -o")
         comparison["findings"].append(vars(failure))

@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import ChainableUndefined, Environment, FileSystemLoader
 from markupsafe import Markup
 
+from ftlaunch.common.seals import HTML_COMMENT, seal_line
 from ftlaunch.common.secrets import redacted
 from ftlaunch.common.terminal import duration, printable
 from ftlaunch.config.keys import spelled
@@ -19,7 +20,9 @@ THUMBNAIL = re.compile(r"data:image/webp;base64,[A-Za-z0-9+/=]+")
 
 
 def render(template: str, **values: Any) -> str:
-    return _environment().get_template(template).render(**values)
+    """Returns the page, with the seal that shows later whether anyone has edited it."""
+    page = _environment().get_template(template).render(**values) + "\n"
+    return page + seal_line(page, "report", HTML_COMMENT)
 
 
 @cache

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ftlaunch.common.files import atomic_write
-from ftlaunch.common.terminal import command_line, duration
+from ftlaunch.common.outputs import set_aside_if_users
+from ftlaunch.common.terminal import command_line, duration, print_findings
 from ftlaunch.failures.causes import CAUSES
+from ftlaunch.findings import note
 from ftlaunch.report.charts import Chart, chart
 from ftlaunch.report.curves import Curves, held_out
 from ftlaunch.report.html import render
@@ -51,6 +53,8 @@ def write_report(run: RunFolder) -> Path:
         settings=settings_of(run),
     )
     file = run.path / "report.html"
+    if kept := set_aside_if_users(file):
+        print_findings([note("report", f"{file} may have been edited, so it is kept as {kept.name}")])
     atomic_write(file, page)
     return file
 

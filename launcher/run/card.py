@@ -7,6 +7,7 @@ from pathlib import Path
 import yaml
 
 from ftlaunch.common.files import atomic_write
+from ftlaunch.common.seals import HTML_COMMENT, has_unbroken_seal, seal_line
 from ftlaunch.common.secrets import redacted
 from ftlaunch.common.terminal import printable
 from ftlaunch.model.source import ModelFiles
@@ -16,6 +17,7 @@ from ftlaunch.run.history import stored
 from ftlaunch.run.result import Result, read_result
 
 Row = tuple[object, ...]
+SEALED_RESULTS = re.compile(r"\r?\n## Results\r?\n(?:(?!## Results).*\n)*?<!-- Written by `ftlaunch .*\n")
 
 
 def _literal(value: object) -> str:
@@ -74,16 +76,26 @@ def model_card(run: RunFolder, result: Result, adapter_for: ModelFiles | None = 
 
 
 def _results(run: RunFolder, result: Result) -> str:
-    return _section("## Results", ("Measure", "Original", "Tuned"), list(_scores(run, result)))
+    section = _section("## Results", ("Measure", "Original", "Tuned"), list(_scores(run, result)))
+    if not section:
+        return ""
+    section += "\n"
+    return section + seal_line(section, "eval", HTML_COMMENT)
 
 
 def refresh_scores(run: RunFolder) -> None:
-    """Puts the last evaluation into the card of `model/`, if it is of those weights. What users wrote there stays."""
-    card, result = run.model / "README.md", read_result(run.model)
-    if result and card.is_file() and stored(run.eval_file).get("weights") == result.weights:
-        text, results = card.read_text(encoding="utf-8", errors="replace"), _results(run, result)
-        changed, found = re.subn(r"\n## Results\n\n(\|.*\n)+", lambda _: results, text, count=1)
-        atomic_write(card, changed if found else text + results)
+    """Puts the last evaluation into the card of `model/`, if it is of those weights.
+
+    Only a section of results that nobody has edited is replaced. Failing one, the new section goes at the end.
+    """
+    card = run.model / "README.md"
+    result = read_result(run.model)
+    if not (result and card.is_file() and stored(run.eval_file).get("weights") == result.weights):
+        return
+    text = card.read_bytes().decode(errors="surrogateescape")
+    unedited = (section.span() for section in SEALED_RESULTS.finditer(text) if has_unbroken_seal(section[0]))
+    start, end = next(unedited, (len(text), len(text)))
+    atomic_write(card, (text[:start] + _results(run, result) + text[end:]).encode(errors="surrogateescape"))
 
 
 def _earlier_result(model: ModelFiles) -> str:

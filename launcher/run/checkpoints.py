@@ -4,10 +4,11 @@ import re
 import shutil
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ftlaunch.common.files import atomic_write, checksum, first_difference
+from ftlaunch.common.files import atomic_write, checksum, first_difference, free_name
 from ftlaunch.common.serialization import read_json, write_json
 from ftlaunch.common.system import flush_to_disk, rename
 
@@ -16,6 +17,7 @@ MANIFEST = "manifest.json"
 STATE = "state.json"
 ROLLBACKS = ".rollbacks"
 """A line for each rollback, from which a mirror tells checkpoints that were withdrawn from ones that were lost."""
+OWN_FILE = re.compile(r"manifest\.json|state\.json|rank-\d+\.safetensors")
 
 
 def folder_of(checkpoints: Path, step: int) -> Path:
@@ -120,18 +122,34 @@ def needed_steps(checkpoints: Path, keep: int) -> set[int]:
 
 def prune(checkpoints: Path, keep: int) -> None:
     for step in set(saved_steps(checkpoints)) - needed_steps(checkpoints, keep):
-        _remove(checkpoints, step)
+        remove(checkpoints, step)
 
 
 def discard_after(checkpoints: Path, last: int) -> None:
     """Rolls the run back. The same steps may then be saved again, with other weights."""
     for step in saved_steps(checkpoints):
         if step > last:
-            _remove(checkpoints, step)
+            remove(checkpoints, step)
     record = checkpoints / ROLLBACKS
     atomic_write(record, f"{record.read_text() if record.exists() else ''}{last}\n")
 
 
-def _remove(checkpoints: Path, step: int) -> None:
-    removing = rename(folder_of(checkpoints, step), checkpoints / f".removing-{step:06d}-{time.time_ns()}")
-    shutil.rmtree(removing, ignore_errors=True)  # Windows keeps a file that is being read.
+def own_files(folder: Path) -> list[Path]:
+    """Lists what was saved as the checkpoint in `folder`, without what its user has put there since."""
+    names = {file.name for file in folder.iterdir() if OWN_FILE.fullmatch(file.name)}
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        names.update(read_json(folder / MANIFEST)["xxh3_128"])
+    return [file for file in sorted(folder.rglob("*")) if file.relative_to(folder).as_posix() in names]
+
+
+def remove(checkpoints: Path, step: int) -> None:
+    """Removes a checkpoint. Files that its user has put in it stay, in `kept-NNNNNN`."""
+    folder = folder_of(checkpoints, step)
+    visible = {file for file in folder.rglob("[!.]*") if file.is_file()}
+    if visible.issubset(own_files(folder)):
+        removing = rename(folder, checkpoints / f".removing-{step:06d}-{time.time_ns()}")
+        shutil.rmtree(removing, ignore_errors=True)  # Windows keeps a file that is being read.
+        return
+    for file in own_files(rename(folder, free_name(checkpoints, f"kept-{step:06d}"))):
+        with suppress(OSError):
+            file.unlink()

@@ -59,6 +59,8 @@ class Result:
     """Checksums of the user's own rewards and recipe."""
     checksums: dict[str, str] = field(default_factory=dict)
     """Of the weights' files. Users may edit the others."""
+    files: dict[str, str] = field(default_factory=dict)
+    """Checksums of the other files as they were written, which tell them from what users add or edit."""
     base: Identity | None = None
     """Of the model that `adapter_config.json` names, unless a commit on the hub says which it is."""
 

@@ -4,13 +4,12 @@ import logging
 import shutil
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from torch.distributed.tensor import DTensor
 
-from ftlaunch.common.files import atomic_directory, checksums, copy_into
+from ftlaunch.common.files import atomic_directory, checksums, copy_into, free_name
 from ftlaunch.common.serialization import write_json
 from ftlaunch.common.system import rename
 from ftlaunch.compute.sampling import Sampling
@@ -56,21 +55,23 @@ def write_model(context: Context, model: Any) -> None:
             internals.transformers_model(model).generation_config.save_pretrained(staging)
         local = replace(identity, stamp="") if base and identity and not base.revision else None
         result = replace(result, checksums=checksums(staging, "**/*.safetensors"), base=local)
-        write_json(staging / RESULT_FILE, result)
         (staging / "README.md").write_text(model_card(run, result, base), encoding="utf-8")
+        result = replace(result, files=checksums(staging, "**/*", without=result.checksums))
+        write_json(staging / RESULT_FILE, result)
         _set_earlier_result_aside(run, result)
 
 
 def _set_earlier_result_aside(run: RunFolder, result: Result) -> None:
-    """Whatever `model/` holds gets another name, unless it is this very result, written just before a crash."""
+    """Whatever `model/` holds gets another name, unless it is only this very result, written before a crash."""
     if not run.model.exists():
         return
     earlier, is_damaged = read_result(run.model), damage_of(run.model)
-    if earlier and (earlier.last_step, earlier.checksums) == (result.last_step, result.checksums) and not is_damaged:
-        return
+    if earlier and (earlier.last_step, earlier.checksums) == (result.last_step, result.checksums):
+        is_untouched = checksums(run.model, "**/*", without=[RESULT_FILE]) == earlier.checksums | earlier.files
+        if is_untouched:
+            return
     stem = f"{'damaged-' if is_damaged else ''}model-step-{run.finished_at() or 0:06d}"
-    names = (run.path / (f"{stem}-{number}" if number > 1 else stem) for number in count(1))
-    rename(run.model, next(name for name in names if not name.exists()))
+    rename(run.model, free_name(run.path, stem))
 
 
 def _gather_shards(context: Context, model: Any) -> dict[str, Any]:

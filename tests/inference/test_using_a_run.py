@@ -83,7 +83,7 @@ def test_an_export_answers_alike_in_plain_transformers(run, tmp_path):
     assert "rows.jsonl" in (card := (folder / "README.md").read_text())
     assert str(run.parent) not in card
     assert "--overwrite" in ftlaunch("export", run, folder, expect=2).stderr
-    assert "not an earlier export" in ftlaunch("export", run, run / "model", "--overwrite", expect=2).stderr
+    assert "part of the run" in ftlaunch("export", run, run / "model", "--overwrite", expect=2).stderr
 
 
 def test_qlora_merges_into_full_precision_weights(job, tmp_path):

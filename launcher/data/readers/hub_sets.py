@@ -12,9 +12,8 @@ import datasets
 import numpy as np
 from huggingface_hub import HfApi
 
-from ftlaunch.common.files import digest_of
+from ftlaunch.common.files import cache_root, digest_of
 from ftlaunch.common.serialization import from_json, read_json, write_json
-from ftlaunch.data.cache import cache_root
 from ftlaunch.model.hub_retries import status_behind, with_retries
 
 LARGE_BYTES, SAMPLE_BYTES = 2**31, 2**30

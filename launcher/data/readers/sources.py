@@ -3,11 +3,14 @@
 import codecs
 import glob
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
+
+from fsspec.utils import glob_translate
 
 from ftlaunch.common.terminal import one_line
 from ftlaunch.config.schema import Config, SourceConfig
@@ -56,20 +59,19 @@ def find_source(settings: SourceConfig, config: Config, *, held_out: bool = Fals
         source.readers.append(Reader(f"{example.name} (the packaged, model-made example)", example))
         return source
     _check_encoding(settings.encoding)
-    splits = (source.split,) if source.split else _HELD_OUT if held_out else ("train",)
+    splits = _splits(source.split, held_out)
     path = Path(settings.path).expanduser()
-    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+    if _is_saved_set(path):
         return _saved_source(source, splits, path)
     if path.is_dir():
-        paths = _folder_files(source, path, splits)
+        paths = _folder_files(source, path, splits, path.rglob("*"))
     elif path.is_file():
         paths = [path]
     elif path.exists():
         message = f"{path} is a pipe or a device, and the data is read more than once"
         raise refuse("data_missing", message, "write the rows to a file first")
     elif re.search(r"[*?\[]", settings.path):
-        matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 - Path.glob takes no absolute pattern
-        paths = sorted(match for match in matches if match.is_file())
+        paths = _matches(path)
     elif _HUB_ID.fullmatch(settings.path) and not format_by_name(path) and not _in_local_folder(path):
         return _hub_source(source, splits, None if held_out or source.slice else config.data.limit, config.train.seed)
     else:
@@ -83,6 +85,42 @@ def find_source(settings: SourceConfig, config: Config, *, held_out: bool = Fals
         for each in paths
     ]
     return source
+
+
+def would_read(settings: SourceConfig, file: Path, *, held_out: bool = False) -> bool:
+    """Returns whether `file` is among a source's files, or would be once it is written."""
+    if not settings.path:
+        return False
+    path = Path(settings.path).expanduser()
+    file = file.resolve()
+    if _is_saved_set(path):
+        return file.is_relative_to(path.resolve()) and file.exists()
+    if path.is_dir():
+        folder = path.resolve()
+        contents = {*folder.rglob("*"), file} if file.is_relative_to(folder) else folder.rglob("*")
+        source = Source(settings, [], split=parse_split(settings.split)[0])
+        chosen = _folder_files(source, folder, _splits(source.split, held_out), contents)
+        return file in map(Path.resolve, chosen)
+    if path.exists():
+        return file == path.resolve()
+    if re.match(glob_translate(path.resolve().as_posix()), file.as_posix()):
+        return True
+    return file in map(Path.resolve, _matches(path))
+
+
+def _splits(named: str | None, held_out: bool) -> tuple[str, ...]:
+    if named:
+        return (named,)
+    return _HELD_OUT if held_out else ("train",)
+
+
+def _is_saved_set(path: Path) -> bool:
+    return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
+
+
+def _matches(pattern: Path) -> list[Path]:
+    found = map(Path, glob.glob(str(pattern), recursive=True))  # noqa: PTH207 - Path.glob takes no absolute pattern
+    return sorted(path for path in found if path.is_file())
 
 
 def _check_encoding(encoding: str | None) -> None:
@@ -105,7 +143,7 @@ def _missing(path: Path) -> Refusal:
     return refuse("data_missing", f"{path} does not exist", fix)
 
 
-def _folder_files(source: Source, folder: Path, splits: tuple[str, ...]) -> list[Path]:
+def _folder_files(source: Source, folder: Path, splits: tuple[str, ...], contents: Iterable[Path]) -> list[Path]:
     """The folder's data files; if they are named for splits, only the wanted one's, so no test row is trained on."""
 
     def words(path: Path) -> list[str]:
@@ -113,9 +151,10 @@ def _folder_files(source: Source, folder: Path, splits: tuple[str, ...]) -> list
 
     def is_data(path: Path) -> bool:
         hidden = any(part.startswith((".", "~$", "__")) for part in path.relative_to(folder).parts)
-        return path.is_file() and bool(format_by_name(path)) and not hidden and not _NOT_DATA.match(path.name)
+        is_named_as_data = bool(format_by_name(path)) and not _NOT_DATA.match(path.name)
+        return is_named_as_data and not hidden and not path.is_dir()
 
-    paths = sorted(filter(is_data, folder.rglob("*")))
+    paths = sorted(filter(is_data, contents))
     if any(format_by_name(path) != "text" for path in paths):
         named = next((found for split in splits if (found := [path for path in paths if split in words(path)])), [])
         if not named and source.split:
