@@ -90,8 +90,7 @@ def _launch(config: Config, children: Children, group: Group) -> Exit:
         with tracking(children, run, config.track.to if group.is_leader else []):
             if prepared:
                 with Progress(run, prepared.total_steps, visible=group.is_leader) as progress:
-                    tick = mirror.watching(progress.tick)
-                    status = WorkerSupervisor(run, prepared, children, group, progress.show, tick).supervise()
+                    status = WorkerSupervisor(run, prepared, children, group, progress.show, progress.tick).supervise()
                 if group.is_leader:
                     _conclude(run, status)
             on_stop_signals(_stop_early)

@@ -1,16 +1,16 @@
 """The supervisor's side of `checkpoint.mirror`. Once a run exists here, a store that is down costs only warnings."""
 
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from ftlaunch.common.terminal import command_line, print_findings, say_labelled
+from ftlaunch.common.terminal import print_findings, say_labelled
 from ftlaunch.config.compose import load_stored_config
 from ftlaunch.config.overrides import split_override
 from ftlaunch.config.schema import Config
-from ftlaunch.findings import Finding, Refusal, warning
+from ftlaunch.findings import Finding, Refusal
 from ftlaunch.integrations.mirror.claim import Writer
 from ftlaunch.integrations.mirror.fetching import another_job
 from ftlaunch.integrations.mirror.location import check_apart, checked_location
@@ -19,9 +19,9 @@ from ftlaunch.integrations.mirror.store import INDEX
 from ftlaunch.launch.setup import BEING_SET_UP
 from ftlaunch.processes.child import Child
 from ftlaunch.processes.children import Children
-from ftlaunch.processes.heartbeat import Phase
 from ftlaunch.processes.task import ChildTask
 from ftlaunch.run.folder import RunFolder
+from ftlaunch.run.mirror_state import MirrorState, log_warning
 
 DAY = 24 * 3600
 STORED_CONFIG = ChildTask[[str, Path], Path](
@@ -30,7 +30,7 @@ STORED_CONFIG = ChildTask[[str, Path], Path](
 CATCH_UP = ChildTask[[RunFolder, Config, Writer], list[Finding]](
     "ftlaunch.integrations.mirror.fetching:catch_up", "reading the mirror", seconds=DAY, idle_seconds=60
 )
-FOLLOW = ChildTask[[RunFolder, str, Writer, Path], str | None](
+FOLLOW = ChildTask[[RunFolder, str, Writer, Path], MirrorState](
     "ftlaunch.integrations.mirror.sending:follow", "sending to the mirror", seconds=DAY, idle_seconds=60
 )
 """Its time counts from the end of training."""
@@ -43,9 +43,8 @@ class Mirror:
     def __init__(self, children: Children, run: RunFolder, url: str | None) -> None:
         self._children, self._run, self._url = children, run, url
         self._signals = children.scratch / "mirror"
-        self._sender: Child[str | None] | None = None
+        self._sender: Child[MirrorState] | None = None
         self._fetched: list[Path] = []
-        self._has_warned = False
 
     def catch_up(self, config: Config) -> None:
         """Proves access, brings the run back if the mirror is further on, and keeps the mirror from other launches."""
@@ -61,7 +60,7 @@ class Mirror:
         except Refusal as refusal:
             if is_new or refusal.findings[0].code not in ("network", "hang"):
                 raise
-            self._warn(str(refusal))
+            print_findings(MirrorState(url=self._url, problem=str(refusal)).warnings(run, is_running=True))
         finally:
             if run.exists() or set(run.path.iterdir()) - before == {run.path / BEING_SET_UP}:
                 (run.path / BEING_SET_UP).unlink(missing_ok=True)
@@ -82,22 +81,8 @@ class Mirror:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
             raise another_job(str(self._url), refusal) from None
         if self._sender:
+            MirrorState(url=str(self._url)).save(self._run)
             (self._signals / "go").touch()
-
-    def watching(self, on_tick: Callable[[Phase], None]) -> Callable[[Phase], None]:
-        """Adds a warning of the sender's first trouble to what the supervisor does as it waits."""
-
-        def tick(phase: Phase) -> None:
-            if self._sender and not self._has_warned:
-                with suppress(FileNotFoundError):
-                    self._warn((self._signals / "problem").read_text(encoding="utf-8"))
-            on_tick(phase)
-
-        return tick
-
-    def _warn(self, problem: str) -> None:
-        self._has_warned = True
-        print_findings([warning("mirror", f"the mirror is falling behind, and the run goes on ({problem})")])
 
     def finish(self, *, has_trained: bool = False, must_requeue: bool = False) -> None:
         """Waits for the last round, while it gets on. Only a launch with nothing else to do waits however long."""
@@ -107,16 +92,20 @@ class Mirror:
         seconds = BEFORE_REQUEUE_SECONDS if must_requeue else AFTER_TRAINING_SECONDS if has_trained else DAY
         (self._signals / "done").touch()
         try:
-            problem = replace(sender, call=replace(sender.call, task=replace(FOLLOW, seconds=seconds))).result()
+            state = replace(sender, call=replace(sender.call, task=replace(FOLLOW, seconds=seconds))).result()
         except Refusal as refusal:
-            problem = str(refusal)
+            state = MirrorState(url=str(self._url), problem=str(refusal))
         finally:
             shutil.rmtree(self._run.path / PINS, ignore_errors=True)
-        if has_sent and problem:
-            fix = f"the same command, or `{command_line('ftlaunch', 'resume', self._run.path)}`, sends the rest"
-            print_findings([warning("mirror", f"{self._url} did not get all of the run ({problem})", fix)])
-        elif has_sent:
+        if not has_sent:
+            return
+        state.save(self._run)
+        findings = state.warnings(self._run, is_running=False)
+        print_findings(findings)
+        if state.is_complete:
             say_labelled("mirrored", str(self._url))
+        else:
+            log_warning(self._run, findings[0])
 
 
 def config_from_mirror(run: str, overrides: Sequence[str]) -> Config | None:

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from ftlaunch.findings import Refusal
 from ftlaunch.run.events import is_number
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import History, history_of, settings_of
+from ftlaunch.run.mirror_state import read_mirror_state
 from ftlaunch.run.outcome import result_of
 from ftlaunch.run.result import Remark, Result, visible_damage
 
@@ -45,6 +46,7 @@ class RunStatus:
     result_step: int | None = None
     """The step whose weights a finished run has kept. `eval_loss` and `warnings` are then theirs."""
     warnings: list[Remark] = field(default_factory=list)
+    """About the result, and about a mirror that is behind."""
 
 
 def find_runs(folder: Path) -> list[RunFolder]:
@@ -56,9 +58,18 @@ def find_runs(folder: Path) -> list[RunFolder]:
 def run_status(run: RunFolder) -> RunStatus:
     is_running = run.is_in_use()  # Asked first: a run that ends in between has by then written its end.
     try:
-        return status_from(run, history_of(run), is_running)
+        status = status_from(run, history_of(run), is_running)
     except OSError as problem:
         return RunStatus(run=str(run.path), status="damaged", problem=str(problem))
+    return replace(status, warnings=[*status.warnings, *_mirror_warnings(run, is_running)])
+
+
+def _mirror_warnings(run: RunFolder, is_running: bool) -> list[Remark]:
+    state = read_mirror_state(run)
+    if not state or not settings_of(run).get("checkpoint.mirror"):
+        return []
+    findings = state.warnings(run, is_running)
+    return [Remark(code=each.code, message="; ".join(filter(None, (each.message, each.fix)))) for each in findings]
 
 
 def status_from(run: RunFolder, history: History, is_running: bool) -> RunStatus:

@@ -171,6 +171,53 @@ def test_a_folder_that_was_left_behind_catches_up_and_one_that_went_its_own_way_
     assert mirrored.steps() == [11]
 
 
+def test_only_the_runs_own_files_are_sent(mirrored):
+    ftlaunch("eval", mirrored.run.path, "eval.max_new_tokens=1", "--suspects=0")
+    own = contents(mirrored.run.path)
+    places = ("", "model", "model-notes", "data", "tokenizer", "trackers", "checkpoints/step-000010")
+    for place in (*places, "checkpoints/step-000010-best"):
+        (mirrored.run.path / place).mkdir(exist_ok=True)
+        (mirrored.run.path / place / "credentials.json").write_text("mine")
+    mirrored.send(all_checkpoints=True)
+    assert contents(mirrored.folder) == own
+
+
+def test_only_what_is_missing_is_fetched(mirrored):
+    model = mirrored.run.model
+    card = (model / "README.md").read_bytes()
+    (model / "README.md").rename(model / "CARD.md")
+    (model / "LICENSE").write_text("mine")
+    (model / "tokenizer_config.json").write_text('{"edited": true}')
+    before = contents(mirrored.run.path)
+    assert contents(mirrored.fetch(mirrored.run).path) == before | {"model/README.md": card}
+
+
+def test_a_folder_that_catches_up_keeps_what_its_user_added(mirrored):
+    elsewhere = mirrored.fetch()
+    save(elsewhere, 11, keep=1)
+    (elsewhere.model / "adapter_model.safetensors").write_text("later weights")
+    mirrored.send(elsewhere)
+    (mirrored.run.model / "LICENSE").write_text("mine")
+    shutil.copytree(mirrored.run.checkpoints / "step-000010", mirrored.run.checkpoints / "step-000010-best")
+    found = contents(mirrored.fetch(mirrored.run).path)
+    assert found["model/adapter_model.safetensors"] == b"later weights" and found["model-kept/LICENSE"] == b"mine"
+    assert "checkpoints/step-000010-best/state.json" in found
+
+
+def test_what_a_user_put_or_edited_in_the_mirror_stays(mirrored):
+    users = ["checkpoints/step-000010/notes.txt", "checkpoints/step-000010-best/state.json", "model/README.md"]
+    for name in users:
+        (mirrored.folder / name).parent.mkdir(exist_ok=True)
+        (mirrored.folder / name).write_text("mine")
+    (mirrored.run.model / "README.md").write_text("new scores")
+    save(mirrored.run, 11, keep=1)
+    mirrored.send()
+    found = contents(mirrored.folder)
+    kept = sorted(name for name, content in found.items() if content == b"mine")
+    assert set(kept[:2]) == set(users[:2]) and kept[2].startswith("model/README-kept-")
+    assert found["model/README.md"] == b"new scores" and "checkpoints/step-000010/state.json" not in found
+
+
 def test_a_live_launch_keeps_its_mirror_and_a_silent_one_loses_it_for_good(tmp_path, monkeypatch):
     store = Store(str(tmp_path))
     Claim(store, ME).hold()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ftlaunch.common.system import kill_tree
-from tests.driving import assert_same_weights, events, finish, ftlaunch, is_gone, started, wait_for
+from tests.driving import assert_same_weights, events, finish, ftlaunch, ftlaunch_json, is_gone, started, wait_for
 
 SECRET = "not-a-real-secret"
 GATED = f"trainer={Path(__file__).parent / 'gated.py'}:GatedRecipe"
@@ -26,6 +26,7 @@ class S3:
         self.client, self.has_died = self._app.test_client(), threading.Event()
         self.client.environ_base["HTTP_AUTHORIZATION"] = "unchecked"
         self.client.put("/bucket")
+        self.denied_methods = ()
         self.start()
         self.variables = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
@@ -48,6 +49,10 @@ class S3:
         self._server.server_close()
 
     def _answer(self, request, respond):
+        if request["REQUEST_METHOD"] in self.denied_methods:
+            request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
+            respond("403 Forbidden", [("Content-Type", "application/xml")])
+            return [b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"]
         if request["REQUEST_METHOD"] == "PUT" and request["PATH_INFO"] == self.fatal_path:
             self.fatal_path = None
             request["wsgi.input"].read(1000)
@@ -97,8 +102,35 @@ def test_the_same_command_goes_on_after_the_machine_and_the_store_have_died(job,
     assert [event["from_step"] for event in events(run, "attempt")] == [0, 3]
     assert "did not get all of the run" in done.stderr and not s3.has("model/adapter")
     assert_same_weights(run, on_cpu)
+    assert "is behind" in events(run, "warning")[-1]["message"] and "is behind" in ftlaunch("status", run).stdout
 
     s3.start()
     assert "mirrored" in ftlaunch(*words, variables=variables).stdout
+    assert ftlaunch_json("status", run)["warnings"] == []
     assert s3.has("model/adapter") and s3.has("step-000010") and "step-000003" not in s3.client.get("/bucket").text
     assert not any(SECRET.encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())
+
+
+def test_a_name_like_a_glob_and_a_bucket_that_denies_deleting_or_writing(on_cpu, s3, tmp_path):
+    run = Path(shutil.copytree(on_cpu, tmp_path / "run"))
+    url = "s3://bucket/job[lr=1] é"
+    ftlaunch("resume", run, f"checkpoint.mirror='{url}'", "train.max_steps=11", variables=s3.variables)
+
+    s3.denied_methods = ("DELETE",)
+    done = ftlaunch("resume", run, "train.max_steps=12", "checkpoint.keep=1", variables=s3.variables)
+    assert "mirrored" in done.stdout and "s3:DeleteObject" in done.stderr
+    assert "cannot be deleted" in ftlaunch("status", run).stdout
+    s3.denied_methods = ()
+    ftlaunch("resume", run, variables=s3.variables)
+    listing = s3.client.get("/bucket").text
+    assert "step-000012/state.json" in listing and "step-000011/state.json" not in listing
+    assert ".incoming" not in listing and ftlaunch_json("status", run)["warnings"] == []
+
+    s3.denied_methods = ("PUT", "POST", "DELETE")
+    fetched = tmp_path / "fetched"
+    done = ftlaunch("resume", url, f"run.dir={fetched}", variables=s3.variables)
+    assert "is only read" in done.stderr and ftlaunch_json("status", fetched)["warnings"] == []
+    assert_same_weights(fetched, run)
+    ftlaunch("resume", fetched, "train.max_steps=13", variables=s3.variables)
+    status = ftlaunch_json("status", fetched)
+    assert status["step"] == 13 and "is behind" in status["warnings"][-1]["message"]

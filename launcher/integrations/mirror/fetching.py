@@ -4,17 +4,20 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from ftlaunch.common.files import free_name
+from ftlaunch.common.outputs import set_aside_if_users
 from ftlaunch.common.system import rename
 from ftlaunch.common.terminal import install_extra, reason_of
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import Finding, Refusal, note, refuse, warning
 from ftlaunch.integrations.mirror.claim import OWN_MIRROR, Claim, Writer
-from ftlaunch.integrations.mirror.snapshot import EVENTS, folder_of, leads_on_from
+from ftlaunch.integrations.mirror.snapshot import EVENTS, checkpoint_folder, folder_of, is_checkpoint, leads_on_from
 from ftlaunch.integrations.mirror.store import Store, content_of
 from ftlaunch.run import checkpoints, continuation
 from ftlaunch.run.folder import RunFolder
 
 STAGING = ".fetching"
+REPORT = "report.html"
 LAST = (EVENTS, "run.json")
 """A folder is a run, and as far on as the mirror, only once it has these."""
 EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
@@ -50,17 +53,10 @@ def stored_config(url: str, folder: Path) -> Path:
 
 
 def catch_up(run: RunFolder, config: Config, writer: Writer) -> list[Finding]:
-    store = _open(url := str(config.checkpoint.mirror))
-    claim = Claim(store, writer)
+    url = str(config.checkpoint.mirror)
+    store = _open(url)
     try:
-        claim.hold()
-        try:
-            with claim.renewed():
-                return _Fetch(run, config, store).run()
-        except Refusal:
-            with suppress(Exception):
-                claim.release()
-            raise
+        return _claim_and_fetch(run, config, store, Claim(store, writer))
     except Refusal:
         raise
     except Exception as problem:
@@ -69,10 +65,32 @@ def catch_up(run: RunFolder, config: Config, writer: Writer) -> list[Finding]:
         shutil.rmtree(run.path / STAGING, ignore_errors=True)
 
 
+def _claim_and_fetch(run: RunFolder, config: Config, store: Store, claim: Claim) -> list[Finding]:
+    try:
+        claim.hold()
+    except OSError as problem:  # A mirror that is read-only, or full, can still give its run back.
+        if not store.read_index():
+            raise
+        message = f"the mirror {store.url} cannot be written ({reason_of(problem)}), so it is only read"
+        unwritable = warning("mirror", message, "to mirror what follows, give `resume` another checkpoint.mirror")
+        return [*_Fetch(run, config, store, may_write=False).run(), unwritable]
+    try:
+        with claim.renewed():
+            return _Fetch(run, config, store, may_write=True).run()
+    except Refusal:
+        with suppress(Exception):
+            claim.release()
+        raise
+
+
 class _Fetch:
-    def __init__(self, run: RunFolder, config: Config, store: Store) -> None:
-        self._run, self._config, self._store = run, config, store
-        self._staged, self._files = RunFolder(run.path / STAGING), store.read_index()
+    def __init__(self, run: RunFolder, config: Config, store: Store, may_write: bool) -> None:
+        self._run = run
+        self._config = config
+        self._store = store
+        self._may_write = may_write
+        self._staged = RunFolder(run.path / STAGING)
+        self._files = store.read_index()
 
     def run(self) -> list[Finding]:
         run, files, url = self._run, self._files, self._store.url
@@ -81,25 +99,40 @@ class _Fetch:
         is_behind = not (run.exists() and leads_on_from(run, files))
         if not is_behind and run.events_file.stat().st_size > files[EVENTS].size:
             return []  # What the folder lacks, the run may have pruned or withdrawn since.
-        wanted = {name for name in files if not (run.path / name).exists() or (is_behind and self._differs(name))}
-        records = [name for name in files if not folder_of(name) and (is_behind or name in wanted)]
+        missing = {name for name in files if not (run.path / name).exists()}
+        records = [name for name in files if not folder_of(name) and (is_behind or name in missing)]
         damaged = {name for name in records if not self._get(name)}
+        outdated: set[str] = set()
         if is_behind:
             self._check_records(damaged)
-        folders = sorted(filter(None, set(map(folder_of, wanted))))
-        damaged |= {folder for folder in folders if not all(map(self._get, self._names_in(folder)))}
+            outdated = self._outdated_folders(files.keys() - missing)
+        folders = sorted(outdated.union(filter(None, map(folder_of, missing))))
+        for folder in folders:
+            wanted = [name for name in self._names_in(folder) if name in missing or folder in outdated]
+            if not all(map(self._get, wanted)):
+                damaged.add(folder)
         if damaged:  # Left out of the index, so that they are sent again.
             self._files = {name: each for name, each in files.items() if not {name, folder_of(name)} & damaged}
-            self._store.commit(self._files)
-        if is_behind:
-            self._clear_checkpoints()
+            if self._may_write:
+                self._store.commit(self._files)
+        findings = self._make_way(outdated - damaged) if is_behind else []
         for name in (*folders, *sorted(records, key=lambda name: (name in LAST, name))):
             if name not in damaged:
                 self._put_in_place(name)
-        back = ", ".join(name for name in (*folders, *records) if name not in damaged)
-        back = f"the run, at step {checkpoints.last_step(run.checkpoints)}," if is_behind else back
-        findings = [warning("mirror", f"{name} is damaged in {url}, and left out") for name in sorted(damaged)]
-        return [note("mirror", f"{back} came back from {url}"), *findings] if back else findings
+
+        back = ", ".join(sorted({folder_of(name) or name for name in missing} - damaged))
+        if is_behind:
+            back = f"the run, at step {checkpoints.last_step(run.checkpoints)},"
+        elif back:
+            back = f"what was missing of {back}"
+        if back:
+            findings.append(note("mirror", f"{back} came back from {url}"))
+        return findings + [warning("mirror", f"{name} is damaged in {url}, and left out") for name in sorted(damaged)]
+
+    def _outdated_folders(self, present: set[str]) -> set[str]:
+        """Those whose files differ from the mirror's. A result's card may differ: it is the user's to edit."""
+        compared = (name for name in present if folder_of(name) and not name.endswith("/README.md"))
+        return set(filter(None, map(folder_of, filter(self._differs, compared))))
 
     def _names_in(self, folder: str) -> list[str]:
         return [name for name in self._files if folder_of(name) == folder]
@@ -126,19 +159,33 @@ class _Fetch:
             fix = f"move {run.path} away to go on from the mirror, or choose another checkpoint.mirror"
             raise refuse("mirror", message, fix)
 
-    def _clear_checkpoints(self) -> None:
-        """Those that the mirror lacks were pruned or withdrawn where the run went on."""
-        kept = set(map(folder_of, self._files))
-        for folder in list(self._run.checkpoints.glob("step-*")):
-            if f"checkpoints/{folder.name}" not in kept:
+    def _make_way(self, outdated: set[str]) -> list[Finding]:
+        """Clears what the run has left behind where it went on. What may be the user's gets another name."""
+        run = self._run
+        in_mirror = set(map(folder_of, self._files))
+        for step in checkpoints.saved_steps(run.checkpoints):
+            if checkpoint_folder(step) in outdated or checkpoint_folder(step) not in in_mirror:
+                checkpoints.remove(run.checkpoints, step)
+        kept = [set_aside_if_users(run.path / REPORT)] if REPORT in self._files else []
+        contents = set(self._files.values())
+        for folder in (run.path / name for name in sorted(outdated) if not is_checkpoint(name)):
+            if all(content_of(file) in contents for file in folder.rglob("*") if file.is_file()):
                 shutil.rmtree(folder)
+            else:
+                kept.append(rename(folder, free_name(run.path, f"{folder.name}-kept")))
+        return [note("mirror", f"what the mirror has a later form of is kept as {path}") for path in kept if path]
 
     def _put_in_place(self, name: str) -> None:
+        """Moves a fetched file or folder in. A folder that is here only gains the files that it lacks."""
+        staged = self._staged.path / name
         target = self._run.path / name
-        shutil.rmtree(target, ignore_errors=True)
-        for folder in (target.parent, self._run.logs, self._run.checkpoints):
-            folder.mkdir(exist_ok=True)
-        rename(self._staged.path / name, target)
+        for folder in (self._run.logs, self._run.checkpoints, target.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        if staged.is_dir() and target.is_dir():
+            for child in staged.iterdir():
+                self._put_in_place(f"{name}/{child.name}")
+        else:
+            rename(staged, target)
 
 
 def another_job(url: str, refusal: Refusal) -> Refusal:

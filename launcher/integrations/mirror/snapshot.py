@@ -1,6 +1,7 @@
-"""One moment of a run folder, held still by hard links while it is sent."""
+"""One moment of a run's own files, held still by hard links while it is sent."""
 
 import os
+import re
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,11 +10,11 @@ from pathlib import Path
 from ftlaunch.common.serialization import read_json
 from ftlaunch.integrations.mirror.store import PIECE_BYTES, Content, Files, content_of
 from ftlaunch.run import checkpoints
-from ftlaunch.run.folder import BYSTANDERS, RunFolder
+from ftlaunch.run.folder import RunFolder
+from ftlaunch.run.parts import RECORDS, files_in_folders
 
 PINS = ".mirroring"
 EVENTS, ROLLBACKS = "events.jsonl", f"checkpoints/{checkpoints.ROLLBACKS}"
-FOLDERS = ("data", "tokenizer", "base", "model*")
 Stamp = tuple[int, int, int]
 
 
@@ -23,6 +24,14 @@ def folder_of(name: str) -> str | None:
     if first == "checkpoints":
         return f"{first}/{rest[0]}" if rest[1:] else None
     return first if rest and first != "trackers" else None
+
+
+def is_checkpoint(folder: str | None) -> bool:
+    return bool(re.fullmatch(r"checkpoints/step-\d+", folder or ""))
+
+
+def step_of(checkpoint: str | None) -> int:
+    return int(checkpoint.rpartition("-")[2]) if checkpoint else 0
 
 
 def checkpoint_folder(step: int) -> str:
@@ -67,8 +76,8 @@ class Snapshot:
         shutil.rmtree(run.path / PINS, ignore_errors=True)
         try:
             before = self._folder_files()
-            records = [path for path in run.path.iterdir() if not any(map(path.match, BYSTANDERS))]
-            paths = [*before, *filter(Path.is_file, [*records, *run.path.glob("trackers/*.json")])]
+            records = [run.path / name for name in RECORDS]
+            paths = [*before, *filter(Path.is_file, records)]
             self.sources = {path.relative_to(run.path).as_posix(): self._pin(path) for path in paths}
             self.needed = set(map(checkpoint_folder, checkpoints.needed_steps(run.checkpoints, keep=1)))
             return before == self._folder_files()
@@ -78,9 +87,7 @@ class Snapshot:
             return False
 
     def _folder_files(self) -> dict[Path, Stamp]:
-        root = self.run.path
-        folders = [folder for pattern in (*FOLDERS, "checkpoints/step-*") for folder in root.glob(pattern)]
-        paths = [root / ROLLBACKS, *(path for folder in folders for path in folder.rglob("*"))]
+        paths = [self.run.path / ROLLBACKS, *files_in_folders(self.run)]
         return {path: _stamp(path) for path in paths if path.is_file()}
 
     def _pin(self, path: Path) -> Path:

@@ -8,7 +8,7 @@ import json
 import os
 import posixpath
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
@@ -63,7 +63,13 @@ def content_of(path: Path, size: int = sys.maxsize) -> Content:
 class Store:
     def __init__(self, url: str) -> None:
         self.url = url
-        self._files, self._root = url_to_fs(url)
+        self.undeleted: str | None = None
+        """Why a file could not be removed. That holds nothing up, so it is noted and not raised."""
+        if "://" in url:
+            self._files, self._root = url_to_fs(url)
+        else:  # fsspec would read a `::` in a folder's name as a chain of file systems.
+            self._files = LocalFileSystem()
+            self._root = Path(url).as_posix()
 
     def _path(self, name: str) -> str:
         self._files.invalidate_cache()  # Another machine may have written since.
@@ -84,7 +90,11 @@ class Store:
 
     def _move(self, name: str, to: str) -> None:
         self._make_folder_of(to)
-        self._files.mv(self._path(name), self._path(to))
+        if self._files.async_impl:  # An object store's `mv` takes the path for a glob.
+            self._files.cp_file(self._path(name), self._path(to))
+            self.remove(name)
+        else:
+            self._files.mv(self._path(name), self._path(to))
 
     def names_in(self, folder: str) -> list[str]:
         try:
@@ -94,8 +104,31 @@ class Store:
         return [posixpath.basename(path) for path in paths if not path.endswith("/")]
 
     def remove(self, name: str) -> None:
-        with suppress(FileNotFoundError):
-            self._files.rm(self._path(name), recursive=True)
+        """Removes one file. `rm` would take its path for a glob, and on S3 pass over a failure."""
+        try:
+            self._files.rm_file(self._path(name))
+        except FileNotFoundError:
+            pass
+        except (ConnectionError, TimeoutError):
+            raise
+        except OSError as problem:
+            self.undeleted = reason_of(problem)
+
+    def remove_if_empty(self, folder: str) -> None:
+        if not self._files.async_impl:
+            with suppress(OSError):
+                self._files.rmdir(self._path(folder))
+
+    def keep_if_edited(self, name: str, known: Collection[Content | None]) -> None:
+        """Gives a file another name, unless it has one of the contents that were sent."""
+        try:
+            data = self._files.cat_file(self._path(name))
+        except FileNotFoundError:
+            return
+        found = Content(len(data), xxhash.xxh3_128_hexdigest(data))
+        if found not in known:
+            stem, ending = posixpath.splitext(name)
+            self._move(name, f"{stem}-kept-{found.xxh3_128[:6]}{ending}")
 
     def read_json(self, name: str) -> Any:
         try:
