@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from ftlaunch.commands.options import Parser, open_trained
-from ftlaunch.common.files import naming_errors
 from ftlaunch.common.outputs import Output
 from ftlaunch.common.system import on_stop_signals
 from ftlaunch.common.terminal import err, findings_json, print_findings, print_json, say, say_labelled, say_waiting
+from ftlaunch.config.overrides import keys_set_by
 from ftlaunch.config.schema import SourceConfig
 from ftlaunch.data.readers.sources import would_read
 from ftlaunch.findings import Exit, note, refuse
-from ftlaunch.inference.tables import WRITERS
+from ftlaunch.inference.tables.writing import ENDINGS
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.protection import check_outside_runs
 
@@ -20,15 +20,15 @@ def main(argv: list[str]) -> int:
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("file", metavar="FILE", help="whatever data.path takes; it needs no answers")
     parser.add_overrides()
-    parser.add_argument("-o", "--out", type=Path, required=True, help=f"ends in one of {', '.join(WRITERS)}")
+    parser.add_argument("-o", "--out", type=Path, required=True, help=f"ends in one of {', '.join(ENDINGS)}")
     parser.add_argument("--overwrite", action="store_true", help="replace an OUT that is yours, or that you edited")
     parser.add_argument("--free", action="store_true", help="answer freely, also where the data has a set of labels")
     parser.add_argument("--step", type=int, help="use this checkpoint")
     arguments = parser.parse(argv)
     run, out = RunFolder.open(arguments.run), arguments.out.expanduser()
     config = run.config(arguments.overrides)
-    if out.suffix.lower() not in WRITERS or out.is_dir():
-        raise refuse("usage", f"{out} is not a file of a known format", f"end it in one of {', '.join(WRITERS)}")
+    if out.suffix.lower() not in ENDINGS or out.is_dir():
+        raise refuse("usage", f"{out} is not a file of a known format", f"end it in one of {', '.join(ENDINGS)}")
     check_outside_runs(out, [run])
     if would_read(SourceConfig(path=arguments.file), out, held_out=True):
         raise refuse("usage", f"{out} is the file that is read, or would be among them", "give -o another name")
@@ -36,10 +36,12 @@ def main(argv: list[str]) -> int:
     output.check()
 
     say_waiting("reading the file")
-    from ftlaunch.inference.prediction import Prediction  # It imports torch.
+    from ftlaunch.inference.prediction import open_prediction  # It imports torch.
 
     trained = open_trained(run, config, arguments.step)
-    with naming_errors(out), Prediction(trained, arguments.file, output, arguments.free) as prediction:
+    with open_prediction(
+        trained, arguments.file, keys_set_by(arguments.overrides), output, arguments.free
+    ) as prediction:
         findings, labels, rows = prediction.file.findings, prediction.labels, prediction.file.count
         if labels:
             message = f"the data has a closed set of {len(labels.names):,} labels, so each prediction is one of them"
@@ -54,6 +56,7 @@ def main(argv: list[str]) -> int:
             say(f"stopped after {prediction.journal.done:,} of {rows:,} rows; the same command continues", console=err)
             return Exit.STOPPED
     print_findings(problems)
+    rows = prediction.table.row_count
     if arguments.json:
         print_json(
             findings_json(findings + problems) | {"out": str(out), "rows": rows, "labels": labels and labels.names}

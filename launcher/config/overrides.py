@@ -2,13 +2,14 @@
 
 import itertools
 import re
+from collections.abc import Iterable
 from typing import Any, get_origin
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
-from ftlaunch.config.keys import all_keys, alternatives
+from ftlaunch.config.keys import all_keys, alternatives, flatten
 from ftlaunch.findings import refuse
 
 Tree = dict[str, Any]
@@ -25,6 +26,14 @@ def split_override(word: str) -> tuple[str, str | None]:
         fix = "quote a value that has spaces in it; name a data file with data.path= or data.eval_path="
         raise refuse("config", f"{word!r} is not of the form KEY=VALUE", fix)
     return key.lstrip("+"), text
+
+
+def keys_set_by(words: Iterable[str]) -> set[str]:
+    """Returns the dotted keys that these words set, also where they set them to what they were."""
+    tree: Tree = {}
+    for word in words:
+        apply_override(tree, word)
+    return set(flatten(tree))
 
 
 def section_of(tree: Tree, key: str) -> tuple[Tree, str]:

@@ -150,6 +150,10 @@ class Examples:
             return Example(*first, *self._sequence(images, *edges[2:]))
         return Example(*first, desirable=is_chosen if self._has_verdicts else None)
 
+    @property
+    def all_have_images(self) -> bool:
+        return self._image_index is not None and bool((self._image_index >= 0).all())
+
     def images(self, index: int) -> Sequence[bytes]:
         """The files of an example's images."""
         if self._image_index is None or self._image_index[index] < 0:

@@ -1,103 +1,101 @@
-"""Answers every row of a file. A journal keeps the answers until the last, so an interruption costs little."""
+"""Answers every row of a file, and writes the rows back with their answers."""
 
-import json
+import shutil
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from ftlaunch.common.files import digest_of
+import xxhash
+
+from ftlaunch.common.files import checksum, digest_of, naming_errors
 from ftlaunch.common.outputs import Output, locked
+from ftlaunch.data.images.files import is_path
+from ftlaunch.data.images.stamps import stamp_line
 from ftlaunch.data.rows import BadRow
-from ftlaunch.findings import Finding, refuse, warning
+from ftlaunch.findings import Finding, warning
 from ftlaunch.inference.answers import to_text
+from ftlaunch.inference.journal import Entry, Journal
 from ftlaunch.inference.labels import label_set
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.inference.progress import Advance, progress
-from ftlaunch.inference.prompt_files import PromptEncoder, PromptFile
+from ftlaunch.inference.prompt_files import Place, PromptEncoder, PromptFile
 from ftlaunch.inference.scores import LoadedModel, answer_room
-from ftlaunch.inference.tables import WORKBOOK_ROWS, WRITERS
+from ftlaunch.inference.tables.answered import Answer, AnsweredTable
+from ftlaunch.inference.tables.originals import Original
+from ftlaunch.inference.tables.writing import check_fits, write_table
 
 BATCHES_SORTED_TOGETHER = 16
-Entry = dict[str, Any]
-"""A row's new columns, and perhaps a `problem` and its `place`."""
 PROBLEMS = {
     "prompt_cut": ("has a prompt that is too long, and lost its middle", "raise data.max_length"),
     "answer_cut": ("has an answer that reached the length limit", "raise eval.max_new_tokens"),
 }
 
 
-class Journal:
-    """JSON lines: a key for all that the answers depend on, and then an entry for each row."""
-
-    def __init__(self, path: Path, key: str) -> None:
-        self.path, self.done = path, 0
-        heading, size = json.dumps(key).encode() + b"\n", 0
-        with path.open("a+b") as file:
-            file.seek(0)
-            if file.readline() == heading:
-                size = len(heading)
-                for line in file:
-                    if not line.endswith(b"}\n") or b"\0" in line:  # A crash tore it.
-                        break
-                    size, self.done = size + len(line), self.done + 1
-            file.truncate(size)
-            file.write(b"" if size else heading)
-
-    def add(self, entries: list[Entry]) -> None:
-        with self.path.open("ab") as file:
-            file.write("".join(json.dumps(entry) + "\n" for entry in entries).encode())
-        self.done += len(entries)
-
-    def entries(self) -> Iterator[Entry]:
-        with self.path.open("rb") as file:
-            yield from map(json.loads, islice(file, 1, None))
+@contextmanager
+def open_prediction(
+    trained: TrainedRun, source: str, typed: Collection[str], output: Output, free: bool
+) -> Iterator["Prediction"]:
+    """Locks the journal beside the output, and copies `source` there: a spreadsheet may save it again, sorted."""
+    journal = output.path.with_name(f".{output.path.stem}.partial")
+    copies = journal.with_name(f"{journal.name}-input")
+    with naming_errors(output.path), locked(journal):
+        shutil.rmtree(copies, ignore_errors=True)
+        try:
+            yield Prediction(trained, PromptFile(trained, source, typed, copies), output, journal, free)
+        finally:
+            shutil.rmtree(copies, ignore_errors=True)
 
 
-class Prediction(ExitStack):
-    """It holds the lock on `out`, and has checked all that it can before any weights load."""
+class Prediction:
+    """It has checked all that it can before any weights load."""
 
-    def __init__(self, trained: TrainedRun, source: str, output: Output, free: bool) -> None:
-        super().__init__()
+    def __init__(self, trained: TrainedRun, file: PromptFile, output: Output, journal: Path, free: bool) -> None:
         self._trained = trained
         self._output = output
-        self.file = PromptFile(trained, source)
-        out = output.path
-        if out.suffix.lower() == ".xlsx" and self.file.count > WORKBOOK_ROWS:
-            message = f"there are {self.file.count:,} rows, and a workbook takes {WORKBOOK_ROWS:,}"
-            raise refuse("usage", message, "write a .csv or .parquet file")
-        self.labels = None if free else label_set(trained)
+        self._ending = output.path.suffix.lower()
         self._room = answer_room(trained, trained.record.data.longest_labels)
-        config, result = trained.config, trained.result
-        contents = [reader.content_hash for reader in self.file.readers]
-        weights = [result.weights or str(trained.run.path.resolve()), result.step]
-        key = digest_of([weights, contents, asdict(config.data), asdict(config.tokenizer), self._room, free])
-        journal = out.with_name(f".{out.stem}.partial")
-        self.enter_context(locked(journal))
-        self.journal = Journal(journal, key)
+        self.file = file
+        self.labels = None if free else label_set(trained)
+        added: dict[str, type] = {"prediction": float if trained.config.task_spec.gives_scores else str}
+        if self.labels:
+            added["confidence"] = float
+        self.table = AnsweredTable([Original(each, file.header_score) for each in file.readers], added, self._saved)
+        check_fits(self.table, self._ending)
+        self.journal = Journal(journal, self._key(free))
+
+    def _key(self, free: bool) -> str:
+        """Stands for all that the answers depend on."""
+        config = self._trained.config
+        result = self._trained.result
+        weights = [result.weights or str(self._trained.run.path.resolve()), result.step]
+        contents = [(reader.content_hash, reader.encoding, reader.sheet) for reader in self.file.readers]
+        settings = [asdict(config.data), asdict(config.tokenizer), self._room, free]
+        return digest_of([weights, contents, self._image_stamps(), settings])
+
+    def _image_stamps(self) -> str:
+        digest = xxhash.xxh3_128()
+        if self._trained.record.shape.takes_images:
+            for _, conversation in self.file.conversations():
+                images = [] if isinstance(conversation, BadRow) else conversation.images
+                for image in filter(is_path, images):
+                    digest.update(stamp_line(0, str(image), Path()).encode())
+        return digest.hexdigest()
 
     def run(self) -> list[Finding]:
         if self.journal.done < self.file.count:
             self._answer_the_rest()
-        added = ["prediction", *(["confidence"] if self.labels else [])]
-        names = {name: self._free_name(name) if name in added else name for name in self.file.columns}
-
-        def rows() -> Iterator[dict[str, Any]]:
-            for row, entry in zip(self.file.rows(), self.journal.entries(), strict=True):
-                yield {names[name]: value for name, value in row.items()} | {name: entry.get(name) for name in added}
-
         with self._output.writing() as staging:
-            WRITERS[self._output.path.suffix.lower()](staging, [*names.values(), *added], rows)
-        findings = self._findings()
+            findings = write_table(staging, self.table, self._ending)
+        findings += [*self.table.findings(), *self._row_findings(), *self._changed_files()]
         self.journal.path.unlink()
         return findings
 
-    def _free_name(self, name: str) -> str:
-        """For the file's own column of a name that the answers take."""
-        return next(other for number in count(1) if (other := f"{name}_{number}") not in self.file.columns)
+    def _saved(self) -> Iterator[Answer]:
+        for entry in self.journal.entries():
+            yield Answer(entry["file"], entry["line"], {name: entry.get(name) for name in self.table.added})
 
     def _answer_the_rest(self) -> None:
         trained, size = self._trained, self._trained.config.eval.batch_size
@@ -114,7 +112,7 @@ class Prediction(ExitStack):
                         entry = {"problem": f"{prompt.problem}, and so no prediction"}
                     else:
                         entry = next(answers) | ({"problem": "prompt_cut"} if prompt.is_cut else {})
-                    entries.append(entry | ({"place": place} if "problem" in entry else {}))
+                    entries.append(place._asdict() | entry)
                 advance(len(rows) - len(good))
                 self.journal.add(entries)
 
@@ -132,15 +130,21 @@ class Prediction(ExitStack):
             for ids in decoder.greedy(prompts, self._room, advance)
         ]
 
-    def _findings(self) -> list[Finding]:
+    def _row_findings(self) -> list[Finding]:
         counts, first = Counter[str](), dict[str, str]()
         for entry in self.journal.entries():
             if problem := entry.get("problem"):
                 counts[problem] += 1
-                first.setdefault(problem, entry["place"])
+                first.setdefault(problem, self.file.name_of(Place(entry["file"], entry["line"])))
         findings = []
         for problem, number in counts.items():
             words, fix = PROBLEMS.get(problem, (problem, ""))
             others = f"; the same goes for {number - 1:,} more" if number > 1 else ""
             findings.append(warning("data_rows", f"{first[problem]} {words}{others}", fix))
         return findings
+
+    def _changed_files(self) -> Iterator[Finding]:
+        for reader in self.file.readers:
+            if reader.path and reader.path.is_file() and checksum(reader.path) != reader.content_hash:
+                message = f"{reader.name} was changed meanwhile; the output has its rows as they were at the start"
+                yield warning("data_changed", message, "run the command again for the new rows")

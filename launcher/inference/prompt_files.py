@@ -1,7 +1,7 @@
 """The rows of a user's file as prompts. It is read as training reads files, and needs no answers."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -22,9 +22,10 @@ from ftlaunch.data.lengths import length_limit
 from ftlaunch.data.prompts import draft_prompt, encode_prompt, with_images
 from ftlaunch.data.readers.reader import Reader, format_by_name
 from ftlaunch.data.readers.sources import find_source, training_settings
+from ftlaunch.data.readers.tables import repeated_column
 from ftlaunch.data.readers.text_files import file_encoding, open_text
 from ftlaunch.data.rows import BadRow, Record, as_text, plain_name
-from ftlaunch.data.store import read_manifest
+from ftlaunch.data.store import Examples, read_manifest
 from ftlaunch.findings import Finding, Refusal, note, refuse
 from ftlaunch.inference.models import TrainedRun
 
@@ -36,55 +37,80 @@ class Prompt(NamedTuple):
     is_cut: bool = False
 
 
+class Place(NamedTuple):
+    file: int
+    """Which of the readers the row is in."""
+    line: int
+
+
 def _stem(column: str) -> str:
     return plain_name(re.split(r"[.\[]", column)[0])
 
 
-class PromptFile:
-    """One pass finds the columns and counts the rows. No row is kept in memory."""
+def _check_unambiguous(reader: Reader, layout: Layout) -> None:
+    """Columns may share a name, unless the model is to see one of them."""
+    if not reader.table:
+        return
+    names = [layout.system_column, layout.context, layout.history, layout.tools, layout.images]
+    for field in filter(None, (layout.prompt, layout.response, layout.system)):
+        names.extend(field.names)
+    for name in filter(None, names):
+        if {plain_name(name), _stem(name)}.intersection(reader.table.repeated):
+            raise repeated_column(reader.name, reader.table, name)
 
-    def __init__(self, trained: TrainedRun, path: str) -> None:
-        self._trained, config = trained, trained.config
+
+class PromptFile:
+    """One pass finds the columns and counts the rows. No row is kept in memory.
+
+    `typed` has the keys that the user has set for this file. With `copies`, it is read from a copy in that folder.
+    """
+
+    def __init__(self, trained: TrainedRun, path: str, typed: Collection[str] = (), copies: Path | None = None) -> None:
+        self._trained = trained
+        self._typed = typed
+        config = trained.config
         stored = trained.run.config().data
         # The sheet and the encoding of the training data say nothing about this file's.
-        given = {key: getattr(config.data, key) for key in ("split", "subset", "encoding")}
-        given = {key: value for key, value in given.items() if value != getattr(stored, key)}
+        given = {key: getattr(config.data, key) for key in ("split", "subset", "encoding") if f"data.{key}" in typed}
         source = find_source(
             SourceConfig(path=path, **given), replace(config, data=replace(stored, limit=None)), held_out=True
         )
         if source.slice:
             raise refuse("data_split", "every row of the file is answered", "leave the slice out of data.split")
         self._kind: ExampleKind = "responses" if config.task_spec.gives_scores else "prompts"
-        is_renamed = any(getattr(config.data, key) != getattr(stored, key) for key in ("prompt", "response", "images"))
+        is_renamed = any(f"data.{key}" in typed for key in ("prompt", "response", "images"))
         self._formats = [config.data] if is_renamed else training_settings(config)
         self.readers = source.readers
         self.findings: list[Finding] = list(source.findings)
-        self.columns: dict[str, None] = {}
-        """Those of all rows, in the order in which they appear."""
         self.count = 0
         self._layouts: list[Layout] = []
-        for reader in self.readers:
+        self._needs_image = Examples(trained.run.data, "train").all_have_images
+        for number, reader in enumerate(self.readers):
+            reader.holds_prompts = True
+            if copies:
+                reader.read_from_copy(copies / str(number))
             columns, count = survey(self._checked(reader))
             if not columns:
                 raise refuse("data_empty", f"{reader.name} has no rows", "a table needs a header, and rows below it")
             self._layouts.append(self._layout(reader.name, columns))
+            _check_unambiguous(reader, self._layouts[-1])
             self.count += count
         self.findings = list(dict.fromkeys([*self.findings, *(f for each in self.readers for f in each.findings)]))
 
     def _records(self, reader: Reader) -> Iterator[Record]:
-        return reader.records(self._header_score)
+        return reader.records(self.header_score)
 
-    def _header_score(self, cells: list[str]) -> int:
+    def header_score(self, cells: list[str]) -> int:
         prompts = [None, *(each.prompt for each in self._formats)]
         return max(header_score(SourceConfig(prompt=prompt), cells) for prompt in prompts)
 
     def _checked(self, reader: Reader) -> Iterator[Record]:
         for record in self._records(reader):
-            if not isinstance(record.columns, BadRow):
-                self.columns |= dict.fromkeys(record.columns)
-            elif self._trained.config.data.on_bad_rows != "skip":
+            if isinstance(record.columns, BadRow) and self._trained.config.data.on_bad_rows != "skip":
                 message = f"{reader.name} {reader.unit} {record.line} {record.columns.problem}"
-                raise refuse("data_rows", message, "correct it, or get an empty row for it with data.on_bad_rows=skip")
+                raise refuse(
+                    "data_rows", message, "correct it, or leave it without an answer with data.on_bad_rows=skip"
+                )
             yield record
 
     def _layout(self, name: str, columns: dict[str, Column]) -> Layout:
@@ -99,11 +125,7 @@ class PromptFile:
         settings, (first, *others) = self._formats[0], columns.values()
         is_only_text = not others and any(map(str.isalpha, "".join(map(str, first.samples))))  # Numbers would be ids.
         fields = set(names_in(settings.prompt or ""))
-        if (
-            self._kind != "prompts"
-            or len(fields) > 1
-            or settings.prompt != training_settings(self._trained.run.config())[0].prompt
-        ):
+        if self._kind != "prompts" or len(fields) > 1 or "data.prompt" in self._typed:
             raise failure
         try:
             named = SourceConfig(prompt=first.name if is_only_text else None, system=settings.system)
@@ -138,25 +160,24 @@ class PromptFile:
             return None
         return images_column(settings.images, columns, name, takes_images=True)
 
-    def rows(self) -> Iterator[dict[str, Any]]:
-        for reader in self.readers:
-            for _, columns in self._records(reader):
-                yield {} if isinstance(columns, BadRow) else columns
+    def name_of(self, place: Place) -> str:
+        reader = self.readers[place.file]
+        return f"{reader.name} {reader.unit} {place.line}"
 
-    def conversations(self, skip: int = 0) -> Iterator[tuple[str, Conversation | BadRow]]:
+    def conversations(self, skip: int = 0) -> Iterator[tuple[Place, Conversation | BadRow]]:
         """Each row's place, and its messages before the answer."""
-        records = (
-            (reader, layout, record)
-            for reader, layout in zip(self.readers, self._layouts, strict=True)
-            for record in self._records(reader)
-        )
-        for reader, layout, (line, columns) in islice(records, skip, None):
-            place = f"{reader.name} {reader.unit} {line}"
+        records = ((file, record) for file, reader in enumerate(self.readers) for record in self._records(reader))
+        for file, (line, columns) in islice(records, skip, None):
+            place = Place(file, line)
+            reader = self.readers[file]
+            layout = self._layouts[file]
             try:
                 if isinstance(columns, BadRow):
                     raise columns
                 conversation, folder = layout.conversation(columns, self._kind), folder_of(reader.path).absolute()
                 images = [str(path_of(str(each), folder)) if is_path(each) else each for each in conversation.images]
+                if self._needs_image and not images:
+                    raise BadRow("has no image, unlike every row of the training data")
                 yield place, replace(conversation, images=images)
             except BadRow as bad:
                 yield place, bad
@@ -175,7 +196,8 @@ def prompts_in(trained: TrainedRun, path: Path) -> list[Any]:
     print_findings(file.findings)
     for place, each in file.conversations():
         if isinstance(each, BadRow):
-            raise refuse("data_rows", f"{place} {each.problem}", "correct it; `ftlaunch predict` passes over such rows")
+            message = f"{file.name_of(place)} {each.problem}"
+            raise refuse("data_rows", message, "correct it; `ftlaunch predict` passes over such rows")
         is_plain = [message["role"] for message in each.history] == ["user"]
         messages = with_placeholders(each.history)
         asked = messages[0]["content"] if is_plain else messages

@@ -94,6 +94,12 @@ def test_the_encoding_of_a_large_file_is_told_from_a_sample(tmp_path, text, enco
     assert file_encoding(tmp_path / "a.txt", "a.txt") == encoding
 
 
+def test_utf8_with_a_few_foreign_bytes_is_not_taken_for_windows_text(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_bytes("question,answer\ncafé,Zoë\n".encode() + b"a plain question,it\x92s a \x93plain answer\n" * 9)
+    assert "also bytes that are not UTF-8" in refusal(path)
+
+
 def test_typed_formats_give_the_same_examples(tmp_path):
     rows = pyarrow.Table.from_pylist(ROWS)
     pyarrow.parquet.write_table(rows, tmp_path / "a.parquet")

@@ -17,6 +17,7 @@ from transformers import AutoTokenizer
 
 from ftlaunch.data.images.files import open_image
 from ftlaunch.data.images.processor import beginning
+from ftlaunch.data.rows import BadRow
 from ftlaunch.data.store import images_of
 from tests.data.helpers import assistant, model, prepare, refusal, user, write_jsonl
 from tests.tiny_vision import picture
@@ -152,6 +153,11 @@ def test_images_are_opened_as_people_see_them():
     assert open_image(encoded(Image.new("P", (4, 4)), transparency=0)).getpixel((0, 0)) == (255, 255, 255)
     red = open_image(encoded(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG"))
     assert red.getpixel((0, 0)) == pytest.approx((255, 0, 0), abs=2)
+    for value, kind, expected in ((60000, np.uint16, 233), (500, np.uint16, 2), (0.2, np.float32, 51)):
+        even = Image.fromarray(np.full((2, 2), value, kind))
+        assert open_image(encoded(even, "TIFF")).getpixel((0, 0)) == (expected,) * 3
+    with pytest.raises(BadRow, match="outside 0 to 1"):
+        open_image(encoded(Image.fromarray(np.full((2, 2), 300, np.float32)), "TIFF"), remarks=set())
     deep = open_image(encoded(Image.fromarray(np.array([[0, 13107, 65535]], np.uint16))))
     assert np.asarray(deep)[0, :, 0].tolist() == [0, 51, 255]
 

@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from ftlaunch.config.compose import load_config
-from ftlaunch.data.readers import tables, unpacking
+from ftlaunch.data.readers import unpacking, workbooks
 from ftlaunch.data.readers.reader import Reader
 from ftlaunch.data.rows import MAX_ROW_CHARACTERS, MAX_VALUES, BadRow, structured
 from ftlaunch.findings import Refusal
@@ -92,8 +92,8 @@ def test_formatted_empty_cells_far_to_the_right_are_never_visited(tmp_path, monk
     for row in (1, 2, 3):
         book.active[f"XFD{row}"].number_format = "0.00"
     book.save(path)
-    visited, shown = [], tables._shown
-    monkeypatch.setattr(tables, "_shown", lambda cell: visited.append(1) or shown(cell))
+    visited, shown = [], workbooks.shown_text
+    monkeypatch.setattr(workbooks, "shown_text", lambda cell: visited.append(1) or shown(cell))
     assert prepare(path).texts() == ["user:q|assistant:a|"]
     assert len(visited) < 100
 

@@ -2,13 +2,14 @@ import csv
 import json
 import signal
 
-import openpyxl
-import pyarrow.parquet
 import pytest
 
 from ftlaunch.api import Run
-from ftlaunch.inference.prediction import Journal
-from ftlaunch.inference.tables import WRITERS
+from ftlaunch.common.outputs import Output
+from ftlaunch.inference.journal import Journal
+from ftlaunch.inference.models import TrainedRun
+from ftlaunch.inference.prediction import open_prediction
+from ftlaunch.run.folder import RunFolder
 from tests.driving import finish, ftlaunch, ftlaunch_json, started, train, wait_for
 from tests.inference.tasks import INPUTS, TEAMS, TICKETS, TOOLS, read_lines, write_lines
 
@@ -91,6 +92,7 @@ def test_it_continues_after_a_stop_and_after_a_kill(tickets, tmp_path):
         assert not out.exists()
     assert "of 600 rows were answered before" in ftlaunch(*words).stderr
     assert [(row["n"], row["prediction"]) for row in read_lines(out)] == list(enumerate(t for _, t in TICKETS * 4))
+    assert sorted(tmp_path.iterdir()) == [source, out]
 
 
 def test_a_journal_drops_a_torn_line_and_answers_to_other_questions(tmp_path):
@@ -120,22 +122,21 @@ def test_a_lone_column_of_another_name_is_the_prompt_unless_it_holds_ids(tickets
     assert "data.prompt=COLUMN" in ftlaunch("predict", tickets, source, "-o", tmp_path / "out.csv", expect=2).stderr
 
 
-def written(path, rows):
-    WRITERS[path.suffix](path, list(rows[0]), lambda: iter(rows))
-    return path
+def test_a_file_that_is_sorted_meanwhile_keeps_each_answer_with_its_row(tickets, tmp_path):
+    rows = [{"text": text, "team": team} for text, team in TICKETS[:40]]
+    source = write_lines(tmp_path / "live.jsonl", rows)
+    trained = TrainedRun.open(RunFolder(tickets), RunFolder(tickets).config())
+    with open_prediction(trained, str(source), (), Output(tmp_path / "out.csv"), free=False) as prediction:
+        prediction._answer_the_rest()
+        write_lines(source, sorted([*rows, rows[0]], key=lambda row: row["team"]))
+        (finding,) = prediction.run()
+    assert [(row["text"], row["prediction"]) for row in read_csv(tmp_path / "out.csv")] == TICKETS[:40]
+    assert "changed meanwhile" in finding.message
 
 
-def test_text_is_never_a_formula(tmp_path):
-    texts = ["=1+1", "@SUM(A1)", "+cmd|x", " -2+3", "\t=1", "-3.5", 'Zoë,\n"two"']
-    rows = [{"=head": text} for text in texts]
-    for name, delimiter in (("out.csv", ","), ("out.tsv", "\t")):
-        found = [row["'=head"] for row in read_csv(written(tmp_path / name, rows), delimiter=delimiter)]
-        assert found == [f"'{text}" for text in texts[:5]] + texts[5:]
-    (cells,) = openpyxl.load_workbook(written(tmp_path / "out.xlsx", rows)).active.columns
-    assert [(cell.value, cell.data_type) for cell in cells] == [(text, "s") for text in ["=head", *texts]]
-
-
-def test_parquet_keeps_types_and_takes_mixed_columns_as_text(tmp_path):
-    rows = [{"n": 1, "mixed": 1, "list": None}, {"n": 2.5, "mixed": "x", "list": [{"a": 1}]}]
-    found = pyarrow.parquet.read_table(written(tmp_path / "out.parquet", rows)).to_pylist()
-    assert found == [rows[0] | {"mixed": "1"}, rows[1]]
+def test_a_key_counts_also_where_it_has_the_value_of_training(job, tmp_path):
+    (source := tmp_path / "rows.csv").write_text("question,answer\nжди,шлюз\nшлюз,жди\n", encoding="cp1251")
+    words = [f"data.path={source}", "data.encoding=cp1251", "data.eval_size=0", "train.max_steps=1"]
+    run = train(tmp_path / "run", *job, *words)
+    ftlaunch("predict", run, source, "data.encoding=cp1251", "eval.max_new_tokens=1", "-o", tmp_path / "out.jsonl")
+    assert [row["question"] for row in read_lines(tmp_path / "out.jsonl")] == ["жди", "шлюз"]

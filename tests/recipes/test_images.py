@@ -1,6 +1,7 @@
 """Training on images, held against each model's own processor and plain forward pass."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -8,9 +9,13 @@ from peft import PeftModel
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
+from ftlaunch.common.outputs import Output
 from ftlaunch.data.images.processor import load_processor
 from ftlaunch.data.store import Examples, images_of
 from ftlaunch.inference.decoding import _cache_is_right, _Pictured
+from ftlaunch.inference.models import TrainedRun
+from ftlaunch.inference.prediction import open_prediction
+from ftlaunch.run.folder import RunFolder
 from tests.driving import (
     assert_same_to_rounding,
     assert_same_weights,
@@ -134,3 +139,23 @@ def test_one_question_for_all_and_an_image_that_changes(job, vision, tmp_path):
     assert asked["prompt"] == "Which is it?"
     picture(9).save(tmp_path / "2.png")
     assert "data" in ftlaunch("resume", run, "train.max_steps=2", expect=2).stderr
+
+
+def test_predict_answers_no_row_without_its_image_and_none_from_an_image_that_was_replaced(image_job, tmp_path):
+    for number in range(2):
+        Image.new("RGB", (16, 16), "red").save(tmp_path / f"{number}.png")
+    source = tmp_path / "rows.csv"
+    source.write_text("prompt,image,answer\nWhat?,0.png,red\nAnd this?,1.png,also red\n")
+    run = RunFolder(train(tmp_path / "run", *image_job("llava"), f"data.path={source}", "train.max_steps=1"))
+    source.write_text("prompt,image\nWhat?,0.png\nAnd this?,\n")
+    trained = TrainedRun.open(run, run.config(["eval.max_new_tokens=1"]))
+    opened = partial(open_prediction, trained, str(source), (), Output(tmp_path / "out.json"), free=True)
+    with opened() as prediction:
+        prediction._answer_the_rest()
+    with opened() as prediction:
+        assert prediction.journal.done == 2
+    Image.new("RGB", (32, 32), "blue").save(tmp_path / "0.png")
+    with opened() as prediction:
+        assert prediction.journal.done == 0
+        assert any("line 3 has no image" in each.message for each in prediction.run())
+    assert [row["prediction"] is None for row in json.loads((tmp_path / "out.json").read_text())] == [False, True]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from ftlaunch.data.rows import BadRow
@@ -19,6 +20,7 @@ FETCH_SECONDS = 30
 THUMBNAIL_PIXELS, MOST_THUMBNAILS = 160, 4
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 """Pillow knows more, and hands some of those to other programs."""
+DEEP_MODES = ("I", "F")
 _ORIENTATION = 0x0112
 
 
@@ -80,7 +82,7 @@ def _fetch(address: str) -> bytes:
 
 
 def open_image(data: bytes, name: str = "", remarks: set[str] | None = None) -> Image.Image:
-    """Decodes all of it, into upright RGB. What that changed is added to `remarks`."""
+    """Decodes all of it, into upright RGB. A new row's image is checked, and what changed is added to `remarks`."""
     too_large = BadRow(f"has an image of more than {MAX_PIXELS // 10**6} megapixels", "scale it down", name)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -88,6 +90,8 @@ def open_image(data: bytes, name: str = "", remarks: set[str] | None = None) -> 
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
             image.load()
+            if remarks is not None:
+                _check_range(image, name)
             return _upright_rgb(image, set() if remarks is None else remarks)
     except Image.DecompressionBombError:
         raise too_large from None
@@ -107,14 +111,27 @@ def _thumbnail(data: bytes) -> str:
     return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
+def _brightness(image: Image.Image) -> NDArray[np.float32]:
+    """Scales every deep image alike, so that a dark one stays dark: white is 65,535 in whole numbers, 1 in floats."""
+    white = 1 if image.mode == "F" else 2**16 - 1
+    return np.nan_to_num(np.asarray(image, dtype=np.float32)) / np.float32(white)
+
+
+def _check_range(image: Image.Image, name: str) -> None:
+    if image.mode.startswith(DEEP_MODES):
+        values = _brightness(image)
+        if values.min() < -0.01 or values.max() > 1.01:  # Resampling overshoots a little.
+            problem = "has an image with values outside 0 to 1, or 0 to 65,535 in whole numbers"
+            raise BadRow(problem, "save it as a PNG of 8 or 16 bits", name)
+
+
 def _upright_rgb(image: Image.Image, remarks: set[str]) -> Image.Image:
     if image.getexif().get(_ORIENTATION, 1) != 1:
         remarks.add("image_changed:turned upright, as its EXIF tag says")
         image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these to white.
+    if image.mode.startswith(DEEP_MODES):  # Pillow would clip these to white.
         remarks.add("image_changed:reduced to 8 bits")
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        image = Image.fromarray(np.rint((values - values.min()) * (255 / (np.ptp(values) or 1))).astype(np.uint8))
+        image = Image.fromarray(np.rint(np.clip(_brightness(image), 0, 1) * 255).astype(np.uint8))
     if image.has_transparency_data and (layer := image.convert("RGBA")).getchannel("A").getextrema()[0] != 255:
         remarks.add("image_changed:put on white where it is transparent")
         image = Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer)

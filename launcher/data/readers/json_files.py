@@ -30,6 +30,18 @@ _PROMPT_KEYS = ("prompt", "question")  # An object with one is a row, whatever l
 _PADDING = " \t\n\ufeff\x1a"
 
 
+class UnreadRow(BadRow):
+    """A bad row with what the file has in its place, which `predict` hands back."""
+
+    written: Any = None
+
+
+def _unread(bad: BadRow, written: Any) -> UnreadRow:
+    unread = UnreadRow(bad.problem, bad.fix, bad.detail)
+    unread.written = written
+    return unread
+
+
 def json_records(file: IO[str], name: str) -> Iterator[Record]:
     by_line = _is_line_delimited(file)
     file.seek(0)
@@ -72,7 +84,8 @@ def _read_lines(file: IO[str]) -> Iterator[Record]:
         elif line.strip(_PADDING):
             value = _parse(line)
             deep = isinstance(value, dict | list) and _may_be_deep(line) and too_deep(value)
-            yield _record(number, BadRow(TOO_DEEP) if deep else value)
+            value = BadRow(TOO_DEEP) if deep else value
+            yield _record(number, _unread(value, line.rstrip("\n")) if isinstance(value, BadRow) else value)
 
 
 def _plain_row(line: str) -> dict[str, Any] | None:
@@ -102,7 +115,7 @@ def _record(line: int, value: Any) -> Record:
         return Record(line, {"text": value})
     if _is_turns(value):
         return Record(line, {"messages": value})
-    return Record(line, BadRow("is not a JSON object", 'write each row as {"column": "value", ...}'))
+    return Record(line, _unread(BadRow("is not a JSON object", 'write each row as {"column": "value", ...}'), value))
 
 
 def _squad_rows(item: Any) -> list[Any]:

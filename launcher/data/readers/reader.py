@@ -2,12 +2,13 @@
 
 import json
 import lzma
+import shutil
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,9 +16,10 @@ import xxhash
 
 from ftlaunch.common.files import checksum
 from ftlaunch.data.readers.json_files import json_records
-from ftlaunch.data.readers.tables import HeaderScore, read_delimited, read_workbook
+from ftlaunch.data.readers.tables import HeaderScore, Table, read_delimited
 from ftlaunch.data.readers.text_files import COMPRESSED_SUFFIXES, bounded_lines, file_encoding, open_bytes, open_text
 from ftlaunch.data.readers.unpacking import check_compressed, check_parquet, check_workbook
+from ftlaunch.data.readers.workbooks import read_workbook
 from ftlaunch.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Record
 from ftlaunch.data.summary import SEE_THE_DATA
 from ftlaunch.findings import Finding, note, refuse
@@ -54,10 +56,39 @@ class Reader:
     unit: str = "line"
     """What a record's number counts."""
     findings: list[Finding] = field(default_factory=list)
+    holds_prompts: bool = False
+    """The rows are to be answered: plain text has one on each line, and a table's columns may share a name."""
+    table: Table | None = None
+    """Known once a CSV file or a workbook has been read."""
+    copy: Path | None = None
+
+    def read_from_copy(self, folder: Path) -> None:
+        """Copies the file into `folder`, so that every later pass sees the same rows, whatever becomes of it."""
+        if self.path:
+            folder.mkdir(parents=True)
+            self.copy = Path(shutil.copyfile(self.path, folder / self.path.name))
+
+    @property
+    def file(self) -> Path:
+        """The file that is opened."""
+        assert self.path
+        return self.copy or self.path
+
+    @property
+    def is_arrow(self) -> bool:
+        return self.path is None or self._format in ("parquet", "arrow")
+
+    def arrow_batches(self) -> Iterator[Any]:
+        """Yields the rows of a reader that `is_arrow` as pyarrow's record batches, with their stored types."""
+        if self.path is None:
+            for table in self.dataset.with_format("arrow").iter(_BATCH_ROWS):
+                yield from table.to_batches()
+        else:
+            yield from _arrow_batches(self.file, self.name, self._format)
 
     @cached_property
     def content_hash(self) -> str:
-        paths = [self.path] if self.path else [Path(each["filename"]) for each in self.dataset.cache_files]
+        paths = [self.file] if self.path else [Path(each["filename"]) for each in self.dataset.cache_files]
         if not paths:  # A data set that is held in memory.
             return xxhash.xxh3_128_hexdigest("".join(map(ascii, self.dataset)).encode())
         try:
@@ -82,14 +113,17 @@ class Reader:
             yield from _typed_records(rows, features)
             return
         kind = self._format
-        if kind in ("parquet", "arrow", "workbook"):
+        table = self.table or Table(may_repeat_names=self.holds_prompts)
+        if kind == "workbook":
             self.unit = "row"
-            if kind == "workbook":
-                yield from read_workbook(self.path, self.name, self.sheet, header_score, self.findings)
-            else:
-                yield from _read_arrow(self.path, self.name, kind)
+            self.table = table
+            yield from read_workbook(self.file, self.name, self.sheet, header_score, self.findings, table)
             return
-        with open_text(self.path, self._encoding(self.path)) as file:
+        if self.is_arrow:
+            self.unit = "row"
+            yield from _arrow_records(self.arrow_batches())
+            return
+        with open_text(self.file, self._encoding(self.file)) as file:
             start = file.read(4096).lstrip()
             file.seek(0)
             if start.count("\0") > len(start) / 16:
@@ -101,15 +135,22 @@ class Reader:
             if kind == "json" or start.startswith(('{"', '[{"')) or (kind is None and start.startswith(("{", "["))):
                 yield from json_records(file, self.name)
             elif kind == "text" and not _starts_a_table(start, header_score):
-                yield from _read_text(file)
+                yield from self._text_records(file)
             else:
-                yield from read_delimited(file, self.name, header_score, self.findings)
+                self.table = table
+                yield from read_delimited(file, self.name, header_score, self.findings, table)
+
+    def _text_records(self, file: IO[str]) -> Iterator[Record]:
+        has_paragraphs = _has_paragraphs(file)
+        if has_paragraphs and self.holds_prompts:
+            message = f"{self.name} is read with a prompt on each line, and without its empty lines"
+            self.findings.append(note("data_format", message, "for prompts of several lines, use CSV or JSONL"))
+        return _read_text(file, by_paragraph=has_paragraphs and not self.holds_prompts)
 
     @cached_property
     def _format(self) -> str | None:
         """Looks at the file once, and refuses what no reader may be given."""
-        path = self.path
-        assert path
+        path = self.file
         check_compressed(path, self.name)
         with open_bytes(path) as file:
             head = file.read(64)
@@ -141,9 +182,12 @@ def _starts_a_table(start: str, header_score: HeaderScore) -> bool:
     )
 
 
-def _read_text(file: IO[str]) -> Iterator[Record]:
-    """A row is a paragraph, or a line where no empty line separates the first thousand."""
-    by_paragraph = " " in "".join("x" if line is None or line.strip() else " " for line in _head(file)).strip()
+def _has_paragraphs(file: IO[str]) -> bool:
+    """Whether an empty line separates any of the first thousand."""
+    return " " in "".join("x" if line is None or line.strip() else " " for line in _head(file)).strip()
+
+
+def _read_text(file: IO[str], by_paragraph: bool) -> Iterator[Record]:
     lines: list[str] = []
     first = size = 0
 
@@ -170,7 +214,7 @@ def _head(file: IO[str]) -> Iterator[str | None]:
     file.seek(0)
 
 
-def _read_arrow(path: Path, name: str, kind: str) -> Iterator[Record]:
+def _arrow_batches(path: Path, name: str, kind: str | None) -> Iterator[Any]:
     import pyarrow.ipc
     import pyarrow.parquet
 
@@ -178,17 +222,22 @@ def _read_arrow(path: Path, name: str, kind: str) -> Iterator[Record]:
         if kind == "parquet":
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             check_parquet(table.metadata, name)
-            schema, batches = table.schema_arrow, table.iter_batches(_BATCH_ROWS)
+            batches = table.iter_batches(_BATCH_ROWS)
         else:
             random_access = file.read(6) == b"ARROW1"
             file.seek(0)
             table = pyarrow.ipc.open_file(file) if random_access else pyarrow.ipc.open_stream(file)
-            schema = table.schema
             batches = map(table.get_batch, range(table.num_record_batches)) if random_access else table
-        described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
-        slices = (batch.slice(at, _BATCH_ROWS) for batch in batches for at in range(0, len(batch), _BATCH_ROWS))
-        rows = (row for part in slices for row in part.to_pylist())
-        yield from _typed_records(rows, described.get("info", {}).get("features", {}))
+        yield from (batch.slice(at, _BATCH_ROWS) for batch in batches for at in range(0, len(batch), _BATCH_ROWS))
+
+
+def _arrow_records(batches: Iterator[Any]) -> Iterator[Record]:
+    first = next(batches, None)
+    if first is None:
+        return
+    described = json.loads((first.schema.metadata or {}).get(b"huggingface", b"{}"))
+    rows = (row for batch in chain([first], batches) for row in batch.to_pylist())
+    yield from _typed_records(rows, described.get("info", {}).get("features", {}))
 
 
 def _typed_records(rows: Iterable[dict[str, Any]], features: dict[str, Any]) -> Iterator[Record]:

@@ -1,14 +1,11 @@
-"""Reads CSV, TSV and xlsx as people save them. Cells stay text."""
+"""Reads CSV and TSV as people save them, and finds the header of any table. Cells stay text."""
 
 import csv
-import datetime
 import re
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from decimal import ROUND_HALF_UP, Context, Decimal
+from dataclasses import dataclass, field
 from itertools import chain, islice
-from pathlib import Path
 from typing import IO, Any
 
 from ftlaunch.data.readers.text_files import bounded_lines
@@ -22,34 +19,67 @@ from ftlaunch.data.rows import (
     leading,
     plain_name,
 )
-from ftlaunch.findings import Finding, note, refuse, warning
+from ftlaunch.findings import Finding, Refusal, note, refuse, warning
 
 HeaderScore = Callable[[list[str]], int]
 """How surely a row is the header, from 0 to 3."""
 Cells = tuple[int, list[str] | BadRow]
 DELIMITERS = ",;\t|"
-_SAMPLE_ROWS = 50
+SAMPLE_ROWS = 50
 _NAME = re.compile(r"[^\W\d][\w./-]*( [\w./()#-]+){0,2}(?<!\.)|#|Unnamed: \d+")
 _QUOTE_FIX = 'put such cells in quotes, and double the quotes inside them ("")'
 
 
-def read_delimited(file: IO[str], name: str, header_score: HeaderScore, findings: list[Finding]) -> Iterator[Record]:
+@dataclass
+class Table:
+    """How a table is laid out in its file. Reading it fills this in."""
+
+    may_repeat_names: bool = False
+    """Whether columns may share a name. They are then listed in `repeated`, for the caller to keep away from."""
+    repeated: list[str] = field(default_factory=list)
+    header_line: int = 0
+    header: list[str] = field(default_factory=list)
+    delimiter: str = ""
+    is_spaced: bool = False
+    """A space follows each delimiter."""
+    is_quoted: bool = True
+    sheet: str = ""
+
+
+def read_delimited(
+    file: IO[str], name: str, header_score: HeaderScore, findings: list[Finding], table: Table
+) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    sample = leading((line or "\n" for line in bounded_lines(file)), 4 * _SAMPLE_ROWS, len)
+    sample = leading((line or "\n" for line in bounded_lines(file)), 4 * SAMPLE_ROWS, len)
     file.seek(0)
     if declared := re.fullmatch(r'"?sep=(.)"?\n', sample[0] if sample else ""):
         delimiter = declared[1]
     else:
         delimiter = max(DELIMITERS, key=lambda candidate: _score(sample, candidate, header_score))
-    head = _filled(_split(sample, delimiter))
+    head = filled_rows(_split(sample, delimiter))
     header = head[_header_index(head, header_score)] if head else []
-    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:] if cell)
+    table.delimiter = delimiter
+    table.is_spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:] if cell)
     # Tab-separated files are often written with no quoting at all, and then a cell may begin with a quote.
-    quoted = delimiter != "\t" or not _is_unquoted(file, len(header))
+    table.is_quoted = delimiter != "\t" or not _is_unquoted(file, len(header))
     file.seek(0)
-    rows = _split(bounded_lines(file), delimiter, spaced=spaced, quoted=quoted)
+    rows = _split(bounded_lines(file), delimiter, spaced=table.is_spaced, quoted=table.is_quoted)
     rows = _watched(rows, delimiter, name, findings)
-    return _records(islice(rows, 1 if declared else 0, None), name, header_score, findings)
+    return table_records(islice(rows, 1 if declared else 0, None), name, header_score, findings, table)
+
+
+def rows_as_written(file: IO[str], table: Table) -> Iterator[tuple[int, list[str] | BadRow, str]]:
+    """Yields the line, the cells and the very text of every row of a file that has been read as `table`."""
+    taken: list[str] = []
+
+    def lines() -> Iterator[str | None]:
+        for text in bounded_lines(file):
+            taken.append(text or "")
+            yield text
+
+    for line, cells in _split(lines(), table.delimiter, spaced=table.is_spaced, quoted=table.is_quoted):
+        yield line, cells, "".join(taken)
+        taken.clear()
 
 
 def _split(
@@ -81,10 +111,10 @@ def _split(
             detail = f"it runs on to line {reader.line_num}" if reader.line_num > line else ""
             problem = TOO_LARGE if "field limit" in str(failure) else "has a quote that is unclosed or misplaced"
             cells = BadRow(problem, _QUOTE_FIX, detail)
-        yield line, _bounded(cells, size)
+        yield line, bounded_cells(cells, size)
 
 
-def _bounded(cells: list[str] | BadRow, size: int) -> list[str] | BadRow:
+def bounded_cells(cells: list[str] | BadRow, size: int) -> list[str] | BadRow:
     if isinstance(cells, BadRow):
         return cells
     if size > MAX_ROW_CHARACTERS:
@@ -92,7 +122,7 @@ def _bounded(cells: list[str] | BadRow, size: int) -> list[str] | BadRow:
     return BadRow(TOO_MANY_VALUES) if len(cells) > MAX_VALUES else cells
 
 
-def _size(row: Cells) -> int:
+def row_size(row: Cells) -> int:
     return 0 if isinstance(row[1], BadRow) else len(row[1]) + sum(map(len, row[1]))
 
 
@@ -120,7 +150,7 @@ def _watched(rows: Iterable[Cells], delimiter: str, name: str, findings: list[Fi
     yield from rows
 
 
-def _filled(rows: Iterable[Cells]) -> list[list[str]]:
+def filled_rows(rows: Iterable[Cells]) -> list[list[str]]:
     return [cells for _, cells in rows if isinstance(cells, list) and _width(cells)]
 
 
@@ -129,7 +159,7 @@ def _width(cells: list[str]) -> int:
 
 
 def _score(sample: list[str], delimiter: str, header_score: HeaderScore) -> tuple[bool, int]:
-    rows = _filled(_split(sample, delimiter))[:_SAMPLE_ROWS]
+    rows = filled_rows(_split(sample, delimiter))[:SAMPLE_ROWS]
     if not rows:
         return False, 0
     header = rows[_header_index(rows, header_score)]
@@ -163,23 +193,26 @@ def _are_names(cells: list[str]) -> bool:
     return all(_NAME.fullmatch(cell.strip()) for cell in cells if cell.strip())
 
 
-def _records(rows: Iterable[Cells], name: str, header_score: HeaderScore, findings: list[Finding]) -> Iterator[Record]:
+def table_records(
+    rows: Iterable[Cells], name: str, header_score: HeaderScore, findings: list[Finding], table: Table
+) -> Iterator[Record]:
     rows = ((line, cells) for line, cells in rows if isinstance(cells, BadRow) or _width(cells))
-    head = leading(rows, _SAMPLE_ROWS, _size)
+    head = leading(rows, SAMPLE_ROWS, row_size)
     readable = [(line, cells) for line, cells in head if isinstance(cells, list)]
     if not readable:
         yield from (Record(line, cells) for line, cells in head if isinstance(cells, BadRow))
         return
     header_line, header = readable[_header_index([cells for _, cells in readable], header_score)]
     if header_line != head[0][0]:
-        findings.append(note("data_header", f"{name}: the header is on line {header_line}; what is above is left out"))
+        findings.append(note("data_header", f"{name}: the header is on line {header_line}; what is above is not read"))
     names = [cell.strip().lstrip("\ufeff") for cell in header]
     while not names[-1]:
         names.pop()
-    repeated = [key for key, count in Counter(map(plain_name, names)).items() if key and count > 1]
-    if repeated:
-        message = f'{name} line {header_line} names the column "{repeated[0][:60]}" more than once'
-        raise refuse("data_format", message, "give each column its own name in the first row")
+    table.header_line = header_line
+    table.header = header
+    table.repeated = [key for key, count in Counter(map(plain_name, names)).items() if key and count > 1]
+    if table.repeated and not table.may_repeat_names:
+        raise repeated_column(name, table, table.repeated[0])
 
     for line, cells in chain(head, rows):
         if line <= header_line or cells == header:  # Joined files repeat their header.
@@ -193,60 +226,6 @@ def _records(rows: Iterable[Cells], name: str, header_score: HeaderScore, findin
             yield Record(line, {column: cell for column, cell in zip(names, padded, strict=False) if column})
 
 
-def read_workbook(
-    path: Path, name: str, sheet: str | None, header_score: HeaderScore, findings: list[Finding]
-) -> Iterator[Record]:
-    import openpyxl
-
-    with path.open("rb") as file:
-        with warnings.catch_warnings(action="ignore"):  # About styles and extensions, which are not read.
-            workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        sheets = {each.title: each for each in workbook.worksheets}
-        if sheet is None:
-            heads = {title: _filled(leading(_sheet_rows(each), _SAMPLE_ROWS, _size)) for title, each in sheets.items()}
-            sheet = max(heads, key=lambda title: (any(map(header_score, heads[title])), bool(heads[title])))
-            if sum(map(bool, heads.values())) > 1:
-                message = f'{name} has the sheets {", ".join(sheets)}; only "{sheet}" is read'
-                findings.append(note("data_sheet", message, "choose another with data.subset=NAME"))
-        if sheet not in sheets:
-            raise refuse("data_missing", f'{name} has no sheet "{sheet}"', f"set data.subset to one of {list(sheets)}")
-        yield from _records(_sheet_rows(sheets[sheet]), name, header_score, findings)
-
-
-def _sheet_rows(sheet: Any) -> Iterator[Cells]:
-    sheet.reset_dimensions()  # Some writers state a wrong size, which would cut the rows short.
-    # openpyxl fills a row up to its last cell, even one that only has a format, and has no public way to stop that.
-    fill = type(sheet)._get_row
-    sheet._get_row = lambda cells, *bounds: fill(sheet, _up_to_last_value(cells), *bounds)
-    for line, cells in enumerate(sheet.iter_rows(), 1):
-        shown = [_shown(cell) for cell in cells]
-        yield line, _bounded(shown, sum(map(len, shown)))
-
-
-def _up_to_last_value(cells: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    while cells and cells[-1]["value"] is None:
-        cells.pop()
-    return cells
-
-
-def _shown(cell: Any) -> str:
-    """A cell as the spreadsheet shows it, for the formats that change its digits."""
-    value = cell.value
-    if value is None:
-        return ""
-    if isinstance(value, str):
-        return value.replace("_x000D_", "\r").replace("\r\n", "\n")
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, datetime.datetime):
-        return value.isoformat(" ").removesuffix(" 00:00:00")
-    if not isinstance(value, int | float):
-        return str(value)
-    if fixed := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format or ""):
-        decimals = len(fixed[2] or "")
-        width = len(fixed[1]) + (decimals + 1 if decimals else 0)
-        # Spreadsheets keep 15 digits, and round halves away from zero.
-        exact = Decimal(f"{value:.15g}").scaleb(2 if fixed[3] else 0)
-        rounded = exact.quantize(Decimal(1).scaleb(-decimals), ROUND_HALF_UP, Context(prec=400))
-        return f"{'-' if rounded < 0 else ''}{rounded.copy_abs():0{width}f}{fixed[3]}"
-    return str(value) if isinstance(value, int) else f"{value:.15g}"
+def repeated_column(name: str, table: Table, column: str) -> Refusal:
+    message = f'{name} line {table.header_line} names the column "{column[:60]}" more than once'
+    return refuse("data_format", message, "give each column its own name in the first row")

@@ -32,22 +32,38 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
-    """Opens with `\\n` for line ends. Undecodable bytes become lone surrogates, which later mark their row as bad."""
+def open_text(path: Path, encoding: str, newline: str | None = None) -> Iterator[IO[str]]:
+    """Opens as `open` does. Undecodable bytes become lone surrogates, which later mark their row as bad."""
     codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    with open_bytes(path) as file, io.TextIOWrapper(file, encoding=codec, errors="surrogateescape") as text:
+    with (
+        open_bytes(path) as file,
+        io.TextIOWrapper(file, encoding=codec, errors="surrogateescape", newline=newline) as text,
+    ):
         yield text
 
 
 def file_encoding(path: Path, name: str) -> str:
     with open_bytes(path) as file:
-        if encoding := detect_encoding(iter(lambda: file.read(BLOCK_BYTES), b"")):
-            return codecs.lookup(encoding).name
+        encoding = detect_encoding(iter(lambda: file.read(BLOCK_BYTES), b""))
+    if encoding == "cp1252" and _has_utf8_letters(path):
+        raise refuse(
+            "data_encoding",
+            f"{name} has letters in UTF-8, and also bytes that are not UTF-8",
+            "data.encoding=utf-8 finds the damaged rows; if it is all Windows-1252, set data.encoding=cp1252",
+        )
+    if encoding:
+        return codecs.lookup(encoding).name
     raise refuse(
         "data_encoding",
         f"{name} is not text in UTF-8, UTF-16 or Windows-1252, or it has damaged bytes",
         "name its encoding: data.encoding=cp1251, cp1252, gb18030, shift_jis, ...; utf-8 finds the damaged rows",
     )
+
+
+def _has_utf8_letters(path: Path) -> bool:
+    with open_bytes(path) as file:
+        blocks = iter(lambda: file.read(2**20), b"")
+        return any(not block.decode(errors="ignore").isascii() for block in blocks)
 
 
 def bounded_lines(file: IO[str]) -> Iterator[str | None]:

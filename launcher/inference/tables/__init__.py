@@ -1,0 +1,1 @@
+"""`predict`'s output: the user's rows as they were, each with its answer."""
