@@ -7,7 +7,7 @@ from pathlib import Path
 from ftlaunch.commands.options import Parser
 from ftlaunch.common.terminal import command_line, print_json, say, say_labelled
 from ftlaunch.failures.causes import CAUSES
-from ftlaunch.failures.diagnosis import Diagnosis, diagnose_lines
+from ftlaunch.failures.diagnosis import Diagnosis, diagnose_log
 from ftlaunch.failures.log_files import read_log
 from ftlaunch.findings import Exit, refuse
 
@@ -39,7 +39,7 @@ def _diagnose(name: str) -> Diagnosis | None:
         raise refuse("usage", f"{name} is a folder, not a log", fix or "name a file in it")
     try:
         with nullcontext(sys.stdin.buffer) if name == "-" else path.open("rb") as stream:
-            return diagnose_lines(read_log(stream))
+            return diagnose_log(read_log(stream))
     except OSError as problem:
         message = f"cannot read {name}: {problem.strerror or problem}"
         raise refuse("access", message, "name a log file, or pipe one to `ftlaunch diagnose -`") from None

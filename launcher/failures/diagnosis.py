@@ -4,15 +4,18 @@ import errno
 import math
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from ftlaunch.failures.causes import CAUSES
 from ftlaunch.failures.log_lines import Line, Wrapped, parse_line, shortened
-from ftlaunch.failures.signatures import WINDOWS_STATUSES, Signature, Weight
+from ftlaunch.failures.signatures import SHARED_MEMORY_FIX, SHARED_MEMORY_FRAME, WINDOWS_STATUSES, Signature, Weight
+from ftlaunch.failures.symptoms import IN_ROUTINE_LINES, Symptoms
 from ftlaunch.findings import Refusal, refuse
 
 LONGEST_EVIDENCE = 1000
+FRAME_LINES = 4
+"""How far a traceback's last frame may lie before its error."""
 SKIPPED_STEPS = 25
 """fp16 skips steps while it looks for its loss scale, which it halves each time: never this many in a row."""
 NUMBER = r"""['"]?\s*[:= ]\s*(?:tensor\()?['"]?([-+]?(?:nan|inf(?:inity)?|\d+\.?\d*(?:e[-+]?\d+)?))(?!\w)"""
@@ -90,9 +93,13 @@ class _Reader:
         self._skipped_steps = 0
         self._wrapped: dict[str, Wrapped] = {}
         self._writer = ""
+        self._lines_since_shared_memory = math.inf
 
     def read(self, line: Line) -> None:
         self._continue_wrapped(line)
+        self._lines_since_shared_memory = (
+            0 if SHARED_MEMORY_FRAME.search(line.text) else self._lines_since_shared_memory + 1
+        )
         if CHAINED.match(line.text):
             self._chained.add(line.writer)
         elif IGNORED.match(line.text):
@@ -120,6 +127,8 @@ class _Reader:
             self._consider(_suspect(whole, signature))
 
     def _consider(self, new: _Suspect) -> None:
+        if new.diagnosis.cause == "disk_full" and self._lines_since_shared_memory <= FRAME_LINES:
+            new = replace(new, diagnosis=replace(new.diagnosis, cause="host_out_of_memory", fix=SHARED_MEMORY_FIX))
         is_chained = new.line.is_exception and new.line.writer in self._chained
         if new.line.is_exception:
             self._chained.discard(new.line.writer)
@@ -162,6 +171,31 @@ def diagnose_lines(lines: Iterable[str]) -> Diagnosis | None:
             if not ROUTINE.match(part) or any(map(part.__contains__, NOT_ROUTINE)):
                 reader.read(parse_line(part))
     return reader.best.diagnosis if reader.best else None
+
+
+def diagnose_log(lines: Iterable[str]) -> Diagnosis | None:
+    """Does as `diagnose_lines` for a job whose end is unknown, where a warning may be all that its failure has left."""
+    symptoms = Symptoms()
+
+    def watched() -> Iterator[str]:
+        for raw in lines:
+            if FINISHED.search(raw):
+                symptoms.note_finish()
+            elif LOSS.search(raw):
+                symptoms.note_step()
+            if not ROUTINE.match(raw) or IN_ROUTINE_LINES.search(raw):
+                symptoms.read(raw)
+            yield raw
+
+    error = diagnose_lines(watched())
+    sighting = symptoms.standing()
+    if not sighting:
+        return error
+    symptom = sighting.symptom
+    is_echo = error and error.weight == Weight.ECHO and symptom.cause != "unknown"
+    if error and not is_echo and error.cause not in symptom.explains:
+        return error
+    return Diagnosis(symptom.cause, shortened(sighting.line, LONGEST_EVIDENCE), Weight.VAGUE, symptom.fix)
 
 
 def diagnose_exception(problem: BaseException) -> Diagnosis:

@@ -72,6 +72,10 @@ UNCAUGHT = r"libc\+\+abi(\.dylib)?: terminat|terminate called (after throwing|wi
 EXIT = r"(?i:exit ?code|exit status|return ?code|exited with( code| status)?)\s*[:=]?\s*"
 BEHIND_CUDA = ("index_out_of_range", "out_of_memory", "gpu_lost", "kernel_mismatch", "driver_mismatch", "nonfinite")
 
+SHARED_MEMORY_FIX = "enlarge /dev/shm (docker's --shm-size=8g or --ipc=host), or use fewer data loader workers"
+SHARED_MEMORY_FRAME = re.compile(r"multiprocessing[/\\](synchronize|shared_memory|heap)\.py|SemLock|_share_fd_cpu_")
+"""In a traceback that ends in these, the device without space is /dev/shm."""
+
 # fmt: off
 SIGNATURES = [
     Signature("nondeterministic", ROOT, [r"Error: .{0,200}does not have a deterministic implementation"]),
@@ -83,7 +87,11 @@ SIGNATURES = [
         r"insufficient shared memory", r"out of shared memory", r"unable to (write to|mmap .{0,40}from) file </torch_",
         r"(Error while|failed to) (creating|extend) (shared memory segment )?/dev/shm",
         r"No space left on device.{0,20}/dev/shm", r"unable to allocate shared memory", r"killed by signal: Bus error",
-    ], fix="enlarge /dev/shm (docker's --shm-size=8g or --ipc=host), or use fewer data loader workers"),
+        r"(/dev/shm|\bshm|[Ss]hared[ _-]?[Mm]em|'/psm_|</torch_|\bsem_open).{0,200}No space left on device",
+        r"No space left on device.{0,20}('/psm_|[Ss]hared memory)", r"NCCL WARN Call to posix_fallocate failed",
+        r"Error while creating shared memory segment", r"Not enough space in /dev/shm",
+        r"not enough space for a shared-memory backing",
+    ], fix=SHARED_MEMORY_FIX),
     Signature("host_out_of_memory", ROOT, [
         r"DefaultCPUAllocator: (can't allocate|not enough) memory", r"(?<![A-Za-z])(Array|Arrow)?MemoryError(:|$)",
         r"Cannot allocate memory", r"std::bad_alloc", PAGING_FILE, r"\bOOMKilled\b(?!\W+false)",
@@ -141,12 +149,20 @@ SIGNATURES = [
         r"Error: .{0,40}CUDA binary (not )?found", r"CUDA VERSION MISMATCH", r"cuDNN version incompatibility",
         r"CUDA SETUP ERROR: Missing dependency", r"Error: .{0,80}not available in CPU-only version of bitsandbytes",
     ]),
+    Signature("kernel_mismatch", ROOT, [
+        r"Installed CUDA version \S+ does not match the version torch was compiled with", r"CUDAMismatchException",
+        r"Cuda extensions are being compiled with a version of Cuda that does not match",
+        r"nvcc fatal +: Unsupported gpu architecture",
+    ], fix="install the CUDA toolkit that torch was built with (torch.version.cuda), and point CUDA_HOME at it"),
     Signature("driver_mismatch", ROOT, [
         r"driver version is insufficient", r"NVIDIA driver on your system is too old", r"Found no NVIDIA driver",
         r"Driver/library version mismatch", r"unsupported display driver / cuda driver combination",
         r"forward compatibility was attempted on non supported HW", r"couldn't communicate with the NVIDIA driver",
         r"CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", r"Error: libcuda\.so[.\d]*: cannot open", r"NVRM: API mismatch",
         r"No CUDA GPUs are available", r"no CUDA-capable device is detected", r"CUDA driver initialization failed",
+        r"CUDA_ERROR_(INSUFFICIENT_DRIVER|COMPAT_NOT_SUPPORTED_ON_DEVICE)", r"cudaErrorInsufficientDriver",
+        r"unsatisfied condition: (cuda|driver) ?>=", r"This container was built for NVIDIA Driver Release",
+        r"API call is not supported in the installed CUDA driver", r"does not match DSO version",
     ]),
     Signature("driver_mismatch", ROOT, [r"(Error 802|CUDA error): system not yet initialized"],
         fix="start nvidia-fabricmanager, in the same version as the driver"),
@@ -159,7 +175,7 @@ SIGNATURES = [
         r"Error: .{0,80}is (not )?on (the expected )?(device|cpu|CPU)\b.{0,40}expected",
         r"Error: .{0,60}on the same device", r"must have its parameters and buffers on device",
         r"Expected object of (device type|backend) \w+ but got",
-        r"can't train a model that has been loaded (with `device_map|in .{0,30}precision on a different device)",
+        r"can't train a model that has been loaded (with `device_map|in .{0,30}precision (on|with CPU))",
     ]),
     Signature("precision", ROOT, [
         r"Attempting to unscale FP16 gradients", r"Your setup doesn't support bf16", r"does not support bfloat16",
@@ -208,6 +224,10 @@ SIGNATURES = [
         r"Socket Timeout", r"client socket has (timed out|failed to connect)", r"server socket has failed to listen",
         r"EADDRINUSE", r"Timed out initializing process group", r"failed to pass monitoredBarrier",
         r"wait timeout after \d+ms", _numbered("10048"),
+        r"(detected by watchdog|Timeout) at (NCCL )?work", r"Some NCCL operations have failed or timed out",
+        r"dump signal (due to a collective timeout|from another rank)", r"timed out in blocking wait",
+        r"Heartbeat monitor timed out", r"NCCL monitor thread timeout", r"Application timeout caused pair closure",
+        r"Detected mismatch between collectives on ranks",
     ]),
     Signature("network", VAGUE, [
         r"Max retries exceeded", r"HTTPS?ConnectionPool\(", r"Temporary failure in name resolution",
@@ -215,7 +235,10 @@ SIGNATURES = [
         r"\b(429|5\d\d) (Client|Server) Error", r"(Server|Client) error '(429|5\d\d) ",
         r"[Cc]ouldn't (connect to|reach) '", r"LocalEntryNotFoundError", r"OfflineModeIsEnabled", r"\bCommError\b",
         r"CERTIFICATE_VERIFY_FAILED", r"gaierror: ", r"URLError: ", r"IncompleteRead\(", r"CAS service error",
-        r"RemoteDisconnected", r"\bConnectionError: ", _numbered("1005[134]|1006[015]", "1100[1-4]"),
+        r"RemoteDisconnected", r"\bConnectionError: ",
+        r"(Connect|Read)Timeout(Error)?: ", r"EndpointConnectionError", r"Run initialization has timed out",
+        r"^(TimeoutError|socket\.timeout): (\[Errno (60|110)\]|timed out|The read operation|_ssl)", r"APITimeoutError",
+        _numbered("1005[134]|1006[015]", "1100[1-4]"),
     ], hides=("access", "disk_full")),
     # A peer that vanished may have been killed, which only its launcher reports.
     Signature("communication", FOLLOWS, [

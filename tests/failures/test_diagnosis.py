@@ -14,7 +14,7 @@ from ftlaunch.cli import main
 from ftlaunch.config.drill import MESSAGES
 from ftlaunch.failures import diagnosis, log_files
 from ftlaunch.failures.causes import CAUSES
-from ftlaunch.failures.diagnosis import diagnose_exception, diagnose_exit, diagnose_lines
+from ftlaunch.failures.diagnosis import diagnose_exception, diagnose_exit, diagnose_lines, diagnose_log
 from ftlaunch.failures.log_files import read_log
 from ftlaunch.failures.log_lines import parse_line
 from ftlaunch.failures.signatures import SIGNATURES, Weight, find_signature
@@ -190,7 +190,7 @@ def traceback(last, rank=None, source="loss = model(**batch)"):
 
 
 def diagnose(log):
-    return diagnose_lines(read_log(io.BytesIO(log.encode())))
+    return diagnose_log(read_log(io.BytesIO(log.encode())))
 
 
 @pytest.mark.parametrize(("cause", "line"), [(cause, line) for cause, lines in LINES.items() for line in lines])
@@ -315,7 +315,6 @@ def test_peer_errors_weigh_less_than_real_ones(line):
 @pytest.mark.parametrize(
     "noise",
     [
-        "lib.py:3: UserWarning: CUDA initialization: The NVIDIA driver on your system is too old",
         "WARNING:hub:Could not cache the file: [Errno 13] Permission denied",
         "[W101 socket.cpp:4] [c10d] The client socket has failed to connect to [localhost]:29500 (errno: 97).",
         "'(ReadTimeoutError(\"HTTPSConnectionPool(host='hub', port=443)\"))' thrown while requesting\nRetrying in 1s",
