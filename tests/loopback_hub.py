@@ -19,6 +19,9 @@ class Hub(ThreadingHTTPServer):
         self.commits, self.heads, self.downloaded = {}, {}, []
         self.busy_for = 0
         """How many requests are answered with 429."""
+        self.busy_headers = {"Retry_After": 0}
+        self.hangs_up_for = 0
+        """How many requests get no answer at all."""
         self.stated_size = None
         """What a repository's description gives as the size of each file."""
         self.environment = os.environ | {
@@ -60,7 +63,10 @@ class _Handler(BaseHTTPRequestHandler):
         form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
         if hub.busy_for:
             hub.busy_for -= 1
-            return self.answer({"error": "slow down"}, 429, Retry_After=0)
+            return self.answer({"error": "slow down"}, 429, **hub.busy_headers)
+        if hub.hangs_up_for:
+            hub.hangs_up_for -= 1
+            return None
         if api := API.fullmatch(url.path):
             repo, action, revision, path = api.groups("")
         else:

@@ -17,9 +17,11 @@ from ftlaunch.model.hub_retries import BUSY_STATUSES, status_behind, with_retrie
 from ftlaunch.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHT_FILES, ModelFiles, weight_files
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+"""The only files in a subfolder that belong to the model. Other folders hold its variants and checkpoints."""
 # Without one of these, a model or its tokenizer may load all the same, and differently.
 DECIDING_FILES = [
-    *("config.json", "generation_config.json", ADAPTER_CONFIG, "chat_template.*"),
+    *("config.json", "generation_config.json", ADAPTER_CONFIG, "chat_template.*", NAMED_TEMPLATES),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
 ]
 
@@ -97,7 +99,7 @@ def _locate(name: str, revision: str | None, with_code: bool) -> ModelFiles:
 
 def _download(name: str, revision: str | None, patterns: list[str], needed: list[str] | None = None) -> str:
     """Downloads these files and returns their folder. Without the hub, a cached snapshot with the `needed` will do."""
-    snapshot = partial(snapshot_download, name, revision=revision, ignore_patterns=["*/*"])
+    snapshot = partial(snapshot_download, name, revision=revision, ignore_patterns=_other_folders())
 
     def download() -> str:
         try:
@@ -111,6 +113,14 @@ def _download(name: str, revision: str | None, patterns: list[str], needed: list
         return with_retries(download)
     except (HfHubHTTPError, HFValidationError, OSError) as problem:
         raise _download_refusal(name, problem) from problem
+
+
+def _other_folders() -> list[str]:
+    """Lists patterns for every subfolder but that of the named templates. The hub's patterns have no negation."""
+    kept = NAMED_TEMPLATES.partition("/")[0]
+    differing = [f"{kept[:place]}[!{letter}]*/*" for place, letter in enumerate(kept)]
+    shorter = [f"{kept[:place]}/*" for place in range(1, len(kept))]
+    return [*differing, *shorter, f"{kept}[!/]*/*"]
 
 
 def _download_refusal(name: str, problem: Exception) -> Refusal:

@@ -4,7 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from huggingface_hub.utils import httpx
+from transformers import AutoTokenizer
 
+from ftlaunch.model import hub_retries
 from tests.driving import ftlaunch
 from tests.loopback_hub import serving
 
@@ -45,3 +48,26 @@ def test_offline_a_snapshot_may_lack_only_files_that_change_nothing(hub):
     assert Path(fetch(hub, variables=offline).stdout.strip()) == folder
     (folder / "chat_template.jinja").unlink()
     assert "is only partly on this machine" in fetch(hub, variables=offline, expect=1).stderr
+
+
+def test_the_hubs_own_wait_is_kept_and_a_connection_that_is_cut_is_tried_again(hub, monkeypatch):
+    hub.busy_for = 1
+    hub.busy_headers = {"RateLimit": '"api";r=0;t=200'}
+    hub.hangs_up_for = 1
+    pauses = []
+    monkeypatch.setattr(hub_retries.time, "sleep", pauses.append)
+
+    def ask():
+        return httpx.get(f"{hub.environment['HF_ENDPOINT']}/api/models/us/tiny").raise_for_status().json()
+
+    assert hub_retries.with_retries(ask)["sha"] == hub.heads["us/tiny"]
+    assert pauses == [201, 2]
+
+
+def test_named_chat_templates_are_fetched_and_no_other_folder(hub):
+    others = ["onnx/config.json", "a/config.json", "additional/b.jinja", "additional_chat_templates_old/b.jinja"]
+    files = hub.commits["us/tiny", hub.heads["us/tiny"]] | dict.fromkeys(others, b"{}")
+    hub.commit("us/tiny", files | {"additional_chat_templates/tool_use.jinja": b"with tools"})
+    hub.hangs_up_for = 1
+    assert AutoTokenizer.from_pretrained(fetch(hub).stdout.strip()).chat_template["tool_use"] == "with tools"
+    assert [name for name in hub.downloaded if "/" in name] == ["additional_chat_templates/tool_use.jinja"]
