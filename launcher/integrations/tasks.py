@@ -15,7 +15,7 @@ from ftlaunch.run.folder import RunFolder
 
 CHECK_HUB = ChildTask[[HubConfig], list[Finding]]("ftlaunch.integrations.hub:check_access", "asking the hub", 60)
 UPLOAD = ChildTask[[RunFolder, HubConfig], str]("ftlaunch.integrations.hub:upload", "uploading", seconds=6 * 3600)
-LACKS_LOGIN = ChildTask[[], bool]("ftlaunch.integrations.trackers:lacks_wandb_login", "checking wandb", seconds=60)
+CHECK_WANDB = ChildTask[[str], list[Finding]]("ftlaunch.integrations.trackers:check_wandb", "checking wandb", 60)
 FOLLOW = ChildTask[[RunFolder, str, Path], str | None]("ftlaunch.integrations.trackers:follow", "sending", seconds=60)
 """Its time counts from the end of training."""
 
@@ -26,9 +26,8 @@ def check_integrations(children: Children, config: Config) -> list[Finding]:
         error("config", f"track.to names {name}, which is not installed", install_extra(name)) for name in missing
     ]
     try:
-        if "wandb" in config.track.to and not findings and children.run(LACKS_LOGIN()):
-            fix = "run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline; `ftlaunch resume` catches up"
-            findings.append(warning("access", "wandb has no login on this machine, so it will get nothing", fix))
+        if "wandb" in config.track.to and not findings:
+            findings += children.run(CHECK_WANDB(config.track.project))
     except Refusal as refusal:
         findings.append(warning("access", redacted(str(refusal)), "run `wandb login`"))
     if config.hub.repo and not has_errors(findings):

@@ -6,6 +6,7 @@
 import dataclasses
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from ftlaunch.common.secrets import redacted
 from ftlaunch.common.serialization import read_json, write_json
 from ftlaunch.common.terminal import reason_of
 from ftlaunch.config.keys import flatten
+from ftlaunch.findings import Finding, error, warning
 from ftlaunch.run.events import Event, EventReader
 from ftlaunch.run.folder import RunFolder
 
@@ -21,8 +23,15 @@ FORMAT = 1
 PREFIXES = {"step": "train", "eval": "eval"}
 RETRY_SECONDS = 5
 Cursor = dict[str, Any]
-Sink = tuple[Callable[[int, dict[str, float], float], None], Callable[[], None]]
-"""`send(step, metrics, time)` and `close()`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Sink:
+    send: Callable[[int, dict[str, float], float], None]
+    """Takes a step, its metrics and their time."""
+    close: Callable[[], None]
+    withdraw: Callable[[int], None] = lambda _step: None
+    """Removes what was sent from a step on. wandb and MLflow cannot, and show the later value beside the earlier."""
 
 
 def _settings(run: RunFolder) -> dict[str, str]:
@@ -30,6 +39,8 @@ def _settings(run: RunFolder) -> dict[str, str]:
 
 
 def _tensorboard(run: RunFolder, _cursor: Cursor) -> Sink:
+    from tensorboard.compat.proto.event_pb2 import Event as Record
+    from tensorboard.compat.proto.event_pb2 import SessionLog
     from torch.utils.tensorboard import SummaryWriter
 
     writer = SummaryWriter(str(run.path / "tensorboard"))
@@ -39,7 +50,11 @@ def _tensorboard(run: RunFolder, _cursor: Cursor) -> Sink:
             writer.add_scalar(name, value, step, when)
         writer.flush()
 
-    return send, writer.close
+    def withdraw(step: int) -> None:
+        restart = Record(session_log=SessionLog(status=SessionLog.START))
+        writer.file_writer.add_event(restart, step)  # type: ignore[attr-defined]
+
+    return Sink(send, writer.close, withdraw)
 
 
 def _wandb(run: RunFolder, cursor: Cursor) -> Sink:
@@ -50,14 +65,22 @@ def _wandb(run: RunFolder, cursor: Cursor) -> Sink:
         project=project, name=run.path.name, id=identity, resume="allow", dir=run.path, config=_settings(run)
     )
     tracked.define_metric("*", step_metric="step")
-    return lambda step, metrics, _: tracked.log({"step": step, **metrics}), tracked.finish
+    return Sink(lambda step, metrics, _: tracked.log({"step": step, **metrics}), tracked.finish)
 
 
-def lacks_wandb_login() -> bool:
-    """Looks for credentials on this machine, and asks no server."""
+def check_wandb(project: str) -> list[Finding]:
+    """Has wandb judge the project's name, and looks for credentials on this machine. It asks no server."""
     import wandb
 
-    return wandb.setup().settings.mode in ("online", "shared") and not wandb.login(prompt=False, verify=False)
+    try:
+        wandb.Settings(project=project)
+    except wandb.errors.UsageError as problem:
+        fix = "choose another track.project; a team's name goes in WANDB_ENTITY"
+        return [error("config", f"wandb refuses track.project: {problem}", fix)]
+    if wandb.setup().settings.mode in ("online", "shared") and not wandb.login(prompt=False, verify=False):
+        fix = "run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline; `ftlaunch resume` catches up"
+        return [warning("access", "wandb has no login on this machine, so it will get nothing", fix)]
+    return []
 
 
 def _mlflow(run: RunFolder, cursor: Cursor) -> Sink:
@@ -78,7 +101,7 @@ def _mlflow(run: RunFolder, cursor: Cursor) -> Sink:
     def close() -> None:
         client.set_terminated(cursor["id"], "FINISHED" if run.is_finished() else "KILLED")
 
-    return send, close
+    return Sink(send, close)
 
 
 SINKS = {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}
@@ -89,8 +112,10 @@ def follow(run: RunFolder, name: str, done: Path) -> str | None:
     file = run.path / "trackers" / f"{name}.json"
     file.parent.mkdir(exist_ok=True)
     cursor: Cursor = read_json(file) if file.exists() else {"format": FORMAT}
-    reader, sink = EventReader(run.events_file), None
-    pending: list[Event] = []
+    reader = EventReader(run.events_file)
+    sink = None
+    pending: deque[Event] = deque()
+    feed = _Feed(cursor, file)
     while True:
         is_last_round = done.exists()
         pending += [event for event in reader.read() if event["event"] in PREFIXES]
@@ -99,10 +124,10 @@ def follow(run: RunFolder, name: str, done: Path) -> str | None:
                 sink = SINKS[name](run, cursor)
                 write_json(file, cursor)
             while pending:
-                _send(sink, pending[0], cursor, file)
-                del pending[0]
+                feed.send(sink, pending[0])
+                pending.popleft()
             if is_last_round:
-                sink[1]()
+                sink.close()
                 return None
         except Exception as problem:
             reason = reason_of(problem)
@@ -113,10 +138,40 @@ def follow(run: RunFolder, name: str, done: Path) -> str | None:
         time.sleep(0.5)
 
 
-def _send(sink: Sink, event: Event, cursor: Cursor, file: Path) -> None:
-    kind, step = event["event"], event["step"]
-    if step > cursor.get(kind, -1):  # Steps repeat after a rollback, and a tracker's curve only goes forward.
+class _Feed:
+    """Decides which events a tracker gets. It is shown all of the run's, from the first, by every launch."""
+
+    def __init__(self, cursor: Cursor, file: Path) -> None:
+        self._cursor = cursor
+        self._file = file
+        self._count = 0
+        self._updates: dict[int, tuple[Any, Any]] = {}
+        """The loss and the learning rate of each step, when it was last taken."""
+
+    def send(self, sink: Sink, event: Event) -> None:
+        """Sends an event, unless an earlier launch has, or it repeats a step with the same outcome."""
+        if self._count >= self._cursor.get("events", 0):
+            self._send_if_new(sink, event)
+        if event["event"] == "step":
+            self._updates[event["step"]] = _update_of(event)
+        self._count += 1
+
+    def _send_if_new(self, sink: Sink, event: Event) -> None:
+        cursor = self._cursor
+        kind = event["event"]
+        step = event["step"]
+        is_repeated = step <= cursor.get(kind, -1)
+        if kind == "step" and is_repeated and self._updates.get(step, _update_of(event)) != _update_of(event):
+            sink.withdraw(step)  # The run went back, and takes another course from here.
+            cursor["eval"] = min(cursor.get("eval", -1), step - 1)
+        elif is_repeated:
+            return
         figures = {name: value for name, value in event.items() if name not in ("time", "event", "step")}
-        sink[0](step, {f"{PREFIXES[kind]}/{name}": value for name, value in figures.items()}, event["time"])
+        sink.send(step, {f"{PREFIXES[kind]}/{name}": value for name, value in figures.items()}, event["time"])
         cursor[kind] = step
-        write_json(file, cursor)
+        cursor["events"] = self._count + 1
+        write_json(self._file, cursor)
+
+
+def _update_of(step: Event) -> tuple[Any, Any]:
+    return step.get("loss"), step.get("lr")

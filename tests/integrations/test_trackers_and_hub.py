@@ -3,12 +3,15 @@ import json
 import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
 from ftlaunch.config.compose import load_config
 from ftlaunch.integrations.tasks import check_integrations
+from ftlaunch.integrations.trackers import follow
 from ftlaunch.processes.children import Children
+from ftlaunch.run.folder import RunFolder
 from tests.driving import events, ftlaunch, losses
 
 TOKEN = "hf_" + "s3cret" * 5
@@ -150,3 +153,25 @@ def test_a_missing_wandb_login_is_said_before_training(tmp_path, monkeypatch, va
     with Children() as children:
         findings = check_integrations(children, load_config(["track.to=[wandb]"]))
     assert [(each.level, "no login" in each.message) for each in findings] == [("warning", True)] * is_lacking
+
+
+def test_a_project_that_wandb_would_refuse_is_refused_before_training(monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    with Children() as children:
+        (finding,) = check_integrations(children, load_config(["track.to=[wandb]", "track.project=team/x"]))
+    assert finding.level == "error" and "team/x" in finding.message and "WANDB_ENTITY" in finding.fix
+
+
+def test_after_a_rollback_to_a_lower_rate_a_tracker_shows_the_steps_that_count(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    history = (Path(__file__).parent.parent / "run/format_2/lowered/events.jsonl").read_text().splitlines(keepends=True)
+    run = RunFolder(tmp_path)
+    for lines in (10, 15, len(history), len(history)):  # Four launches; the second ends inside the repeated steps.
+        run.events_file.write_text("".join(history[:lines]))
+        assert follow(run, "tensorboard", done=tmp_path) is None
+    steps = [event["step"] for event in events(tmp_path, "step")]
+    assert len(steps) > len(set(steps))
+    shown = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/loss")
+    assert [(each.step, each.value) for each in shown] == list(enumerate(map(pytest.approx, losses(tmp_path)), 1))
