@@ -61,8 +61,8 @@ class Launch:
         for stream, text in ((stdin, input), (self._stdout, ""), (self._stderr, "")):
             stream.write_text(text)
         request = {"words": words, "env": {**os.environ, **(variables or {})}, "cwd": str(cwd or Path.cwd())}
-        request["streams"] = [str(stdin), str(self._stdout)]
-        self._child = _forks().start(COMMAND(request), log=self._stdout if merged else self._stderr)
+        request["streams"] = [str(stdin), str(self._stdout), str(self._stdout if merged else self._stderr)]
+        self._child = _forks().start(COMMAND(request))
         self.pid, self.poll = self._child.pid, self._child.poll
 
     @property
@@ -104,6 +104,8 @@ def _command(request):
     os.chdir(request["cwd"])
     os.dup2(os.open(request["streams"][0], os.O_RDONLY), 0)
     os.dup2(os.open(request["streams"][1], os.O_WRONLY | os.O_APPEND), 1)
+    os.dup2(os.open(request["streams"][2], os.O_WRONLY | os.O_APPEND), 2)
+    del sys.stdout.write, sys.stderr.write  # A child masks what it prints, which would hide the command's leaks.
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     on_stop_signals(signal.SIG_DFL)
     children._python = _fork_the_standby

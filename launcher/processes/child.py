@@ -19,23 +19,31 @@ from ftlaunch.failures.diagnosis import Diagnosis, diagnose_exit, diagnose_lines
 from ftlaunch.failures.signatures import Weight
 from ftlaunch.findings import Refusal, refuse
 from ftlaunch.processes.heartbeat import work_done
+from ftlaunch.processes.output import Output
 from ftlaunch.processes.task import Call, Outcome
 
 R = TypeVar("R")
 POLL_SECONDS = 0.02
 REMINDER_SECONDS = 30
-LOG_LINES, LOG_BYTES = 400, 2**18
+LOG_LINES = 400
 
 
 @dataclass(frozen=True)
 class Child(Generic[R]):
     call: Call[R]
     pid: int
-    poll: Callable[[], int | None]
-    """The exit status, negative for a signal; None while it runs."""
+    exit_status: Callable[[], int | None]
+    output: Output
     log: Path
     outcome_file: Path
     earlier_oom_kills: int = field(default_factory=oom_kill_count)
+
+    def poll(self) -> int | None:
+        """Returns the exit status, negative for a signal, once the log is complete; None while the child runs."""
+        status = self.exit_status()
+        if status is not None:
+            self.output.drain()
+        return status
 
     def wait(self, seconds: float) -> int | None:
         deadline = time.monotonic() + seconds
@@ -97,7 +105,7 @@ class Child(Generic[R]):
         if problem := write_problem(scratch := self.outcome_file.parent):
             evidence = f"the temporary folder {scratch.parent} cannot be written to: {problem}"
             return Diagnosis("disk_full", evidence, fix="free some space there, or set TMPDIR to another folder")
-        logged = diagnose_lines(self._log_tail())
+        logged = diagnose_lines(self.output.last_lines()[-LOG_LINES:])
         if outcome:
             lines = outcome.error.splitlines()
             found = diagnose_lines(lines) or Diagnosis("unknown", lines[-1], Weight.VAGUE)
@@ -116,8 +124,9 @@ class Child(Generic[R]):
         task, work = self.call.task, 0.0
         began = active = time.monotonic()
         while self.wait(min(REMINDER_SECONDS, task.seconds, task.idle_seconds)) is None:
-            now, printed = time.monotonic(), self.log.stat().st_size if self.log.exists() else 0
-            if abs((done := work_done(self.pid, may_spin=False) + printed) - work) > 1:
+            now = time.monotonic()
+            done = work_done(self.pid, may_spin=False) + self.output.characters
+            if abs(done - work) > 1:
                 work, active = done, now
             if now - began >= task.seconds:
                 return f"did not finish in {duration(task.seconds)}"
@@ -125,11 +134,3 @@ class Child(Generic[R]):
                 return f"made no progress for {duration(now - active)}"
             say(f"still {task.doing} ({duration(now - began)})", console=err)
         return None
-
-    def _log_tail(self) -> list[str]:
-        try:
-            with self.log.open("rb") as file:
-                file.seek(max(0, self.log.stat().st_size - LOG_BYTES))
-                return file.read().decode(errors="replace").splitlines()[-LOG_LINES:]
-        except OSError:
-            return []

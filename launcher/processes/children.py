@@ -1,5 +1,6 @@
 """Starts functions in child processes, so that the supervisor itself never imports torch or touches a device."""
 
+import io
 import json
 import os
 import select
@@ -11,13 +12,16 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import IO, Any, Self, TypeVar, cast
 
 from ftlaunch.common.serialization import to_json
 from ftlaunch.common.system import CAN_FORK, detached, has_nvidia_driver
 from ftlaunch.common.terminal import duration, err, say
 from ftlaunch.processes.child import REMINDER_SECONDS, Child
+from ftlaunch.processes.output import Output
 from ftlaunch.processes.task import Call
 
 R = TypeVar("R")
@@ -33,6 +37,13 @@ DEFAULT_ENVIRONMENT = {
 }
 # For tensors on the heap: huge pages are faster, and glibc's cache of small blocks keeps freed tensors from merging.
 CPU_ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
+
+
+@dataclass(frozen=True)
+class _Started:
+    pid: int
+    exit_status: Callable[[], int | None]
+    open_pipe: Callable[[], IO[bytes]]
 
 
 class Children:
@@ -54,26 +65,42 @@ class Children:
             self._standby.close()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def start(self, call: Call[R], *, environment: dict[str, str] | None = None, log: Path | None = None) -> Child[R]:
-        stem, environment = self.scratch / f"child-{len(self._children)}", environment or {}
-        log, outcome = log or stem.with_suffix(".log"), stem.with_suffix(".json")
-        request = to_json([call.task.function, call.arguments, environment, log, outcome]).encode() + b"\n"
-        if self._standby and self._standby.was_killed():
-            self._standby = _Standby(self._preload, self.scratch)
-        patience = min(IMPORT_SECONDS, call.task.seconds, call.task.idle_seconds)
-        started = self._standby.fork(request, patience) if self._standby else None
-        if self._standby and not started:
-            self._standby.close()
-            self._standby = None
-        child = Child(call, *(started or _start_afresh(request, environment, log)), log, outcome)
+    def start(
+        self,
+        call: Call[R],
+        *,
+        environment: dict[str, str] | None = None,
+        log: Path | None = None,
+        on_line: Callable[[str], None] | None = None,
+    ) -> Child[R]:
+        """Starts a child. Its output goes to `log`, and line by line to `on_line`, which runs in another thread."""
+        stem = self.scratch / f"child-{len(self._children)}"
+        log = log or stem.with_suffix(".log")
+        outcome = stem.with_suffix(".json")
+        request = [call.task.function, call.arguments, environment or {}, outcome]
+        started = self._fork(call, request, stem.with_suffix(".pipe")) or _start_afresh(request, environment or {})
+        child = Child(call, started.pid, started.exit_status, Output(started.open_pipe, log, on_line), log, outcome)
         self._children.append(child)
         return child
 
+    def _fork(self, call: Call[R], request: list[Any], pipe: Path) -> _Started | None:
+        """Has the standby fork a child that prints to a named pipe. Returns None where there is no usable standby."""
+        if not self._standby:
+            return None
+        if self._standby.was_killed():
+            self._standby = _Standby(self._preload, self.scratch)
+        standby = self._standby
+        os.mkfifo(pipe)
+        patience = min(IMPORT_SECONDS, call.task.seconds, call.task.idle_seconds)
+        pid = standby.fork(to_json([pipe, *request]).encode() + b"\n", patience)
+        if not pid:
+            standby.close()
+            self._standby = None
+            return None
+        return _Started(pid, partial(standby.poll, pid), partial(_open_pipe, pipe))
+
     def run(self, call: Call[R]) -> R:
         return self.start(call).result()
-
-
-Started = tuple[int, Callable[[], int | None]]
 
 
 def _python(module: str, *arguments: str, environment: dict[str, str], **streams: Any) -> subprocess.Popen[bytes]:
@@ -82,13 +109,18 @@ def _python(module: str, *arguments: str, environment: dict[str, str], **streams
     return subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, **streams, **detached())
 
 
-def _start_afresh(request: bytes, environment: dict[str, str], log: Path) -> Started:
-    with log.open("ab") as file:
-        process = _python("ftlaunch.processes.task", environment=environment, stdout=file, stderr=file)
-    assert process.stdin
+def _open_pipe(path: Path) -> IO[bytes]:
+    return path.open("rb", buffering=0)
+
+
+def _start_afresh(request: list[Any], environment: dict[str, str]) -> _Started:
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    process = _python("ftlaunch.processes.task", environment=environment, **streams)
+    assert process.stdin and isinstance(process.stdout, io.BufferedReader)
     with suppress(BrokenPipeError), process.stdin:
-        process.stdin.write(request)
-    return process.pid, process.poll
+        process.stdin.write(to_json(request).encode())
+    pipe = cast(IO[bytes], process.stdout.detach())
+    return _Started(process.pid, process.poll, lambda: pipe)
 
 
 class _Standby:
@@ -102,8 +134,8 @@ class _Standby:
     def was_killed(self) -> bool:
         return bool(self._usable) and self._process.poll() is not None
 
-    def fork(self, request: bytes, seconds: float) -> Started | None:
-        """Returns None if the standby is unusable, or stays silent for `seconds`."""
+    def fork(self, request: bytes, seconds: float) -> int | None:
+        """Returns the child's pid; None if the standby is unusable, or stays silent for `seconds`."""
         assert self._process.stdin
         if self._usable is None:
             self._usable = bool(self._await("ready", seconds))
@@ -116,7 +148,7 @@ class _Standby:
         if not pid:
             return None
         self._statuses.pop(pid, None)
-        return pid, lambda: self._poll(pid)
+        return pid
 
     def close(self) -> None:
         with self._process:
@@ -140,7 +172,7 @@ class _Standby:
                 return reply[field] if reply else None
         return None
 
-    def _poll(self, pid: int) -> int | None:
+    def poll(self, pid: int) -> int | None:
         assert self._process.stdout
         while pid not in self._statuses and select.select([self._process.stdout], [], [], 0)[0]:
             if self._read() is None:

@@ -1,7 +1,7 @@
 """A process that has done the slow imports and touched no device. Every child is a fork of it, and starts at once.
 
-Each line that it reads has the arguments of `run_task`. It answers with lines of JSON:
-`{"ready"}`, `{"started"}` and `{"ended", "status"}`.
+Each line that it reads has the pipe for a child's output, and then the arguments of `run_task`. It answers with lines
+of JSON: `{"ready"}`, `{"started"}` and `{"ended", "status"}`.
 """
 
 import ctypes
@@ -32,6 +32,13 @@ def device_is_untouched() -> bool:
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == CUDA_ERROR_NOT_INITIALIZED)
 
 
+def _print_to(pipe: str) -> None:
+    descriptor = os.open(pipe, os.O_WRONLY)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    os.close(descriptor)
+
+
 def main(parent: int, modules: list[str]) -> None:
     die_with(parent)
     on_stop_signals(signal.SIG_IGN)
@@ -59,7 +66,9 @@ def main(parent: int, modules: list[str]) -> None:
                 die_with(standby)
                 os.close(replies)
                 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-                run_task(*json.loads(line))
+                pipe, *arguments = json.loads(line)
+                _print_to(pipe)
+                run_task(*arguments)
             reply(started=pid)
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:

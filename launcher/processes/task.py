@@ -58,11 +58,8 @@ class Outcome:
     time: float = field(default_factory=time.time)
 
 
-def run_task(function: str, arguments: list[Any], environment: dict[str, str], log: str, outcome_file: str) -> NoReturn:
+def run_task(function: str, arguments: list[Any], environment: dict[str, str], outcome_file: str) -> NoReturn:
     os.environ.update(environment)
-    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-    os.dup2(descriptor, 1)
-    os.dup2(descriptor, 2)
     faulthandler.enable()
     redact_output()
     try:

@@ -26,7 +26,7 @@ WORK_PER_BEAT = 10
 
 
 class CommandAttempt:
-    def __init__(self, keeper: Child[tuple[int, list[str]]], link: Path, hang_seconds: float | None) -> None:
+    def __init__(self, keeper: Child[int], link: Path, hang_seconds: float | None) -> None:
         self._keeper, self._link, self._hang_seconds = keeper, link, hang_seconds
         self._shown, self._decoder = 0, codecs.getincrementaldecoder("utf-8")("replace")
         self._in_training, self._outside = Watchdog(hang_seconds), Watchdog(hang_seconds)
@@ -99,7 +99,8 @@ class CommandAttempt:
     def _death(self) -> Diagnosis | None:
         if not self._keeper.has_returned():
             return self._keeper.diagnose()
-        status, lines = self._keeper.result()
+        status = self._keeper.result()
+        lines = self._keeper.output.last_lines()
         if status == 0:
             return None
         logged = diagnose_lines(lines)
