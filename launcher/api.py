@@ -15,8 +15,9 @@ from ftlaunch.common.system import INTERRUPT, detached
 from ftlaunch.config.compose import config_to_yaml, load_config
 from ftlaunch.config.keys import flatten
 from ftlaunch.config.overrides import Setting
+from ftlaunch.config.schema import Config
 from ftlaunch.findings import FINDINGS_VARIABLE, Exit, Finding, Refusal, refuse
-from ftlaunch.launch.setup import new_run_path
+from ftlaunch.launch.default_folder import in_run_folder
 from ftlaunch.report.status import run_status
 from ftlaunch.run.events import Event
 from ftlaunch.run.folder import RunFolder
@@ -89,7 +90,10 @@ def train(*overrides: str | Mapping[str, Any], **settings: Any) -> Run:
         # Through JSON, paths become text and tuples lists.
         words += [each] if isinstance(each, str) else flatten(json.loads(json.dumps(dict(each), default=str))).items()
     config = load_config(words)
-    path = new_run_path(config)
+    return in_run_folder(config, lambda run: _launch(config, run.path))
+
+
+def _launch(config: Config, path: Path) -> Run:
     with tempfile.TemporaryDirectory() as folder:
         text = config_to_yaml(replace(config, run=replace(config.run, dir=str(path))))
         (Path(folder) / "config.yaml").write_text(text, encoding="utf-8")

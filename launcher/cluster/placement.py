@@ -1,15 +1,13 @@
-"""Where this process stands among those that torchrun, accelerate or srun started."""
+"""Where this process stands among those that torchrun, accelerate, srun, mpirun or Kubernetes started."""
 
 import os
 import re
 import socket
 import subprocess
-import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
-import psutil
-
+from ftlaunch.cluster.foreign_launchers import foreign_place, is_under_mpirun
 from ftlaunch.findings import refuse
 
 FIRST_PORT, PORTS = 15000, 15000  # below Linux's ephemeral range
@@ -29,7 +27,14 @@ class Placement:
     address: str = "127.0.0.1"
     port: int = 0
     job: str | None = None
-    """Names the job through restarts and requeues, for the default run folder."""
+    """Names the SLURM job through its requeues, for the default run folder."""
+    is_restart: bool = False
+    """torchrun has started its ranks again, after one of them died."""
+
+    @property
+    def is_ended_soon(self) -> bool:
+        """Whether a launcher or a scheduler kills this process soon after it has asked it to stop."""
+        return bool(self.job) or self.adopted or self.size > 1
 
     @property
     def nodes(self) -> int:
@@ -43,15 +48,21 @@ class Placement:
 def detect_placement(environment: Mapping[str, str] = os.environ) -> Placement:
     if {"RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"} <= environment.keys():
         return _under_torchrun(environment)
-    if "SLURM_JOB_ID" in environment:
-        return _under_slurm(environment)
-    return Placement()
+    # mpirun reaches a SLURM job's nodes through srun, so its processes have the variables of both.
+    if "SLURM_JOB_ID" in environment and not is_under_mpirun(environment):
+        placement = _under_slurm(environment)
+        if placement.size > 1 or "RANK" not in environment:
+            return placement
+    place = foreign_place(environment)
+    if not place:
+        return Placement(job=_slurm_job(environment))
+    return Placement(**asdict(place), adopted=place.local_size > 1, job=_slurm_job(environment))
 
 
 def needs_srun(environment: Mapping[str, str] = os.environ) -> bool:
     """Whether this is a bare `ftlaunch` in a batch script, which must reach the job's other nodes itself."""
     is_alone = "SLURM_JOB_ID" in environment and not _is_step(environment) and "RANK" not in environment
-    return is_alone and int(environment.get("SLURM_JOB_NUM_NODES", 1)) > 1
+    return is_alone and not is_under_mpirun(environment) and int(environment.get("SLURM_JOB_NUM_NODES", 1)) > 1
 
 
 def _is_step(environment: Mapping[str, str]) -> bool:
@@ -68,8 +79,6 @@ def _slurm_job(environment: Mapping[str, str]) -> str | None:
 
 def _under_torchrun(environment: Mapping[str, str]) -> Placement:
     size = int(environment["WORLD_SIZE"])
-    agent = psutil.Process().parent() or psutil.Process()
-    started = time.strftime("%Y%m%d-%H%M%S", time.localtime(agent.create_time()))
     return Placement(
         index=int(environment["RANK"]),
         size=size,
@@ -78,7 +87,8 @@ def _under_torchrun(environment: Mapping[str, str]) -> Placement:
         adopted=True,
         address=environment["MASTER_ADDR"],
         port=int(environment["MASTER_PORT"]),
-        job=_slurm_job(environment) or f"{started}-{agent.pid}",
+        job=_slurm_job(environment),
+        is_restart=environment.get("TORCHELASTIC_RESTART_COUNT", "0") != "0",
     )
 
 

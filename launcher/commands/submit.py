@@ -9,7 +9,6 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ from pathlib import Path
 from ftlaunch.cluster.sbatch import batch_script, check_signal, check_slurm
 from ftlaunch.commands.options import Parser, config_from, split_command
 from ftlaunch.common.files import atomic_write
-from ftlaunch.common.secrets import redacted
+from ftlaunch.common.secrets import concealed_words, redacted, remember_secrets
 from ftlaunch.common.terminal import command_line, print_findings, printable, say_labelled, say_waiting
 from ftlaunch.config.overrides import split_override
 from ftlaunch.config.paths import with_absolute_paths
@@ -25,8 +24,9 @@ from ftlaunch.config.schema import Config
 from ftlaunch.findings import Exit, Refusal, error, has_errors, refuse
 from ftlaunch.integrations.mirror.location import with_checked_mirror
 from ftlaunch.launch import inspection
-from ftlaunch.launch.command import check_command, command_run_path
-from ftlaunch.launch.setup import claimed, new_run_path
+from ftlaunch.launch.command import check_command
+from ftlaunch.launch.default_folder import in_run_folder
+from ftlaunch.launch.setup import claimed
 from ftlaunch.launch.sweep import members_of
 from ftlaunch.planning.saving import save_seconds
 from ftlaunch.run import continuation
@@ -80,11 +80,18 @@ def _submit(arguments: argparse.Namespace, overrides: Sequence[str]) -> None:
         if not arguments.dry_run:
             children.run(inspection.FETCH(config, checked.model))
 
-    run = RunFolder(new_run_path(config))
     words = _words_for_the_job(arguments, overrides)
     if checked.model.revision and not checked.model.adapter:  # With a commit, the job need not ask the hub.
         words.append(f"model.revision={checked.model.revision}")
-    _queue(config, run, batch_script(config, [*words, f"run.dir={run.path}"], saving), arguments.dry_run)
+
+    def queue(run: RunFolder) -> None:
+        if run.exists():
+            continuation.check_settings(run, config)
+            if checked.data and not config.run.dir:  # Here a new folder can still be chosen; in the job it cannot.
+                continuation.check_data(run, config, checked.data)
+        _queue(config, run, [*words, f"run.dir={run.path}"], arguments.dry_run, save_seconds=saving)
+
+    in_run_folder(config, queue, is_quiet=arguments.dry_run)
 
 
 def _submit_command(arguments: argparse.Namespace, command: list[str]) -> None:
@@ -96,9 +103,12 @@ def _submit_command(arguments: argparse.Namespace, command: list[str]) -> None:
         findings.append(error("slurm", message, "leave out slurm.nodes and --multirun"))
     if findings:
         raise Refusal(*findings)
-    run = RunFolder(command_run_path(config))
-    words = ["run", *_words_for_the_job(arguments, arguments.overrides), f"run.dir={run.path}", "--", *command]
-    _queue(config, run, batch_script(config, words), arguments.dry_run, is_command=True)
+    words = ["run", *_words_for_the_job(arguments, arguments.overrides)]
+
+    def queue(run: RunFolder) -> None:
+        _queue(config, run, [*words, f"run.dir={run.path}", "--", *command], arguments.dry_run, is_command=True)
+
+    in_run_folder(config, queue, command=command, is_quiet=arguments.dry_run)
 
 
 def _words_for_the_job(arguments: argparse.Namespace, overrides: Sequence[str]) -> list[str]:
@@ -107,18 +117,25 @@ def _words_for_the_job(arguments: argparse.Namespace, overrides: Sequence[str]) 
     return words + [f"{flag}={value}" for flag, value in flags if value]
 
 
-def _queue(config: Config, run: RunFolder, script: str, dry_run: bool, is_command: bool = False) -> None:
+def _queue(
+    config: Config,
+    run: RunFolder,
+    words: list[str],
+    dry_run: bool,
+    *,
+    save_seconds: float = 0,
+    is_command: bool = False,
+) -> None:
+    """Submits a job that runs `ftlaunch WORDS`, and keeps a copy of its script without the secrets."""
+    script = batch_script(config, words, save_seconds)
+    remember_secrets(config.slurm.setup)
+    # Once a word is quoted for the shell, its secret may no longer be recognized.
+    shareable = redacted(batch_script(config, concealed_words(words), save_seconds))
     if dry_run:
-        sys.stdout.write(printable(redacted(script)))
-        if not config.run.dir:
-            with suppress(OSError):
-                run.path.rmdir()
-                run.path.parent.rmdir()
+        sys.stdout.write(printable(shareable))
         return
     with claimed(run, is_command=is_command):
-        if run.exists():
-            continuation.check_settings(run, config)
-        atomic_write(run.path / "job.sbatch", shareable := redacted(script))
+        atomic_write(run.path / "job.sbatch", shareable)
     # SLURM keeps its own copy of the script, so one with secrets need not lie in the run folder.
     file = [run.path / "job.sbatch"] if shareable == script else []
     queued = subprocess.run(["sbatch", "--parsable", *file], input=script, capture_output=True, text=True)

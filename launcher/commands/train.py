@@ -1,15 +1,20 @@
-"""Checks, plans and trains. The same command again continues an unfinished run.dir."""
+"""Checks, plans and trains. The same command again continues an unfinished run."""
 
 import argparse
 import importlib.metadata
 import sys
 from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ftlaunch.commands import COMMANDS
 from ftlaunch.commands.options import Parser, config_from
 from ftlaunch.common.terminal import say
 from ftlaunch.config.keys import all_keys, default_of, spelled
 from ftlaunch.findings import Exit
+
+if TYPE_CHECKING:
+    from ftlaunch.run.folder import RunFolder
 
 
 def main(argv: list[str]) -> int:
@@ -42,7 +47,17 @@ def _train(arguments: argparse.Namespace, argv: list[str]) -> int:
 
     if arguments.multirun:
         return on_all_nodes(argv, partial(run_sweep, arguments.overrides, partial(config_from, arguments)))
-    return on_all_nodes(argv, partial(launch, config_from(arguments)))
+    return on_all_nodes(argv, partial(launch, config_from(arguments), _original_run(arguments)))
+
+
+def _original_run(arguments: argparse.Namespace) -> "RunFolder | None":
+    """Finds the run whose stored `config.yaml` the command names, if it names one."""
+    from ftlaunch.run.folder import RunFolder
+
+    file = Path(arguments.config_dir or "") / (arguments.config_name or "config")
+    run = RunFolder(file.parent)
+    is_named = arguments.config_dir or arguments.config_name
+    return run if is_named and file.stem == run.config_file.stem and run.exists() else None
 
 
 def _help() -> str:

@@ -159,7 +159,7 @@ class RecoveryConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    dir: str | None = setting(None, "the run folder; unset: a new one under `runs/`")
+    dir: str | None = setting(None, "the run folder; unset: this command's unfinished run in `runs/`, or a new one")
     checks: Literal["refuse", "warn"] = setting("refuse", "for `run`: what follows when a script fails a check")
 
 

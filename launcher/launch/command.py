@@ -5,19 +5,21 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ftlaunch.cluster.group import Group
 from ftlaunch.cluster.placement import Placement
 from ftlaunch.common.files import atomic_write
-from ftlaunch.common.secrets import anonymous, concealed, lacks_a_secret, revealed
+from ftlaunch.common.secrets import anonymous_words, concealed_words, lacks_a_secret, revealed
 from ftlaunch.common.terminal import command_line, duration, print_findings, say_labelled
 from ftlaunch.config.compose import config_to_yaml
 from ftlaunch.config.keys import COMMAND_KEYS
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import Exit, Finding, Refusal, error, has_errors, refuse
 from ftlaunch.hardware.checks import PRELOAD, detect_hardware
-from ftlaunch.launch.setup import claimed, new_run_path
+from ftlaunch.launch.default_folder import in_run_folder
+from ftlaunch.launch.setup import claimed
 from ftlaunch.processes.children import Children
 from ftlaunch.report.page import write_report
 from ftlaunch.report.progress import Progress
@@ -41,21 +43,20 @@ def check_command(config: Config, words: list[str], folder: Path | None) -> Iter
         yield error("usage", f"{words[0]} is not a program that can be run", fix)
 
 
-def command_run_path(config: Config) -> Path:
-    return new_run_path(replace(config, recipe="command"))
-
-
 def launch_command(config: Config, words: list[str], folder: Path, *, is_resume: bool = False) -> Exit:
     if findings := list(check_command(config, words, folder)):
         raise Refusal(*findings)
-    run = RunFolder(command_run_path(config))
+    return in_run_folder(config, partial(_launch, config, words, folder, is_resume), command=words)
+
+
+def _launch(config: Config, words: list[str], folder: Path, is_resume: bool, run: RunFolder) -> Exit:
     with claimed(run, is_command=True):
-        record = CommandRecord(command=list(map(concealed, words)), working_directory=str(folder))
+        record = CommandRecord(command=concealed_words(words), working_directory=str(folder))
         if run.is_command():
             if _has_finished(run, words):
                 say_labelled("finished", "already, so nothing was changed; for a new run, choose another run.dir")
                 return Exit.DONE
-            _check_restart(run, is_asked=is_resume or config.recovery.restart_command)
+            _check_restart(run, is_asked=is_resume or config.recovery.restart_command or not config.run.dir)
             record = replace(run.command_record(), command=record.command, working_directory=str(folder))
         command = Command(words, _prove_hardware(config))
         run.write_command_record(record)
@@ -87,7 +88,7 @@ def resume_command(run: RunFolder, config: Config) -> Exit:
 def _has_finished(run: RunFolder, words: list[str]) -> bool:
     if history_of(run).ending != "finished":
         return False
-    if list(map(anonymous, run.command_record().command)) != list(map(anonymous, words)):
+    if anonymous_words(run.command_record().command) != anonymous_words(words):
         raise refuse("run_changed", f"{run.path} holds the finished run of another command", "choose another run.dir")
     return True
 

@@ -1,7 +1,7 @@
 """One launch, top to bottom: claim the folder, check, plan, supervise, and say how it went."""
 
 from contextlib import ExitStack, closing, suppress
-from pathlib import Path
+from functools import partial
 
 from ftlaunch.cluster.group import Group, NodeLost
 from ftlaunch.cluster.placement import Placement, detect_placement
@@ -12,10 +12,11 @@ from ftlaunch.config.schema import Config
 from ftlaunch.findings import Exit, Refusal, error, has_errors, refuse
 from ftlaunch.integrations.mirror.location import with_checked_mirror
 from ftlaunch.integrations.tasks import check_integrations, push, tracking
+from ftlaunch.launch.default_folder import in_run_folder
 from ftlaunch.launch.inspection import FETCH, Inspector, standby_for
 from ftlaunch.launch.mirroring import Mirror
 from ftlaunch.launch.nodes import examine_nodes, weakest
-from ftlaunch.launch.setup import claimed, new_run_path, set_up
+from ftlaunch.launch.setup import claimed, set_up
 from ftlaunch.planning.forecast import forecast
 from ftlaunch.planning.plan import Plan
 from ftlaunch.processes.children import Children
@@ -36,8 +37,11 @@ def _stop_early(*_: object) -> None:
     raise _StoppedEarly
 
 
-def launch(config: Config) -> Exit:
-    """Runs or continues the run that `config` describes. Raises `Refusal`, unless the leader of several prints it."""
+def launch(config: Config, original: RunFolder | None = None) -> Exit:
+    """Runs or continues the run that `config` describes. Raises `Refusal`, unless the leader of several prints it.
+
+    `original` is the run whose stored `config.yaml` this launch was given.
+    """
     if config.hardware.profile:
         raise refuse("config", "hardware.profile plans for another machine", "use it with `ftlaunch plan`")
     placement = detect_placement()
@@ -45,7 +49,8 @@ def launch(config: Config) -> Exit:
     try:
         with standby_for(config) as children, closing(_join(placement, config)) as group:
             try:
-                return _launch(with_checked_mirror(with_absolute_paths(config)), children, group)
+                config = with_checked_mirror(with_absolute_paths(config))
+                return in_run_folder(config, partial(_launch, config, original, children, group), group=group)
             except Refusal as refusal:
                 if group.size == 1:
                     raise
@@ -68,23 +73,20 @@ def _join(placement: Placement, config: Config) -> Group:
     return StoreGroup(placement, config.recovery.node_wait_seconds)
 
 
-def _launch(config: Config, children: Children, group: Group) -> Exit:
+def _launch(config: Config, original: RunFolder | None, children: Children, group: Group, run: RunFolder) -> Exit:
     with ExitStack() as stack:
 
-        def claim() -> tuple[Path, Path]:
-            run = RunFolder(new_run_path(config, group.placement.job))
+        def claim() -> None:
             stack.enter_context(claimed(run))
             if run.exists():
                 continuation.check_settings(run, config)
             say_labelled("checking", "the machine, the model and the data")
-            return run.path, run.path.absolute()
 
-        as_typed, absolute = group.run_on_leader(tuple[Path, Path], claim)
-        run = RunFolder(Path(as_typed if group.is_leader else config.run.dir or absolute))
+        group.run_on_leader(type(None), claim)
         mirror = Mirror(children, run, config.checkpoint.mirror if group.is_leader else None)
         group.run_on_leader(type(None), lambda: mirror.catch_up(config))
         with mirror.checking():
-            prepared = _prepare(run, config, children, group)
+            prepared = _prepare(run, config, original, children, group)
         status = Exit.DONE
         # A finished run comes through here too, to send what a tracker, the hub or the mirror missed.
         with tracking(children, run, config.track.to if group.is_leader else []):
@@ -96,11 +98,13 @@ def _launch(config: Config, children: Children, group: Group) -> Exit:
             on_stop_signals(_stop_early)
         if group.is_leader and status == Exit.DONE:
             push(children, run, config)
-        mirror.finish(has_trained=bool(prepared), must_requeue=status == Exit.STOPPED and bool(group.placement.job))
+        mirror.finish(has_trained=bool(prepared), must_requeue=status == Exit.STOPPED and group.placement.is_ended_soon)
         return status
 
 
-def _prepare(run: RunFolder, config: Config, children: Children, group: Group) -> PreparedRun | None:
+def _prepare(
+    run: RunFolder, config: Config, original: RunFolder | None, children: Children, group: Group
+) -> PreparedRun | None:
     """Checks every node, and lets the leader check the rest and plan. Returns None if the run has finished."""
     place = group.placement
     given_processes = place.local_size if place.adopted else None
@@ -118,6 +122,8 @@ def _prepare(run: RunFolder, config: Config, children: Children, group: Group) -
             return []
         record, plan, findings = stored
         print_findings(findings)
+        if original:
+            print_findings(continuation.changes_since(original, config, record))
         inputs = record.planner_inputs(config, given_processes)
         show_plan(inputs.config, record.shape, record.data, plan)
         if not last_step(run.checkpoints):

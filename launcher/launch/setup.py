@@ -1,18 +1,14 @@
 """From a config to a run folder that is ready to train in: checked, planned and stored."""
 
 import shutil
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 
 import psutil
-import xxhash
 
 from ftlaunch.common.files import atomic_write
-from ftlaunch.common.serialization import to_json
 from ftlaunch.common.terminal import command_line, print_findings, say_labelled
 from ftlaunch.config.compose import config_to_yaml
 from ftlaunch.config.schema import Config
@@ -20,7 +16,7 @@ from ftlaunch.config.storing import without_secrets
 from ftlaunch.data.batches import total_steps
 from ftlaunch.findings import Finding, Refusal, refuse, warning
 from ftlaunch.hardware.machine import Machine
-from ftlaunch.integrations.mirror.location import folder_name
+from ftlaunch.launch.default_folder import remove_if_unused
 from ftlaunch.launch.inspection import IDENTIFY, Inspection, plan_after, planner_inputs, versions
 from ftlaunch.launch.repairs import lost_steps, repair, store_tokens
 from ftlaunch.model.identity import Identity
@@ -32,27 +28,12 @@ from ftlaunch.planning.saving import disk_gib
 from ftlaunch.processes.children import Children
 from ftlaunch.run import continuation
 from ftlaunch.run.checkpoints import saved_steps
-from ftlaunch.run.folder import BYSTANDERS, RUN_MOVED, RUNS, RunFolder, RunRecord
+from ftlaunch.run.folder import BYSTANDERS, RUN_MOVED, RunFolder, RunRecord
 from ftlaunch.run.integrity import has_whole_base, token_checksums
 from ftlaunch.run.outcome import lineage_of
 from ftlaunch.run.result import damage_of
 
 BEING_SET_UP = ".setting-up"
-
-
-def new_run_path(config: Config, job: str | None = None) -> Path:
-    if config.run.dir:
-        return Path(config.run.dir).expanduser()
-    if config.checkpoint.mirror:
-        return RUNS / folder_name(config)
-    if job:  # One job may run several commands, and after a requeue each must find its own folder.
-        return RUNS / f"{config.recipe}-{job}-{xxhash.xxh32_hexdigest(to_json(config).encode())[:4]}"
-    stem = f"{config.recipe}-{time.strftime('%Y%m%d-%H%M%S')}"
-    for path in (RUNS / (f"{stem}-{number}" if number > 1 else stem) for number in count(1)):
-        with suppress(FileExistsError):
-            path.mkdir(parents=True)
-            return path
-    raise AssertionError
 
 
 @contextmanager
@@ -78,9 +59,7 @@ def claimed(run: RunFolder, *, is_command: bool = False) -> Iterator[None]:
             if not run.has_record():
                 with suppress(OSError):
                     (run.path / ".lock").unlink()
-                    run.path.rmdir()
-                    if run.path.parent == RUNS:
-                        RUNS.rmdir()
+                remove_if_unused(run.path)
 
 
 def _moved(run: RunFolder) -> Refusal:

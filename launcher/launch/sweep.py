@@ -10,6 +10,7 @@ from typing import Any
 
 from ftlaunch.cluster.placement import detect_placement
 from ftlaunch.common.files import atomic_write, digest_of
+from ftlaunch.common.secrets import anonymous_words
 from ftlaunch.common.system import on_stop_signals
 from ftlaunch.common.terminal import command_line, print_findings, print_table, say, say_labelled
 from ftlaunch.config.overrides import expand_sweeps, split_override
@@ -39,8 +40,14 @@ class Member:
     folder: Path
 
 
-def _new_stem() -> str:
-    return f"sweep-{detect_placement().job or time.strftime('%Y%m%d-%H%M%S')}"
+def _new_stem(words: Sequence[str]) -> str:
+    """Names a sweep's folders. Several processes must each arrive at the same name."""
+    place = detect_placement()
+    if place.job:
+        return f"sweep-{place.job}"
+    if place.size > 1:
+        return f"sweep-{digest_of(anonymous_words(words))[:8]}"
+    return f"sweep-{time.strftime('%Y%m%d-%H%M%S')}"
 
 
 def members_of(words: Sequence[str], compose: Compose, stem: str | None = None) -> list[Member]:
@@ -54,7 +61,7 @@ def members_of(words: Sequence[str], compose: Compose, stem: str | None = None) 
         if any("there is no" in finding.message for finding in refusal.findings):
             raise
         parent, mirror = map(dict(map(split_override, shared)).get, ("run.dir", "checkpoint.mirror"))
-    stem, members = stem or _new_stem(), []
+    stem, members = stem or _new_stem(words), []
     for number, overrides in enumerate(combinations):
         folder = Path(parent) / str(number) if parent else RUNS / f"{stem}-{number}"
         varied = " ".join(word for word in overrides if word not in shared)
@@ -76,7 +83,7 @@ def _bookmark(words: Sequence[str], compose: Compose) -> Path:
 def run_sweep(words: Sequence[str], compose: Compose) -> Exit:
     """Runs each member in turn. The same command continues a sweep that was stopped or killed."""
     place, bookmark = detect_placement(), _bookmark(words, compose)
-    stem = bookmark.read_text(encoding="utf-8") if bookmark.exists() else _new_stem()
+    stem = bookmark.read_text(encoding="utf-8") if bookmark.exists() else _new_stem(words)
     members, statuses, speaks = members_of(words, compose, stem), [], place.index == 0
     if speaks and members[0].folder.name.startswith(stem):
         RUNS.mkdir(exist_ok=True)

@@ -1,6 +1,8 @@
 """Whether a launch continues the run that a folder holds, or asks for a different one."""
 
 import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
 
 import xxhash
 
@@ -8,7 +10,8 @@ from ftlaunch.common.serialization import to_json
 from ftlaunch.config.keys import flatten
 from ftlaunch.config.schema import TRAINER_NAMES, Config
 from ftlaunch.config.storing import comparable
-from ftlaunch.findings import Refusal, refuse
+from ftlaunch.data.summary import DataSummary
+from ftlaunch.findings import Finding, Refusal, refuse, warning
 from ftlaunch.hardware.machine import Machine
 from ftlaunch.run.checkpoints import last_step
 from ftlaunch.run.folder import RunFolder, RunRecord
@@ -32,6 +35,8 @@ EXECUTION_KEYS = (
 )
 # Files may move: what is in them is compared instead.
 LOCATION_KEYS = ("model.name", "model.revision", "data.path", "data.eval_path", "data.sources")
+TOKEN_KEYS = ("data.", "tokenizer.", "recipe", "task", "train.seed")
+"""Settings that make other tokens of the same files."""
 
 
 def _settings(config: Config) -> dict[str, object]:
@@ -84,18 +89,51 @@ def names_same_model(run: RunFolder, config: Config) -> bool:
     return config.model.name == before.name and config.model.revision in (before.revision, run.record().model.revision)
 
 
+def _other_data(run: RunFolder, config: Config, data: DataSummary) -> Refusal:
+    changes = changes_between(run.settings(), config)
+    moved = "".join(f"; {changes[key]}" for key in LOCATION_KEYS[2:] if key in changes)
+    counts = f"{run.record().data.train:,} training rows then, {data.train:,} now"
+    return _different_run(run, f"the data has changed ({data.description}; {counts}){moved}")
+
+
+def _is_same_data(old: DataSummary, new: DataSummary) -> bool:
+    """Compares data that was prepared afresh. Another release may make other tokens of the same files."""
+    return old.fingerprint == new.fingerprint or (old.inputs != "" and old.inputs == new.inputs)
+
+
+def check_data(run: RunFolder, config: Config, data: DataSummary) -> None:
+    """Refuses data that is not the run's."""
+    if not _is_same_data(run.record().data, data):
+        raise _other_data(run, config, data)
+
+
 def check_contents(run: RunFolder, config: Config, new: RunRecord) -> None:
     old, changes = run.record(), changes_between(run.settings(), config)
     if old.identity.sampled != new.identity.sampled or old.identity.whole not in ("", new.identity.whole):
         named = changes.get("model.name") or changes.get("model.revision")
         raise _different_run(run, named or f"the model's files in {new.model.name} have changed")
     if old.data.fingerprint != new.data.fingerprint:
-        moved = "".join(f"; {changes[key]}" for key in LOCATION_KEYS[2:] if key in changes)
-        counts = f"{old.data.train:,} training rows then, {new.data.train:,} now"
-        raise _different_run(run, f"the data has changed ({new.data.description}; {counts}){moved}")
+        raise _other_data(run, config, new.data)
     reached = last_step(run.checkpoints)
     if new.total_steps < reached:
         raise _different_run(run, f"it has reached step {reached}, and train.max_steps would be {new.total_steps}")
+
+
+def changes_since(original: RunFolder, config: Config, new: RunRecord) -> Iterator[Finding]:
+    """Warns where another run's `config.yaml` is launched, and the files that it names are not those of that run."""
+    old = original.record()
+    changed = changes_between(original.settings(), config)
+    names_other_model = "model.name" in changed and Path(old.model.name).name != Path(new.model.name).name
+    if old.identity.sampled != new.identity.sampled and not names_other_model and "model.revision" not in changed:
+        message = (
+            f"{new.model.name} is not the model that {original.path} was trained from, though its name is the same"
+        )
+        yield warning("model_changed", message, "to repeat that run, name a copy of its model, or its model.revision")
+    makes_other_tokens = any(key.startswith(TOKEN_KEYS) and not key.startswith(LOCATION_KEYS) for key in changed)
+    if not (_is_same_data(old.data, new.data) or makes_other_tokens or names_other_model):
+        counts = f"{old.data.train:,} training rows then, {new.data.train:,} now"
+        message = f"the data is not what {original.path} was trained on ({new.data.description}; {counts})"
+        yield warning("data_changed", message, "to repeat that run, name a copy of its data with data.path")
 
 
 def plan_key(config: Config, machine: Machine, given_processes: int | None) -> str:

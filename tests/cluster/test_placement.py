@@ -44,6 +44,61 @@ def test_tasks_that_are_bound_to_their_gpus_are_refused(environment):
     assert detect_placement(step(GPUS_PER_TASK=1, GPUS_ON_NODE=2) | {"CUDA_VISIBLE_DEVICES": "0,1"}).adopted
 
 
+MEETING = {"MASTER_ADDR": "job-0", "MASTER_PORT": "23456"}
+OPEN_MPI = {
+    f"OMPI_COMM_WORLD_{name}": value for name, value in {"RANK": 3, "SIZE": 4, "LOCAL_RANK": 1, "LOCAL_SIZE": 2}.items()
+}
+
+
+def placed(variables):
+    return detect_placement({name: str(value) for name, value in variables.items()})
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"RANK": 1, "WORLD_SIZE": 2}, (1, 2, 0, 2, False)),
+        ({"RANK": 1, "WORLD_SIZE": 16, "PET_NNODES": 2, "PET_NODE_RANK": 1}, (1, 2, 0, 2, False)),
+        ({"JOB_COMPLETION_INDEX": 2, "NNODES": 3}, (2, 3, 0, 3, False)),
+        (OPEN_MPI, (3, 4, 1, 2, True)),
+        (OPEN_MPI | step("1(x2)", tasks=2, PROCID=1, LOCALID=0) | MEETING, (3, 4, 1, 2, True)),
+        ({"PMI_RANK": 2, "PMI_SIZE": 4, "MPI_LOCALRANKID": 0, "MPI_LOCALNRANKS": 2}, (2, 4, 0, 2, True)),
+        ({"PMIX_RANK": 1, "WORLD_SIZE": 2}, (1, 2, 0, 2, False)),
+        (step() | {"PMI_RANK": 3, "PMI_SIZE": 4, "WORLD_SIZE": 4} | MEETING, (3, 4, 1, 2, True)),
+    ],
+    ids=["Kubeflow", "8 GPUs a pod", "Indexed Job", "Open MPI", "mpirun in SLURM", "MPICH", "PMIx", "srun with PMI"],
+)
+def test_other_launchers_give_a_place_in_the_job(variables, expected):
+    place = placed(MEETING | variables)
+    assert (place.index, place.size, place.local_index, place.nodes, place.adopted) == expected
+    assert (place.address, place.port) == ("job-0", 23456)
+
+
+@pytest.mark.parametrize(
+    ("variables", "fix"),
+    [
+        ({"RANK": 0, "WORLD_SIZE": 2}, "MASTER_ADDR"),
+        (OPEN_MPI, "MASTER_ADDR"),
+        (OPEN_MPI | MEETING | {"OMPI_COMM_WORLD_RANK": 2}, "--map-by"),
+        ({"PMIX_RANK": 0}, "WORLD_SIZE"),
+        ({"JOB_COMPLETION_INDEX": 0}, "WORLD_SIZE=1"),
+        ({"PET_NNODES": "2:4", "PET_RDZV_ENDPOINT": "job-0:23456"}, "torchrun -m ftlaunch"),
+    ],
+)
+def test_one_of_several_that_cannot_find_the_others_is_refused(variables, fix):
+    with pytest.raises(Refusal) as refusal:
+        placed(variables)
+    assert fix in refusal.value.findings[0].fix
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{"JOB_COMPLETION_INDEX": 3, "WORLD_SIZE": 1}, {"RANK": -1}, {"RANK": 0}, {"PET_NNODES": 1, "PET_NODE_RANK": 0}],
+)
+def test_a_job_of_one_is_alone(variables):
+    assert placed(variables).size == 1
+
+
 def test_two_jobs_on_one_node_get_different_ports():
     assert len({detect_placement(step(JOB_ID=number)).port for number in range(100, 600)}) == 500
 

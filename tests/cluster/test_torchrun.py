@@ -107,3 +107,21 @@ def test_the_runs_of_a_sweep_each_find_both_nodes(job, tmp_path):
     with started(*words, variables=by_hand(0, port)) as first, started(*words, variables=by_hand(1, port)) as second:
         assert finish(first).count("ddp on cpu x 2") == 2
         finish(second)
+
+
+def test_kubeflows_pods_train_together_and_their_replacements_continue(calm, words, tmp_path):
+    def pods(expect):
+        job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        command = [*words, "recovery.drill=disk_full@5"]
+        with (
+            started(*command, variables=job | {"RANK": "0"}, cwd=tmp_path) as first,
+            started(*command, variables=job | {"RANK": "1"}, cwd=tmp_path) as second,
+        ):
+            finish(second, expect)
+            return finish(first, expect)
+
+    pods(expect=1)
+    assert "which this command left unfinished" in pods(expect=0)
+    (run,) = tmp_path.glob("runs/*")
+    assert [event["from_step"] for event in events(run, "attempt")] == [0, 3]
+    assert_same_weights(run, calm)
