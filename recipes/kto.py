@@ -78,7 +78,7 @@ class KtoRecipe(PreferenceRecipe):
     def _estimate_kl(self, rows: list[int]) -> float:
         """Gives each prompt the answer of the row before it."""
         context, examples, items = self.context, self.context.train_rows, []
-        limit = length_limit(context.config, context.record.shape)[0]
+        limit = length_limit(context.config, context.record.shape).tokens
         for place in range(context.rank, len(rows), context.world):
             own, other = examples[rows[place]], examples[rows[place - 1]]
             prompt = own.input_ids[: own.labels.count(IGNORE_INDEX)]

@@ -1,6 +1,6 @@
-"""A reward model: it learns to score the chosen answer above the rejected one. The loss is a mean over pairs.
+"""A reward model: it learns to score the chosen answer above the rejected one, by the row's margin if it has one.
 
-The result is transformers' sequence classifier with one label.
+The loss is a mean over pairs. The result is transformers' sequence classifier with one label.
 """
 
 from dataclasses import dataclass
@@ -30,5 +30,6 @@ class RewardRecipe(PreferenceRecipe):
         self.sums["accuracy"] += ((margins.detach().sign() + 1) / 2).sum()  # A new head ties everywhere.
         self.sums["margin"] += margins.detach().sum()
         off_centre = (self.args.center_rewards_coefficient or 0) * (chosen + rejected).square()
-        loss: torch.Tensor = (off_centre - torch.nn.functional.logsigmoid(margins)).sum()
+        wanted = margins.new_tensor([pair.margin or 0.0 for pair in values])
+        loss: torch.Tensor = (off_centre - torch.nn.functional.logsigmoid(margins - wanted)).sum()
         return loss

@@ -88,6 +88,13 @@ def copy_into(source: Path, target: Path, copy: Callable[[Path, Path], object] =
         copy(file, copied)
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
 def write_problem(folder: Path) -> str | None:
     """Why a small file cannot be written in `folder`. Free space would not show a quota."""
     try:

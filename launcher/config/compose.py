@@ -25,7 +25,7 @@ from ftlaunch.config.storing import with_secrets
 from ftlaunch.config.validate import build_config
 from ftlaunch.findings import Refusal, did_you_mean, refuse
 
-FORMAT = 2
+FORMAT = 3
 SCIENTIFIC = re.compile(r"^[-+]?[0-9]*\.?[0-9]+[eE][-+]?[0-9]+$")
 PACKAGED = Path(str(files("ftlaunch.configs")))
 

@@ -7,15 +7,17 @@ from pathlib import Path
 from ftlaunch.config.schema import Config
 
 
+def as_absolute(text: str | None) -> str | None:
+    """Makes a local path or glob absolute, and leaves anything else, such as a hub id, as it is."""
+    if not text or "\n" in text or len(text) > 1000:
+        return text
+    path = Path(text).expanduser() if text.startswith("~/") else Path(text)
+    is_local = glob.glob(glob.escape(str(path))) or glob.glob(str(path), recursive=True)  # noqa: PTH207
+    return str(path.absolute()) if is_local else text
+
+
 def with_absolute_paths(config: Config) -> Config:
     """Makes local paths absolute, so that the stored config means the same from any folder."""
-
-    def absolute(text: str | None) -> str | None:
-        if not text or "\n" in text or len(text) > 1000:
-            return text
-        path = Path(text).expanduser() if text.startswith("~/") else Path(text)
-        is_local = glob.glob(glob.escape(str(path))) or glob.glob(str(path), recursive=True)  # noqa: PTH207
-        return str(path.absolute()) if is_local else text
 
     def code(reference: str) -> str:
         file, _, name = reference.rpartition(":")
@@ -26,12 +28,17 @@ def with_absolute_paths(config: Config) -> Config:
         return str(Path(spec).absolute()) if is_model else code(spec)
 
     data, template = config.data, config.tokenizer.chat_template
-    sources = [replace(source, path=absolute(source.path)) for source in data.sources]
+    sources = [
+        replace(each, path=as_absolute(each.path), image_dir=as_absolute(each.image_dir)) for each in data.sources
+    ]
+    data = replace(data, image_dir=as_absolute(data.image_dir), sources=sources)
     return replace(
         config,
         trainer=code(config.trainer),
-        model=replace(config.model, name=absolute(config.model.name) or ""),
-        tokenizer=replace(config.tokenizer, chat_template=template if "{" in (template or "") else absolute(template)),
-        data=replace(data, path=absolute(data.path), eval_path=absolute(data.eval_path), sources=sources),
+        model=replace(config.model, name=as_absolute(config.model.name) or ""),
+        tokenizer=replace(
+            config.tokenizer, chat_template=template if "{" in (template or "") else as_absolute(template)
+        ),
+        data=replace(data, path=as_absolute(data.path), eval_path=as_absolute(data.eval_path)),
         grpo=replace(config.grpo, rewards=list(map(reward, config.grpo.rewards))),
     )

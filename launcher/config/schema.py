@@ -50,8 +50,15 @@ class SourceConfig:
     prompt: str | None = setting(None, "a column, or a template with `{column}` fields; unset: detected", verbatim=True)
     response: str | None = setting(None, "like `prompt`, for the text to learn", verbatim=True)
     rejected: str | None = setting(None, "like `response`, for the worse answer of a preference pair", verbatim=True)
+    preferred: str | None = setting(
+        None, "the column that names the better of two answers, or `none`; unset: detected", verbatim=True
+    )
+    verdict: str | None = setting(
+        None, "the column that marks an answer as good or bad, or `none`; unset: detected", verbatim=True
+    )
     system: str | None = setting(None, "system message for rows without one; a column or template too", verbatim=True)
     images: str | None = setting(None, "the column with a row's images, or `none`; unset: detected", verbatim=True)
+    image_dir: str | None = setting(None, "where images' paths start; unset: the data file's folder", verbatim=True)
     split: str | None = setting(None, "a split, or a slice of one such as `train[:20%]`; unset: `train`", verbatim=True)
     subset: str | None = setting(None, "configuration of a hub data set, or sheet of a workbook")
     encoding: str | None = setting(None, "text encoding; unset: detected")
@@ -69,7 +76,7 @@ class DataConfig(SourceConfig):
     )
     eval_path: str | None = setting(None, "held-out file, read like `path`", verbatim=True)
     eval_size: float | None = setting(None, "fraction or count to hold out, 0 for none; unset: 10%, at most 100", min=0)
-    max_length: int | None = setting(None, "tokens per example; unset: the model's limit, at most 2048", min=2)
+    max_length: int | None = setting(None, "cut examples to this many tokens; unset: nothing is cut", min=2)
     limit: int | None = setting(None, "use this many rows, drawn with the seed", min=1)
     image_urls: bool = setting(False, "fetch the images that rows name by an http or https address")
     on_bad_rows: Literal["stop", "skip"] = setting("stop", "refuse bad rows, or leave them out and count them")
@@ -106,7 +113,7 @@ class TrainConfig:
     freeze: list[str] = setting([], "weights that full training leaves frozen: names, globs or regular expressions")
     vision: Literal["frozen", "projector", "all"] = setting("frozen", "how much of a model's image side is trained")
     router_aux_loss_coef: float = setting(0.0, "for SFT: weight of a mixture of experts' load-balancing loss", min=0)
-    seed: int = setting(0, "seed of the split, the order, the adapter and sampling", min=0, below=2**32)
+    seed: int = setting(0, "seed of the order of rows, the adapter and sampling", min=0, below=2**32)
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting("auto", "precision of the computation")
     gradient_checkpointing: bool | Auto = setting("auto", "recompute activations; auto: only when memory needs it")
     fast: bool = setting(True, "use packing and the fused kernels where the model passes their check")
@@ -194,7 +201,7 @@ class HubConfig:
 class EvalConfig:
     metric: list[str] = setting([], "for `eval`: your own metrics, each `file.py:function`")
     forgetting_path: str | None = setting(None, "for `eval`: a second file whose loss shows forgetting", verbatim=True)
-    max_new_tokens: int | None = setting(None, "longest answer in `eval` and `predict`; unset: from the data", min=1)
+    max_new_tokens: int | None = setting(None, "longest answer in `eval` and `predict`; unset: follows the data", min=1)
     batch_size: int = setting(16, "for `eval` and `predict`: answers generated together", min=1)
 
 
@@ -223,6 +230,12 @@ class Config:
     @property
     def task_spec(self) -> TaskSpec:
         return TASKS[self.task]
+
+    @property
+    def reference_rewards(self) -> list[str]:
+        """The built-in rewards in use that compare a completion with its row's answer."""
+        rewards = self.grpo.rewards if self.task_spec.generates else []
+        return [reward for reward in rewards if reward in ("correct_answer", "exact_match")]
 
     @property
     def all_trainer_args(self) -> dict[str, Any]:

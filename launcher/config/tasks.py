@@ -1,7 +1,7 @@
 """What each `task` means to the code that runs before a recipe is imported: data, checks and planner."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 ExampleKind = Literal["responses", "pairs", "verdicts", "prompts"]
@@ -13,6 +13,8 @@ class TaskSpec:
     """What a row becomes: a sequence with labels, a chosen and a rejected one, a good or a bad one, or a prompt."""
     example_file: str
     """In `configs/example`, for a launch that names no data."""
+    figure_names: Mapping[str, str] = field(default_factory=dict)
+    """What the recipe's held-out figures are called, where `eval` has another name or meaning for them."""
     decoder_only: bool = False
     takes_images: bool = False
     learns_prompts: bool = False
@@ -35,11 +37,34 @@ PAIRS = "ticket_pairs.jsonl"
 TASKS = {
     "sft": TaskSpec(examples="responses", example_file="tickets.jsonl", takes_images=True),
     "dpo": TaskSpec(
-        examples="pairs", example_file=PAIRS, decoder_only=True, takes_images=True, needs_reference=lambda _: True
+        examples="pairs",
+        example_file=PAIRS,
+        figure_names={"loss": "DPO loss", "accuracy": "reward_accuracy"},
+        decoder_only=True,
+        takes_images=True,
+        needs_reference=lambda _: True,
     ),
-    "kto": TaskSpec(examples="verdicts", example_file=PAIRS, decoder_only=True, needs_reference=lambda _: True),
-    "orpo": TaskSpec(examples="pairs", example_file=PAIRS, decoder_only=True, learns_prompts=True),
-    "reward": TaskSpec(examples="pairs", example_file=PAIRS, decoder_only=True, gives_scores=True),
+    "kto": TaskSpec(
+        examples="verdicts",
+        example_file=PAIRS,
+        figure_names={"loss": "KTO loss", "accuracy": "reward_accuracy"},
+        decoder_only=True,
+        needs_reference=lambda _: True,
+    ),
+    "orpo": TaskSpec(
+        examples="pairs",
+        example_file=PAIRS,
+        figure_names={"loss": "ORPO loss", "accuracy": "preference_accuracy"},
+        decoder_only=True,
+        learns_prompts=True,
+    ),
+    "reward": TaskSpec(
+        examples="pairs",
+        example_file=PAIRS,
+        figure_names={"accuracy": "preference_accuracy"},
+        decoder_only=True,
+        gives_scores=True,
+    ),
     "grpo": TaskSpec(
         examples="prompts",
         example_file="sums.jsonl",

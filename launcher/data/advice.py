@@ -14,7 +14,7 @@ _BOOKKEEPING = re.compile(r"(^|_)(ids|uu?id|guid|key|hash|time|at|split|model|ve
 _WORSE = re.compile(
     r"reject|(dis|non_?|un|not_|less_)prefer|(^|_)(worse|worst|bad|wrong|incorrect|neg|negative|los(er|ing)|distractor)"
 )
-_JUDGEMENT = re.compile(r"winner|better|prefer|choice|scores?$|ratings?$|rank|votes?$|reward|^labels$")
+_JUDGEMENT = re.compile(r"winner|better|prefer|choice|(scores?|ratings?)(_?[ab012])?$|rank|votes?$|reward|^labels$")
 _CODE = re.compile(r"(?=.*\d)[\w:#/.-]+")
 _WRAPPING_KEYS = ("text", "value", "content", "answer", "response", "output", "message", "parts")
 

@@ -9,9 +9,9 @@ from ftlaunch.data.advice import is_content, is_judgement, text_path
 from ftlaunch.data.detection import RESPONSES
 from ftlaunch.data.fields import cell, listed
 from ftlaunch.data.layout import Layout
+from ftlaunch.data.row_keys import Keys
 from ftlaunch.data.rows import plain_name
 from ftlaunch.data.scan import File
-from ftlaunch.data.selection import Keys
 from ftlaunch.findings import Finding, warning
 
 _COMPARED_ROWS = 2000

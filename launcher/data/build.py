@@ -16,11 +16,11 @@ from ftlaunch.data.images.processor import ImageProcessor
 from ftlaunch.data.rows import BadRow
 from ftlaunch.data.scan import File
 from ftlaunch.data.selection import RowNumbers
+from ftlaunch.data.splitting import HELD_OUT
 from ftlaunch.data.store import SPLITS, Chunk, Row, Split, SplitWriter
 from ftlaunch.data.tally import Event, Tally
 from ftlaunch.data.workers import in_batches
 
-HELD_OUT = -1
 IMAGE_ROWS_PER_BATCH = 4
 _Chosen = tuple[int, int, int, dict[str, Any]]
 """A file's number, a line, the row's use, and its columns."""
@@ -53,7 +53,9 @@ def write_examples(
     samples: dict[_Form, Sample] = {}
     work, pixels_per_token = partial(_encode, files, encoder, processor), 0.0
     with ExitStack() as stack:
-        writers = {split: stack.enter_context(closing(SplitWriter(folder, split, bool(processor)))) for split in SPLITS}
+        with_margins = any(file.layout and file.layout.margin for file in files)
+        open_split = partial(SplitWriter, folder, with_images=bool(processor), with_margins=with_margins)
+        writers = {split: stack.enter_context(closing(open_split(split))) for split in SPLITS}
         noted = stack.enter_context((folder / stamps.FILE).open("w", encoding="utf-8")) if processor else None
         for encoded in in_batches(work, _chosen(files, uses), IMAGE_ROWS_PER_BATCH if processor else 0):
             if noted:

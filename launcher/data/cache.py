@@ -38,8 +38,8 @@ def tokenizer_hash(tokenizer: Any) -> str:
 
 
 def code_hash() -> str:
-    """Hashes this package, so that any change to it makes new entries, with no version number to forget."""
-    paths = sorted(path for path in Path(__file__).parent.rglob("*.py") if path.name != "batches.py")
+    """Hashes ftlaunch's source, so that any change to it makes new entries, with no version number to forget."""
+    paths = sorted(Path(__file__).parents[1].rglob("*.py"))
     return digest_of([path.read_text(encoding="utf-8") for path in paths])
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ftlaunch.data.chat.keys import truth
 from ftlaunch.data.chat.messages import as_turns
 from ftlaunch.data.rows import MAX_VALUES, BadRow, Record, plain_name, structured
 
@@ -16,7 +15,10 @@ Kind = Literal["empty", "text", "number", "bit", "truth", "turns", "objects", "r
 _SHORT_CELLS: dict[str, Kind] = {"": "empty", "true": "truth", "false": "truth"}
 _SHORT_CELLS |= dict.fromkeys(["0", "1", "0.0", "1.0"], "bit")
 _WRITTEN_OBJECTS = re.compile(r"""\s*\[\s*["']?\{""")
-_MOST_COLUMNS, _SAMPLES = 2000, 50
+_MOST_COLUMNS = 2000
+_SAMPLES = 50
+_MOST_VALUES = 32
+_LONGEST_VALUE = 40
 
 
 @dataclass
@@ -27,9 +29,8 @@ class Column:
     """The first values that are not empty. They only shape advice."""
     sampled: int = 0
     """Their characters."""
-
-    has_false: bool = False
-    """Some cell is 0 or false."""
+    values: Counter[str] = field(default_factory=Counter)
+    """How often each of its first few short values occurs. A column of verdicts or winners has no others."""
 
     def mostly(self, *kinds: Kind) -> bool:
         return 2 * sum(self.kinds[kind] for kind in kinds) > self.kinds.total()
@@ -54,13 +55,18 @@ def _count(row: dict[str, Any], prefix: str, columns: dict[str, Column]) -> None
             column = columns[name] = Column(name)
         if (kind := _kind(value)) != "empty":
             column.kinds[kind] += 1
-            if kind in ("bit", "truth") and not truth(value):
-                column.has_false = True
+            if kind in ("text", "number", "bit", "truth"):
+                _count_value(str(value), column.values)
             if len(column.samples) < _SAMPLES and column.sampled < MAX_VALUES:
                 column.samples.append(value)
                 column.sampled += len(str(value))
         if kind == "request" and not prefix:
             _count(structured(value), f"{key}.", columns)
+
+
+def _count_value(text: str, values: Counter[str]) -> None:
+    if len(text) <= _LONGEST_VALUE and (text in values or len(values) < _MOST_VALUES):
+        values[text] += 1
 
 
 def _kind(value: Any) -> Kind:

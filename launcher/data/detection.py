@@ -6,9 +6,20 @@ from dataclasses import replace
 
 from ftlaunch.config.schema import SourceConfig
 from ftlaunch.config.tasks import ExampleKind
-from ftlaunch.data.advice import METADATA, suggestions, text_path
+from ftlaunch.data.advice import METADATA, is_content, is_judgement, suggestions, text_path
 from ftlaunch.data.columns import CONVERSATIONS, Column
 from ftlaunch.data.fields import Field, listed, names_in
+from ftlaunch.data.judgements import (
+    KTO_VERDICT_COLUMNS,
+    VERDICT_COLUMNS,
+    WINNER_COLUMNS,
+    Winner,
+    holds_verdicts,
+    named_winner,
+    shown_values,
+    twin_columns,
+    verdict_of,
+)
 from ftlaunch.data.layout import Layout
 from ftlaunch.data.rows import plain_name
 from ftlaunch.findings import Finding, Refusal, note, refuse, warning
@@ -37,7 +48,6 @@ CAPTIONS = (("caption", "description", "text"),)
 CONTEXTS = ("input", "context", "passage")
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 TOOLS = ("tools", "functions", "toolconfig", "tool_config")
-VERDICTS = ("kto_tag", "label")
 _MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
 _FLAGS = re.compile(r"(^|_)(weights?|loss|mask|train|correct|desirable|accepted)$")
 _KNOWN = {name for groups in (CONVERSATIONS, PROMPTS, RESPONSES, CHOSEN, TEXTS) for group in groups for name in group}
@@ -56,11 +66,18 @@ def header_score(settings: SourceConfig, cells: list[str]) -> int:
 
 
 def detect_layout(
-    settings: SourceConfig, columns: dict[str, Column], file: str, kind: ExampleKind, images: str | None = None
+    settings: SourceConfig,
+    columns: dict[str, Column],
+    file: str,
+    kind: ExampleKind,
+    images: str | None = None,
+    *,
+    takes_margin: bool = False,
 ) -> tuple[Layout, list[Finding]]:
     """Returns the layout of a file with these columns, and what the user should know. `images` is one of them."""
     detector = _Detector(settings, columns, file, kind, images)
-    layout = detector.layout()
+    margin = detector.take(("margin",)) if takes_margin else None
+    layout = replace(detector.layout(), margin=margin, reads_image_tags=settings.images != "none")
     return layout, detector.findings + ([] if kind == "prompts" else detector.about_unused(layout))
 
 
@@ -96,26 +113,30 @@ class _Detector:
 
     def layout(self) -> Layout:
         prompt, response, rejected, system = self._given()
-        if not response:
+        named_verdict = self._named_column("verdict")
+        winner = self._winner(response, rejected)
+        if winner:
+            response, rejected = map(Field.column, winner.answers)
+        elif not response:
             rejected = rejected or self._pick(REJECTED, "rejected")
             response = self._pick(CHOSEN, "response") if rejected else None
         elif self.kind in ("pairs", "verdicts"):
             rejected = rejected or self._pick(REJECTED, "rejected")
-        system_column, tools = self._take(SYSTEMS), self._take(TOOLS)
+        system_column, tools = self.take(SYSTEMS), self.take(TOOLS)
         conversation = None if prompt else self._conversation()
         context = history = None
         if not prompt and not conversation:
             prompt = self._pick(PROMPTS, "prompt")
             if prompt and plain_name(prompt.names[0]) in PROMPTS[0]:
-                context = self._take(CONTEXTS)
-        verdict = self._verdict(conversation, response)
+                context = self.take(CONTEXTS)
+        verdict = self._verdict(named_verdict, conversation, response)
         if not response:
             # Beside a conversation, a "label" or "category" describes it and is not its answer.
             response = self._spans() or self._pick(RESPONSES[:1] if conversation else RESPONSES, "response")
         if self.images and prompt and not response:
             response = self._pick(CAPTIONS, "response")
         if prompt:
-            history = self._take(("history",))
+            history = self.take(("history",))
         if not (prompt or conversation or response or rejected):
             conversation = self._unnamed_conversation()
 
@@ -123,14 +144,17 @@ class _Detector:
             raise refuse(
                 "data_columns",
                 f"this recipe needs a better and a worse answer in a row, and {self.file} has {listed(self.columns)}",
-                "name their columns with data.response=COLUMN data.rejected=COLUMN, or use "
-                + ("recipe=kto" if verdict else "recipe=sft_lora"),
+                "name their columns with data.response=COLUMN data.rejected=COLUMN, and one that says which is "
+                f"better with data.preferred=COLUMN; or use recipe={'kto' if verdict else 'sft_lora'}",
             )
         if self.kind == "verdicts" and not (verdict or rejected):
+            for key, column in self.profiles.items():
+                if plain_name(key) in (*VERDICT_COLUMNS, *KTO_VERDICT_COLUMNS) and not self.settings.verdict:
+                    raise self._no_verdicts(column)
             raise refuse(
                 "data_columns",
                 f"KTO needs a verdict on each answer, and {self.file} has {listed(self.columns)}",
-                'add a column "label" with true or false, or give pairs of "chosen" and "rejected"',
+                'name a column of true and false with data.verdict=COLUMN, or give pairs of "chosen" and "rejected"',
             )
         if not conversation and not rejected and not (prompt and (response or self.kind == "prompts")):
             return self._raw_text(prompt, response)
@@ -150,6 +174,7 @@ class _Detector:
             history=history,
             tools=tools,
             verdict=verdict,
+            winner=winner,
             images=self.images,
             unused=tuple(self.free.values()),
         )
@@ -166,13 +191,80 @@ class _Detector:
                 message = f'{self.file} has "{name}", which is not trained on'
                 fix = f"if it holds images, add data.images={shlex.quote(name)}" if "image" in key else ""
                 findings.append(warning("data_media", message, fix or "leave out the rows that depend on it"))
-            elif (key in VERDICTS or _FLAGS.search(key)) and column.mostly("bit", "truth") and column.has_false:
+            elif self._may_mark_bad_answers(key, column):
                 if layout.rejected or (key == "label" and self._is_class(layout.response)):
                     continue
-                message = f'{self.file}: rows whose "{name}" is 0 or false are learned like the others'
-                fix = 'if it marks bad answers, name the column "kto_tag", which leaves them out'
+                bad = next(value for value in column.values if verdict_of(value) is False)
+                message = f'{self.file}: rows whose "{name}" is {bad} are learned like the others'
+                fix = f"if it marks bad answers, data.verdict={shlex.quote(name)} leaves them out"
                 findings.append(warning("data_verdict", message, fix))
         return findings
+
+    def _may_mark_bad_answers(self, key: str, column: Column) -> bool:
+        is_so_named = key in (*VERDICT_COLUMNS, *KTO_VERDICT_COLUMNS) or _FLAGS.search(key)
+        if not is_so_named or self.settings.verdict or not holds_verdicts(column):
+            return False
+        return any(verdict_of(value) is False for value in column.values)
+
+    def _named_column(self, key: str) -> Column | None:
+        """Takes the column that a setting names."""
+        spec = getattr(self.settings, key)
+        if not spec or spec == "none":
+            return None
+        name = Field.parse(key, spec, self.columns, self.file).names[0]
+        if name not in self.profiles:
+            raise refuse(
+                "data_columns", f"data.{key}={spec} is not a whole column", f"name one of {listed(self.columns)}"
+            )
+        self.free.pop(plain_name(name), None)
+        return self.profiles[name]
+
+    def _winner(self, response: Field | None, rejected: Field | None) -> Winner | None:
+        """Takes two answers of which either may be the better one, and the column that says which."""
+        named = self._named_column("preferred")
+        if self.settings.preferred == "none" or self.kind == "prompts":
+            return None
+        given = [field.names[0] for field in (response, rejected) if field and field.is_column]
+        if named and len(given) == 2:
+            return named_winner(named, (given[0], given[1]), self.file)
+        if response and not rejected and self.kind == "responses" and not named:
+            return None  # The user has said which answer to learn.
+
+        texts = [name for name in self.free.values() if self._may_be_answer(self.profiles[name])]
+        twins = [pair for pair in twin_columns([*given, *texts]) if set(given) <= set(pair)]
+        twins = [pair for pair in twins if _resembles(pair[0][:-1], (*RESPONSES[:3], *CONVERSATIONS))] or twins
+        if len(twins) != 1 or (not given and self.free.keys() & set(REJECTED[0])):
+            if named:
+                message = f"data.preferred chooses between two answers, and {self.file} has {listed(self.columns)}"
+                raise refuse("data_columns", message, "name them with data.response=COLUMN data.rejected=COLUMN")
+            return None
+        winner = named_winner(named, twins[0], self.file) if named else self._unnamed_winner(twins[0], len(given) == 2)
+        for name in (winner.column, *winner.answers) if winner else ():
+            self.free.pop(plain_name(name), None)
+        return winner
+
+    def _unnamed_winner(self, answers: tuple[str, str], are_named: bool) -> Winner | None:
+        """The one column that names the better of these answers. A judgement that cannot be read is not passed over."""
+        judges = [self.profiles[name] for key, name in self.free.items() if WINNER_COLUMNS.search(key)]
+        clear = [column for column in judges if Winner(column.name, answers).reads(column)]
+        if len(clear) == 1 and (are_named or _resembles(answers[0][:-1], (*RESPONSES[:3], *CONVERSATIONS))):
+            return Winner(clear[0].name, answers)
+        judges += [self.profiles[name] for name in self.free.values() if is_judgement(self.profiles[name])]
+        if not (are_named and judges):
+            return None
+        message = (
+            f'{self.file}: "{judges[0].name}" may say which of {listed(answers)} is better, '
+            f"and has {shown_values(judges[0])}"
+        )
+        fix = (
+            f"name a column that holds {listed([*answers, 'tie'])} with data.preferred=COLUMN; "
+            "or data.preferred=none, if data.response is the better one in every row"
+        )
+        raise refuse("data_columns", message, fix)
+
+    @staticmethod
+    def _may_be_answer(column: Column) -> bool:
+        return is_content(column) and not is_judgement(column)
 
     def _given(self) -> list[Field | None]:
         fields: list[Field | None] = []
@@ -192,7 +284,7 @@ class _Detector:
             self.free.pop(plain_name(name), None)
         return [field or None for field in fields]
 
-    def _take(self, names: tuple[str, ...]) -> str | None:
+    def take(self, names: tuple[str, ...]) -> str | None:
         return next((self.free.pop(name) for name in names if name in self.free), None)
 
     def _pick(self, groups: Groups, key: str) -> Field | None:
@@ -240,18 +332,32 @@ class _Detector:
                 return Field.column(path)
         return None
 
-    def _verdict(self, conversation: Field | None, response: Field | None) -> str | None:
-        """The column of unpaired preference data that says whether the answer is a good one."""
+    def _verdict(self, named: Column | None, conversation: Field | None, response: Field | None) -> str | None:
+        """Takes the column of unpaired preference data that says whether the answer is a good one."""
+        if named and not holds_verdicts(named):
+            raise self._no_verdicts(named)
+        if self.settings.verdict:
+            return named.name if named else None
         answers = {plain_name(name) for name in response.names} if response else self.free.keys()
-        for key in filter(self.free.__contains__, VERDICTS):
+        names = (*VERDICT_COLUMNS, *KTO_VERDICT_COLUMNS) if self.kind == "verdicts" else VERDICT_COLUMNS
+        for key in filter(self.free.__contains__, names):
             column = self.profiles[self.free[key]]
-            # A label of 0 or 1 is as often a class, except beside "completion", where it is trl's format for KTO.
-            is_sure = key == "kto_tag" or "completion" in answers or self.kind == "verdicts"
-            if (is_sure and column.mostly("truth", "bit")) or (
-                column.mostly("truth") and (conversation or answers & set(RESPONSES[0]))
-            ):
+            if key == "kto_tag" or self.kind == "verdicts":
+                is_verdict = holds_verdicts(column)
+            elif "completion" in answers:  # This is trl's format for KTO. Elsewhere, 0 and 1 are as often classes.
+                is_verdict = holds_verdicts(column) and not {"positive", "negative"} & set(
+                    map(plain_name, column.values)
+                )
+            else:
+                is_verdict = column.mostly("truth") and bool(conversation or answers & set(RESPONSES[0]))
+            if is_verdict:
                 return self.free.pop(key)
         return None
+
+    def _no_verdicts(self, column: Column) -> Refusal:
+        message = f'"{column.name}" in {self.file} does not mark answers as good or bad: it has {shown_values(column)}'
+        fix = "write true and false, 1 and 0, or good and bad; or name another column with data.verdict=COLUMN"
+        return refuse("data_columns", message, fix)
 
     @staticmethod
     def _is_class(response: Field | None) -> bool:

@@ -17,6 +17,7 @@ from ftlaunch.data.chat.turns import Piece, Turns, problem_with_shape, shape_of
 from ftlaunch.data.cutting import cut_middle, prompt_room, windows
 from ftlaunch.data.images.files import name_of, open_image, read_image
 from ftlaunch.data.images.processor import ImageProcessor
+from ftlaunch.data.lengths import LengthLimit
 from ftlaunch.data.rows import BadRow, as_text
 from ftlaunch.data.store import IGNORE_INDEX, Example
 from ftlaunch.data.tokenizer import LABEL_START
@@ -40,6 +41,7 @@ class Draft:
     steps: frozenset[str] = frozenset()
     """The steps of `adaptations.STEPS` that it needed."""
     desirable: bool | None = None
+    margin: float | None = None
     images: Sequence[bytes] = ()
     image_ids: frozenset[int] = frozenset()
     """The special tokens that its images became."""
@@ -55,8 +57,13 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, config: Config, tokenizer: Any, end_ids: list[int], limit: int, encoder_decoder: bool) -> None:
-        self.kind, self.limit, self.encoder_decoder = config.task_spec.examples, limit, encoder_decoder
+    def __init__(
+        self, config: Config, tokenizer: Any, end_ids: list[int], limit: LengthLimit, encoder_decoder: bool
+    ) -> None:
+        self.kind = config.task_spec.examples
+        self.encoder_decoder = encoder_decoder
+        self.limit = limit.tokens
+        self._length_limit = limit
         self.train_on, self._may_fetch = config.data.train_on, config.data.image_urls
         self._scores_whole_turns = config.task_spec.gives_scores  # as `apply_chat_template` writes them
         self.template = (
@@ -88,6 +95,7 @@ class Encoder:
             raise BadRow("has special-token text in a tool or a call, where this chat template garbles it", "remove it")
         draft.remarks |= remarks
         draft.desirable = conversation.desirable
+        draft.margin = conversation.margin
         if self.kind == "prompts" and conversation.answer:
             draft.reference = _plain(conversation.answer)
         return draft
@@ -237,7 +245,7 @@ class Encoder:
             self._check_answer(draft, target)
             target[:] = [*self._label_start, *target, self.eos]
             if len(target) > self.limit:
-                draft.remarks.add("answer_cut")
+                self._note_cut(draft, "answer_cut", len(target))
                 del target[self.limit :]
         rejected = (source, targets[1]) if len(targets) > 1 else (None, None)
         return Encoded([Example(source, targets[0] if targets else [], *rejected)], source, draft.remarks)
@@ -253,9 +261,11 @@ class Encoder:
         if not ids:
             raise BadRow("has a prompt that gives no tokens")
         answers = [sequence[-1] for sequence in sequences]
-        room = prompt_room(len(ids), max(map(len, answers)), self.limit)
+        longest_answer = max(map(len, answers))
+        length = len(ids) + longest_answer
+        room = prompt_room(len(ids), longest_answer, self.limit) if length > self.limit else len(ids)
         if room < len(ids):
-            draft.remarks.add("prompt_cut")
+            self._note_cut(draft, "prompt_cut", length)
             ids, labels = cut_middle(ids, labels, room, self.train_on == "all", draft.image_ids)
             prompt = cut_middle(prompt, [IGNORE_INDEX] * len(prompt), room, spared=draft.image_ids)[0]
         if draft.image_ids and self.train_on == "all":
@@ -264,22 +274,31 @@ class Encoder:
         for answer in answers:
             self._check_answer(draft, answer)
             if room + len(answer) > self.limit:
-                draft.remarks.add("answer_cut")
+                self._note_cut(draft, "answer_cut", length)
                 del answer[self.limit - room :]
         if len(answers) > 1 and answers[0] == answers[1]:
             raise BadRow("has answers that do not differ within the length limit", "raise data.max_length")
         examples = [Example(ids + answer, labels + answer, desirable=draft.desirable) for answer in answers]
         if len(examples) > 1:
             chosen, rejected = examples
-            examples = [Example(chosen.input_ids, chosen.labels, rejected.input_ids, rejected.labels)]
+            examples = [
+                Example(chosen.input_ids, chosen.labels, rejected.input_ids, rejected.labels, margin=draft.margin)
+            ]
             if self.kind == "verdicts":
                 examples = [replace(chosen, desirable=True), replace(rejected, desirable=False)]
         return Encoded(examples, prompt or ids, draft.remarks)
 
     def _fit(self, draft: Draft, ids: list[int], room: int) -> list[int]:
         if len(ids) > room:
-            draft.remarks.add("prompt_cut")
+            self._note_cut(draft, "prompt_cut", len(ids))
         return cut_middle(ids, [IGNORE_INDEX] * len(ids), room)[0]
+
+    def _note_cut(self, draft: Draft, remark: str, length: int) -> None:
+        """Remarks on a cut that the user has asked for, and raises `BadRow` for any other."""
+        if not self._length_limit.may_cut:
+            problem = f"is longer than the {self.limit:,} tokens that the model has room for"
+            raise BadRow(problem, self._length_limit.advice, f"{length:,} tokens")
+        draft.remarks.add(remark)
 
     def _check_answer(self, draft: Draft, ids: list[int]) -> None:
         if not ids:

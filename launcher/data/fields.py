@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from ftlaunch.data.json_templates import json_template, json_texts
 from ftlaunch.data.rows import BadRow, as_text, plain_name, structured
 from ftlaunch.findings import Refusal, did_you_mean, nearest, refuse
 
@@ -82,16 +83,29 @@ class Field:
     def is_column(self) -> bool:
         return self.texts == ("", "")
 
-    def value(self, columns: dict[str, Any]) -> Any:
-        """A column's value as it is, or the filled template; empty where all of the template's fields are."""
+    def value(self, columns: dict[str, Any], *, as_json: bool = False) -> Any:
+        """A column's value as it is, or the filled template; empty where all of the template's fields are.
+
+        With `as_json`, a template that is JSON stays valid JSON, whatever its fields hold.
+        """
         if self.is_column:
             return cell(columns, self.names[0])
         values = []
         for name in self.names:
             if (value := cell(columns, name, _ABSENT)) is _ABSENT:
                 raise BadRow(f'has no "{name}"', "fill them in")
-            values.append(as_text(value))
-        return self.fill(values) if not values or any(value.strip() for value in values) else ""
+            values.append(value)
+        written = list(map(as_text, values))
+        if values and not any(text.strip() for text in written):
+            return ""
+        if as_json and (template := json_template(self.texts)):
+            texts, places = template
+            return Field(texts, self.names).fill(json_texts(values, places))
+        return self.fill(written)
+
+    def without_fixed_text(self) -> "Field":
+        """The same fields with only spaces around them."""
+        return self if self.is_column or not self.names else Field((" ",) * len(self.texts), self.names)
 
     def fill(self, values: list[str]) -> str:
         return "".join(text + value for text, value in zip(self.texts, [*values, ""], strict=True))

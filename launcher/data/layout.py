@@ -1,15 +1,15 @@
 """Turns a row into a conversation, given which column holds what."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ftlaunch.config.tasks import ExampleKind
-from ftlaunch.data.chat.keys import truth
 from ftlaunch.data.chat.messages import Conversation, Message, as_turns, read_messages, transcript_turns
 from ftlaunch.data.chat.parts import content_of, holds_only_text, holds_parts, read_text, read_tools
 from ftlaunch.data.fields import Field, cell
-from ftlaunch.data.images.placing import place_images, sources_in
+from ftlaunch.data.images.placing import place_images, sources_in, with_tagged_images
+from ftlaunch.data.judgements import Winner, margin_of, verdict_of
 from ftlaunch.data.rows import BadRow, as_text, structured
 
 _WRITTEN_PARTS = re.compile(r"""\s*\[\s*\{.*["']type["']: ?["']text["']""", re.DOTALL)
@@ -30,7 +30,11 @@ class Layout:
     history: str | None = None
     tools: str | None = None
     verdict: str | None = None
+    winner: Winner | None = None
+    """Decides for each row which of `response` and `rejected` is the chosen answer."""
+    margin: str | None = None
     images: str | None = None
+    reads_image_tags: bool = True
     unused: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -39,8 +43,8 @@ class Layout:
         prompt = f'{self.prompt} then "{self.context}"' if self.context else self.prompt
         fields = {
             "conversation" if self.is_conversation else "prompt": prompt,
-            "chosen" if self.rejected else "response": self.response,
-            "rejected": self.rejected,
+            **self._described_answers(),
+            "margin": self.margin and f'"{self.margin}"',
             "system": f'"{self.system_column}"' if self.system_column else self.system,
             "history": self.history and f'"{self.history}"',
             "tools": self.tools and f'"{self.tools}"',
@@ -48,16 +52,32 @@ class Layout:
         }
         return ", ".join(f"{role} {field}" for role, field in fields.items() if field)
 
+    def _described_answers(self) -> dict[str, Field | str | None]:
+        if self.winner:
+            return {"answers": f"{self.response} and {self.rejected}", "preferred": f'"{self.winner.column}"'}
+        return {"chosen" if self.rejected else "response": self.response, "rejected": self.rejected}
+
+    def without_fixed_text(self) -> "Layout":
+        """Reads only what the rows say, without what the settings add to every prompt."""
+        system = self.system.without_fixed_text() if self.system and self.system.names else None
+        return replace(self, prompt=self.prompt and self.prompt.without_fixed_text(), system=system)
+
     def is_undesirable(self, row: dict[str, Any], *, is_required: bool = False) -> bool:
         if self.verdict is None or not (as_text(value := cell(row, self.verdict)).strip() or is_required):
             return False
-        if truth(value) is None:
-            raise BadRow(f'has a "{self.verdict}" that is neither true nor false')
-        return not truth(value)
+        verdict = verdict_of(value)
+        if verdict is None:
+            raise BadRow(f'has a "{self.verdict}" that is neither true nor false', detail=as_text(value)[:40])
+        return not verdict
+
+    def is_tie(self, row: dict[str, Any]) -> bool:
+        return self.winner is not None and self.winner.place_in(row) is None
 
     def conversation(self, row: dict[str, Any], kind: ExampleKind) -> Conversation:
         if self.is_text and self.response:
-            return Conversation(text=_required(self.response, as_text(self.response.value(row))))
+            return Conversation(text=_required(self.response, as_text(self.response.value(row, as_json=True))))
+        if self.winner and self.winner.place_in(row) == 1:
+            return replace(self, response=self.rejected, rejected=self.response, winner=None).conversation(row, kind)
         remarks: set[str] = set()
         opening, optional = self._opening(row, remarks), kind == "prompts"
         history, answer = _last_answer(
@@ -78,9 +98,12 @@ class Layout:
         if has_default and history[0]["role"] != "system" and (system := self._system(row, remarks)).strip():
             history = [{"role": "system", "content": system}, *history]
         tools = read_tools(cell(row, self.tools)) if self.tools else None
+        if self.reads_image_tags:
+            history = with_tagged_images(history)
         history, images = place_images(history, sources_in(cell(row, self.images)) if self.images else None)
         desirable = None if kind != "verdicts" or rejected else not self.is_undesirable(row, is_required=True)
-        return Conversation(history, answer, rejected, tools, None, remarks, images, desirable)
+        margin = margin_of(row, self.margin) if self.margin else None
+        return Conversation(history, answer, rejected, tools, None, remarks, images, desirable, margin)
 
     def _system(self, row: dict[str, Any], remarks: set[str]) -> str:
         value = cell(row, self.system_column) if self.system_column else ""
@@ -108,7 +131,7 @@ class Layout:
     ) -> list[Message]:
         if field is None:
             return opening
-        value = field.value(row)
+        value = field.value(row, as_json=True)
         turns = (as_turns(value) if field.is_column else None) or (None if opening else transcript_turns(value))
         if not turns and not isinstance(value, str):
             if holds_parts(value):

@@ -1,30 +1,46 @@
 """The length limit that follows from the settings and the model."""
 
+import sys
+from dataclasses import dataclass, field
+
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import Finding, refuse, warning
 from ftlaunch.model.shape import ModelShape
 
-DEFAULT_MAX_LENGTH = 2048
+
+@dataclass(frozen=True)
+class LengthLimit:
+    tokens: int = sys.maxsize
+    """The most that a sequence may have; for GRPO, a prompt."""
+    may_cut: bool = False
+    """Whether the user has asked for this limit. A row over the model's own limit is a bad row."""
+    advice: str = ""
+    """What to do about rows that are longer."""
+    findings: list[Finding] = field(default_factory=list)
 
 
-def length_limit(config: Config, shape: ModelShape) -> tuple[int, str, list[Finding]]:
-    """Tokens per sequence (for GRPO, per prompt), and what to do about rows that are longer."""
-    wanted = config.data.max_length or DEFAULT_MAX_LENGTH
+def length_limit(config: Config, shape: ModelShape) -> LengthLimit:
+    """Returns `data.max_length` if the model can hold that, and otherwise what it can."""
+    wanted = config.data.max_length
     if shape.max_positions is None:
-        return wanted, "raise data.max_length", []
-    room, reason = shape.max_positions, f"the model has {shape.max_positions:,} positions"
-    longer = "shorten them, or choose a model with more positions"
+        return LengthLimit(wanted, True, "raise data.max_length, or leave it out") if wanted else LengthLimit()
+
+    room = shape.max_positions
+    reason = f"the model has {shape.max_positions:,} positions"
+    otherwise = "choose a model with more positions"
     if config.task_spec.generates and not shape.encoder_decoder:
         completion = config.grpo.max_completion_length
         room -= completion
         reason += f" and grpo.max_completion_length takes {completion:,}"
-        longer = "shorten them, or lower grpo.max_completion_length"
+        otherwise = "lower grpo.max_completion_length"
         if room < 2:
             fix = f"set grpo.max_completion_length={shape.max_positions // 2} or less"
             raise refuse("index_out_of_range", f"no room is left for a prompt: {reason}", fix)
-    if wanted < room:
-        return wanted, f"raise data.max_length, up to {room}", []
+    if wanted and wanted < room:
+        return LengthLimit(wanted, True, f"raise data.max_length, up to {room}")
+    if wanted == room:
+        return LengthLimit(room, True, f"shorten them, or {otherwise}")
     findings = []
-    if config.data.max_length and wanted > room:
-        findings.append(warning("data_max_length", f"data.max_length={wanted} is lowered to {room:,}: {reason}"))
-    return room, longer, findings
+    if wanted:
+        findings.append(warning("data_max_length", f"data.max_length={wanted} is more than {room:,} fit: {reason}"))
+    return LengthLimit(room, False, f"have them cut with data.max_length={room}, {otherwise}", findings)

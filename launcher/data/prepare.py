@@ -11,33 +11,49 @@ from ftlaunch.common.files import digest_of
 from ftlaunch.config.schema import Config, SourceConfig
 from ftlaunch.data import cache
 from ftlaunch.data.ambiguity import check_prompts
-from ftlaunch.data.build import HELD_OUT, write_examples
+from ftlaunch.data.build import write_examples
 from ftlaunch.data.chat.adaptations import WRITTEN_AS_TEXT
 from ftlaunch.data.chat.saving import check_template, standalone_template
 from ftlaunch.data.chat.template import read_template
 from ftlaunch.data.encoder import Encoder
+from ftlaunch.data.first_formats import split_by_position, with_default_cut
 from ftlaunch.data.images import stamps
 from ftlaunch.data.images.placing import folder_of
 from ftlaunch.data.images.processor import ImageProcessor, copy_settings, load_processor, read_settings
 from ftlaunch.data.lengths import length_limit
 from ftlaunch.data.prompts import prompt_format
 from ftlaunch.data.readers.sources import Source, find_source, training_settings
+from ftlaunch.data.row_keys import KnownRows
 from ftlaunch.data.scan import File, Scan
-from ftlaunch.data.selection import RowNumbers, draw, held_out_count, hold_out, resample, shares
+from ftlaunch.data.splitting import HELD_OUT, split_rows
 from ftlaunch.data.store import read_manifest, write_manifest
 from ftlaunch.data.summary import SEE_THE_DATA, DataSummary
 from ftlaunch.data.tally import Tally
 from ftlaunch.data.tokenizer import plain_template
-from ftlaunch.findings import Finding, Refusal, error, has_errors, note, warning
+from ftlaunch.findings import Finding, Refusal, error, has_errors, note
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.vocabulary import Vocabulary
 
+_PLACES = ("path", "image_dir")
+
 
 def prepare_data(
-    config: Config, tokenizer: Any, vocabulary: Vocabulary, shape: ModelShape
+    config: Config,
+    tokenizer: Any,
+    vocabulary: Vocabulary,
+    shape: ModelShape,
+    earlier: KnownRows | None = None,
+    stored: DataSummary | None = None,
 ) -> tuple[DataSummary, list[Finding]]:
-    """Prepares the run's data, or finds it in the cache. Raises `Refusal` with every finding if any is an error."""
-    return _Job(config, tokenizer, vocabulary, shape, *_sources_of_run(config)).result()
+    """Prepares the run's data, or finds it in the cache. Raises `Refusal` with every finding if any is an error.
+
+    `earlier` has the rows that the starting model has met. `stored` describes the data of a run that has begun.
+    """
+    by_content = stored is None or stored.split_by_content
+    if not by_content:
+        config = with_default_cut(config, shape)
+    sources, eval_source = _sources_of_run(config)
+    return _Job(config, tokenizer, vocabulary, shape, sources, eval_source, earlier or KnownRows(), by_content).result()
 
 
 def hash_inputs(config: Config, commits: dict[str, str]) -> str:
@@ -62,14 +78,15 @@ def has_other_images(config: Config, folder: Path) -> bool:
 
 
 def _folders(sources: list[Source], eval_source: Source | None) -> list[Path]:
-    return [folder_of(reader.path) for source in filter(None, (*sources, eval_source)) for reader in source.readers]
+    present = filter(None, (*sources, eval_source))
+    return [folder_of(reader.path, source.settings.image_dir) for source in present for reader in source.readers]
 
 
 def _hash_inputs(config: Config, sources: list[Source], eval_source: Source | None) -> str:
     """Hashes contents and the settings that are set, without paths. Stored runs hold it: never change what goes in."""
     parts: list[Any] = [read_template(config.tokenizer.chat_template or "")]
     for source in filter(None, (*sources, eval_source)):
-        settings = {key: value for key, value in asdict(source.settings).items() if value and key != "path"}
+        settings = {key: value for key, value in asdict(source.settings).items() if value and key not in _PLACES}
         contents = [reader.content_hash for reader in source.readers] if source.settings.path else "the example"
         parts.append([settings, contents, source is eval_source])
     return digest_of(parts)
@@ -81,18 +98,27 @@ def _sources_of_run(config: Config) -> tuple[list[Source], Source | None]:
 
 
 def prepare_eval_file(
-    config: Config, tokenizer: Any, vocabulary: Vocabulary, shape: ModelShape, path: str, *, detect: bool = False
+    config: Config,
+    tokenizer: Any,
+    vocabulary: Vocabulary,
+    shape: ModelShape,
+    path: str,
+    *,
+    detect: bool = False,
+    known: KnownRows | None = None,
 ) -> tuple[DataSummary, list[Finding]]:
     """Makes the rows of `path`, up to `data.limit`, the `eval` split.
 
     With `detect`, the file has nothing to do with the run: its shape is detected, and it is encoded as for SFT.
+    `known` has the rows that the model has met.
     """
     config = replace(config, task="sft") if detect else config
     if not (tokenizer.chat_template or shape.encoder_decoder):  # The run learned raw text, and this file may be chats.
         tokenizer = copy.copy(tokenizer)
         tokenizer.chat_template = plain_template(tokenizer)
-    _, source = _find(config, [], SourceConfig(path=path) if detect else _held_out_settings(config, path))
-    return _Job(config, tokenizer, vocabulary, shape, [], source).result()
+    as_trained = replace(_held_out_settings(config, path), split=config.data.split, subset=config.data.subset)
+    _, source = _find(config, [], SourceConfig(path=path) if detect else as_trained)
+    return _Job(config, tokenizer, vocabulary, shape, [], source, known or KnownRows()).result()
 
 
 def _held_out_settings(config: Config, path: str) -> SourceConfig:
@@ -103,8 +129,11 @@ def _held_out_settings(config: Config, path: str) -> SourceConfig:
         prompt=data.prompt,
         response=data.response,
         rejected=data.rejected,
+        preferred=data.preferred,
+        verdict=data.verdict,
         system=data.system,
         images=data.images,
+        image_dir=data.image_dir,
         encoding=data.encoding,
         subset=data.subset if same else None,
     )
@@ -139,6 +168,8 @@ class _Job:
     shape: ModelShape
     sources: list[Source]
     eval_source: Source | None
+    earlier: KnownRows
+    split_by_content: bool = True
 
     def result(self) -> tuple[DataSummary, list[Finding]]:
         folders = _folders(self.sources, self.eval_source)
@@ -147,7 +178,8 @@ class _Job:
         sources = filter(None, (*self.sources, self.eval_source))
         commits = {str(source.settings.path): source.commit for source in sources if source.commit}
         summary = DataSummary(folder=str(folder), commits=commits, **manifest["summary"])
-        return summary, [Finding(**each) for each in manifest["findings"]]
+        findings = [Finding(**each) for each in manifest["findings"]]
+        return summary, findings + summary.seen_findings()
 
     def _key(self) -> str:
         config = self.config
@@ -155,42 +187,58 @@ class _Job:
             source and [asdict(source.settings), source.findings, [(r.name, r.content_hash) for r in source.readers]]
             for source in (*self.sources, self.eval_source)
         ]
-        settings = [config.task, config.train.seed, asdict(config.data), asdict(config.tokenizer)]
-        model = [length_limit(config, self.shape), self.shape.encoder_decoder, asdict(self.vocabulary)]
+        settings = [
+            config.task,
+            config.reference_rewards,
+            config.train.seed,
+            self.split_by_content,
+            asdict(config.data),
+            asdict(config.tokenizer),
+        ]
+        model = [
+            asdict(length_limit(config, self.shape)),
+            self.earlier.digest(),
+            self.shape.encoder_decoder,
+            asdict(self.vocabulary),
+        ]
         model.append(self.shape.takes_images and read_settings(self.tokenizer.name_or_path))
         return digest_of([cache.code_hash(), files, settings, model, cache.tokenizer_hash(self.tokenizer)])
 
     def _build(self, folder: Path) -> None:
         config, task, encoder_decoder = self.config, self.config.task_spec, self.shape.encoder_decoder
-        limit, longer, findings = length_limit(config, self.shape)
+        limit = length_limit(config, self.shape)
         tally = Tally()
         sources = [*self.sources, self.eval_source] if self.eval_source else self.sources
-        scan = Scan(sources, config.task_spec.examples, self.shape, tally)
-        training = [scan.good_rows(source) for source in self.sources]
-        held_out = scan.good_rows(self.eval_source) if self.eval_source else None
-        findings += scan.findings + self._check_train_on() + self._check_images(scan)
+        scan = Scan(sources, config, self.shape, tally)
+        findings = limit.findings + scan.findings + self._check_train_on() + self._check_images(scan)
         skip = config.data.on_bad_rows == "skip"
 
         def checked(encoded: int = 0) -> list[Finding]:
-            found = findings + tally.findings(skip=skip, limit=limit, longer=longer, encoded=encoded)
+            found = findings + tally.findings(skip=skip, limit=limit, encoded=encoded)
             if has_errors(found):
                 raise Refusal(*found)
             return found
 
         checked()
-        uses = self._choose(scan, training, held_out, findings)
+        if self.split_by_content:
+            split = split_rows(config, scan, self.sources, self.eval_source, self.earlier)
+        else:
+            split = split_by_position(config, scan, self.sources, self.eval_source)
+        findings += split.findings
         checked()
+        if self.sources:
+            split.known.write(folder)
         for file in scan.files:
             if file.source is not self.eval_source:
                 findings += check_prompts(file, scan.prompts[file.span], scan.contents[file.span])
         encoder = Encoder(config, self.tokenizer, self.vocabulary.end_ids, limit, encoder_decoder)
         skipped_before = tally.skipped
         processor = self._keep_processor(folder) if scan.images else None
-        written = write_examples(folder, scan.files, uses, encoder, tally, processor)
-        encoded = int(np.count_nonzero(uses)) - (tally.skipped - skipped_before)
+        written = write_examples(folder, scan.files, split.uses, encoder, tally, processor)
+        encoded = int(np.count_nonzero(split.uses)) - (tally.skipped - skipped_before)
         train, held = written.writers["train"], written.writers["eval"]
         main = train if self.sources else held
-        if not main.count and not has_errors(tally.findings(skip=skip, limit=limit, longer=longer)):
+        if not main.count and not has_errors(tally.findings(skip=skip, limit=limit)):
             findings.append(error("data_empty", "no usable rows are left", "correct the rows that were left out"))
         if (highest := max(train.highest_id, held.highest_id)) >= self.vocabulary.rows:
             message = f"the tokenizer gives token id {highest:,}, and the model has {self.vocabulary.rows:,} rows"
@@ -209,7 +257,9 @@ class _Job:
             "inputs": _hash_inputs(config, self.sources, self.eval_source) if self.sources else "",
             "train": train.count,
             "eval": held.count,
-            "eval_rows": int(np.count_nonzero(uses == HELD_OUT)),
+            "eval_rows": int(np.count_nonzero(split.uses == HELD_OUT)),
+            "eval_seen": len(split.seen),
+            "split_by_content": self.split_by_content,
             "skipped": tally.skipped,
             "cut": tally.cut,
             "longest": longest,
@@ -248,6 +298,8 @@ class _Job:
             who, fix = f"{self.config.model.name} reads", "name a vision-language model, such as Qwen2.5-VL or SmolVLM"
         if any(file.layout and file.layout.images for file in scan.files):
             fix += "; or leave the images out with data.images=none"
+        else:
+            fix += "; or, if they are <img> tags that are meant as text, set data.images=none"
         return [error("data_images", f"the data has {scan.images:,} image(s), and {who} only text", fix)]
 
     def _check_train_on(self) -> list[Finding]:
@@ -260,60 +312,6 @@ class _Job:
         else:
             return []
         return [error("config", f"data.train_on=all would learn the prompts, but {reason}", "leave it unset")]
-
-    def _choose(
-        self, scan: Scan, training: list[RowNumbers], held_out: RowNumbers | None, findings: list[Finding]
-    ) -> RowNumbers:
-        """For each row, how often it is trained on, or `HELD_OUT`."""
-        data, seed = self.config.data, self.config.train.seed
-        prompts, contents = scan.prompts, scan.contents
-        uses = np.zeros(len(prompts), dtype=np.int64)
-        if not training:
-            assert held_out is not None
-            uses[draw(held_out, data.limit, seed)] = HELD_OUT
-            return uses
-
-        weighted = any(source.weight for source in self.sources)
-        weights = [source.weight or 1.0 for source in self.sources]
-        available = np.concatenate(training)
-        total = min(len(available), data.limit or len(available))
-        if weighted and data.limit:
-            parts = zip(training, shares(total, weights), strict=True)
-            rows = np.concatenate([draw(part, share, seed) for part, share in parts])
-        else:
-            rows = draw(available, data.limit, seed)
-
-        if held_out is None:
-            count = held_out_count(data.eval_size, len(rows))
-            if count >= len(rows) > 0:
-                message = f"data.eval_size holds out {count:,} of {len(rows):,} rows, which leaves none to train on"
-                findings.append(error("data_split", message, "lower it, or set data.eval_size=0"))
-            held_out = hold_out(rows, prompts, contents, count, seed)
-            if len(held_out) < count < len(rows):
-                message = f"{len(held_out):,} rows are held out, not {count:,}, to keep duplicates on one side"
-                findings.append(note("data_split", message))
-            rows, total = np.setdiff1d(rows, held_out), total - len(held_out)
-        else:
-            if data.eval_size is not None:
-                # Counted from the file's own start, so that a change to the training data does not change the draw.
-                first = next(file.first_row for file in scan.files if file.source is self.eval_source)
-                held_out = first + draw(held_out - first, held_out_count(data.eval_size, len(held_out)), seed)
-            if shared := int(np.isin(prompts[held_out], prompts[rows]).sum()):
-                message = f"{shared:,} of {len(held_out):,} held-out rows have a prompt that is also trained on"
-                findings.append(warning("data_overlap", message, "remove them from one file, or scores will flatter"))
-
-        if weighted:
-            parts = zip(training, shares(total, weights), strict=True)
-            rows = np.concatenate([resample(np.intersect1d(part, rows), share, seed) for part, share in parts])
-        np.add.at(uses, rows, 1)
-        uses[held_out] = HELD_OUT
-        if weighted:
-            mix = (
-                f"{source.settings.path}: {uses[part].clip(0).sum():,} examples from {len(part):,} rows"
-                for source, part in zip(self.sources, training, strict=True)
-            )
-            findings.append(note("data_mix", f"mixed by weight: {'; '.join(mix)}"))
-        return uses
 
 
 def _description(files: list[File]) -> str:

@@ -1,7 +1,6 @@
 """Formats a user's prompt exactly as training formatted its rows."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,15 @@ from ftlaunch.data.fields import Field
 from ftlaunch.data.images.placing import place_images, sources_in
 from ftlaunch.data.images.processor import load_processor
 from ftlaunch.data.layout import Layout
+from ftlaunch.data.lengths import LengthLimit
 from ftlaunch.data.rows import BadRow, as_text
 from ftlaunch.data.store import ImageTokens, read_manifest
 from ftlaunch.findings import refuse
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.vocabulary import Vocabulary
+
+MARK = "Qzxqmarkq"
+"""Stands for a message's text, to show what the templates put around it."""
 
 
 def prompt_format(layouts: list[Layout], vocabulary: Vocabulary, shape: ModelShape) -> dict[str, Any]:
@@ -51,7 +54,7 @@ def encode_prompt(
     """
     manifest = read_manifest(data_folder)
     saved = manifest["prompts"]
-    encoder = Encoder(config, tokenizer, saved["end_ids"], sys.maxsize, manifest["encoder_decoder"])
+    encoder = Encoder(config, tokenizer, saved["end_ids"], LengthLimit(), manifest["encoder_decoder"])
     try:
         tools = read_tools(prompt.get("tools")) if isinstance(prompt, dict) else None
         turns = prompt.get("messages") if isinstance(prompt, dict) else prompt

@@ -4,6 +4,7 @@ from typing import Any
 
 from ftlaunch.config.schema import Config
 from ftlaunch.data.prepare import prepare_data
+from ftlaunch.data.row_keys import KnownRows
 from ftlaunch.data.store import read_manifest
 from ftlaunch.data.summary import DataSummary
 from ftlaunch.data.tokenizer import prepare_tokenizer
@@ -13,12 +14,20 @@ from ftlaunch.model.vocabulary import Vocabulary
 
 
 def prepare_tokenizer_and_data(
-    config: Config, folder: str, shape: ModelShape, stored: Vocabulary | None = None
+    config: Config,
+    folder: str,
+    shape: ModelShape,
+    stored: Vocabulary | None = None,
+    earlier: KnownRows | None = None,
+    stored_data: DataSummary | None = None,
 ) -> tuple[Any, Vocabulary, DataSummary, list[Finding]]:
-    """Only the prepared data shows that it is all raw text. A run that has begun keeps its `stored` vocabulary."""
+    """Prepares both together, since only the prepared data shows that it is all raw text.
+
+    A run that has begun keeps its `stored` vocabulary, and the way in which `stored_data` was split.
+    """
     tokenizer, vocabulary, findings = prepare_tokenizer(config, folder, shape)
     try:
-        data, data_findings = prepare_data(config, tokenizer, vocabulary, shape)
+        data, data_findings = prepare_data(config, tokenizer, vocabulary, shape, earlier, stored_data)
     except Refusal as refusal:
         raise Refusal(*findings, *refusal.findings) from None
     is_raw = config.task_spec.examples == "responses" and read_manifest(data.folder)["prompts"]["is_text"]
@@ -27,5 +36,5 @@ def prepare_tokenizer_and_data(
         if not stored or (stored.rows, stored.pad_id) == (plain[1].rows, plain[1].pad_id):
             tokenizer, vocabulary, findings = plain
             if any(finding.code == "data_special_tokens" for finding in data_findings):  # It may spell the pad token.
-                data, data_findings = prepare_data(config, tokenizer, vocabulary, shape)
+                data, data_findings = prepare_data(config, tokenizer, vocabulary, shape, earlier, stored_data)
     return tokenizer, vocabulary, data, findings + data_findings

@@ -1,6 +1,5 @@
 """Before anything is tokenized: detects each file's layout, checks every row, and keeps only hashes."""
 
-import json
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,23 +9,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 
-from ftlaunch.config.tasks import ExampleKind
-from ftlaunch.data.chat.messages import Conversation, Message
+from ftlaunch.config.schema import Config
+from ftlaunch.data.chat.messages import Conversation
 from ftlaunch.data.columns import Column, survey
 from ftlaunch.data.detection import detect_layout, header_score
+from ftlaunch.data.final_answer import final_answer
 from ftlaunch.data.images.placing import folder_of, images_column
 from ftlaunch.data.layout import Layout
 from ftlaunch.data.readers.reader import Reader
 from ftlaunch.data.readers.sources import Source
+from ftlaunch.data.row_keys import KEYS_PER_ROW, Keys, characters_in, keys_of
 from ftlaunch.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Record
-from ftlaunch.data.selection import Keys, RowNumbers
+from ftlaunch.data.selection import RowNumbers
 from ftlaunch.data.tally import Event, Tally
 from ftlaunch.data.workers import in_batches
 from ftlaunch.findings import Finding, Refusal, error, warning
 from ftlaunch.model.shape import ModelShape
 
+MOST_WORDS_IN_AN_ANSWER = 20
 _Row = tuple[int, int, dict[str, Any] | BadRow]
 """A file's number, a line, and its columns."""
 
@@ -49,7 +50,7 @@ class File:
 
     @property
     def folder(self) -> Path:
-        return folder_of(self.reader.path)
+        return folder_of(self.reader.path, self.source.settings.image_dir)
 
     def all_records(self) -> Iterator[Record]:
         return self.reader.records(partial(header_score, self.source.settings))
@@ -59,8 +60,10 @@ class File:
 
 
 class Scan:
-    def __init__(self, sources: list[Source], kind: ExampleKind, shape: ModelShape, tally: Tally) -> None:
-        self.kind, self._shape = kind, shape
+    def __init__(self, sources: list[Source], config: Config, shape: ModelShape, tally: Tally) -> None:
+        self.kind = config.task_spec.examples
+        self._config = config
+        self._shape = shape
         self.images = 0
         """How many the good rows have."""
         self.files: list[File] = []
@@ -78,12 +81,11 @@ class Scan:
             keys += found
             self.images += images
             tally.add(events)
-        if len(keys) != 2 * first_row:
+        if len(keys) != KEYS_PER_ROW * first_row:
             raise Refusal(error("data_format", "the data changed while it was read", "launch again once it is written"))
-        self.prompts: Keys = np.frombuffer(keys, np.uint64)[0::2]
-        """For each row, a hash of its prompt."""
-        self.contents: Keys = np.frombuffer(keys, np.uint64)[1::2]
-        """For each row, a hash of all its text, or 0 for a row that is left out."""
+        self.keys: Keys = np.frombuffer(keys, np.uint64).reshape(-1, KEYS_PER_ROW)
+        """For each row, its `keys_of`, or zeros for a row that is left out."""
+        self.openings, self.prompts, self.contents = self.keys.T
 
     def good_rows(self, source: Source) -> RowNumbers:
         files = [file for file in self.files if file.source is source]
@@ -117,7 +119,11 @@ class Scan:
         if file.columns:
             settings = file.source.settings
             images = images_column(settings.images, file.columns, name, self._shape.takes_images)
-            layout, findings = detect_layout(settings, file.columns, name, self.kind, images)
+            takes_margin = self._config.task_spec.gives_scores
+            layout, findings = detect_layout(settings, file.columns, name, self.kind, images, takes_margin=takes_margin)
+            if self._config.reference_rewards and not (layout.response or layout.is_conversation):
+                message = f"the reward {self._config.reference_rewards[0]} needs each row's answer, and {name} has none"
+                raise Refusal(error("reward", message, "name its column with data.response"))
             if layout.is_text and self._shape.encoder_decoder:
                 message = f"{name} is raw text, and an encoder-decoder model needs an input and a target"
                 raise Refusal(error("data_columns", message, "name them with data.prompt=COLUMN data.response=COLUMN"))
@@ -129,8 +135,10 @@ class Scan:
     def _check(self, rows: list[_Row]) -> tuple["array[int]", list[Event], int]:
         keys, images = array("Q"), 0
         events: list[Event] = []
+        bare_layouts = [file.layout and file.layout.without_fixed_text() for file in self.files]
         for number, line, columns in rows:
-            layout, found = self.files[number].layout, (0, 0)
+            layout = bare_layouts[number]
+            found = (0, 0, 0)
             try:
                 if isinstance(columns, BadRow):
                     raise columns
@@ -138,8 +146,14 @@ class Scan:
                     raise BadRow("has no columns")
                 if self.kind in ("responses", "pairs") and layout.is_undesirable(columns):
                     events.append((number, line, {f"undesirable:{layout.verdict}"}))
+                elif layout.is_tie(columns):
+                    events.append((number, line, {f"tie:{layout.winner and layout.winner.column}"}))
                 else:
-                    found = _keys(conversation := layout.conversation(columns, self.kind))
+                    conversation = layout.conversation(columns, self.kind)
+                    _check_reference(conversation, self._config.reference_rewards)
+                    if characters_in(conversation) > MAX_ROW_CHARACTERS:
+                        raise BadRow(TOO_LARGE)
+                    found = keys_of(conversation)
                     images += len(conversation.images)
             except BadRow as bad:
                 events.append((number, line, bad))
@@ -147,24 +161,14 @@ class Scan:
         return keys, events, images
 
 
-def _keys(conversation: Conversation) -> tuple[int, int]:
-    """Hashes a row without its case and spacing, since rows that differ only in those are duplicates to a model."""
-    if conversation.text is not None:
-        prompt, rest = conversation.text, ""
-    else:
-        prompt = "\0".join(map(_text, conversation.history))
-        rest = "\0".join([_text(each) for each in (conversation.answer, conversation.rejected) if each])
-        rest += json.dumps(conversation.tools, ensure_ascii=False) if conversation.tools else ""
-    if len(prompt) + len(rest) > MAX_ROW_CHARACTERS:
-        raise BadRow(TOO_LARGE)
-    try:
-        key = xxhash.xxh3_64_intdigest(" ".join(prompt.casefold().split()).encode())
-        for source in conversation.images:
-            key = xxhash.xxh3_64_intdigest(source if isinstance(source, bytes) else source.encode(), key)
-        return key, xxhash.xxh3_64_intdigest(" ".join(rest.casefold().split()).encode(), key) or 1
-    except UnicodeEncodeError:
-        raise BadRow("has bytes that are not valid text", "save the file as UTF-8 or set data.encoding") from None
-
-
-def _text(message: Message) -> str:
-    return str(message["content"]) if len(message) == 2 else json.dumps(message, ensure_ascii=False)
+def _check_reference(conversation: Conversation, rewards: list[str]) -> None:
+    """Raises `BadRow` where no completion could earn one of these rewards."""
+    if not rewards:
+        return
+    if not conversation.answer:
+        raise BadRow(f"has no answer for the reward {rewards[0]} to compare with", "fill them in")
+    if "correct_answer" in rewards:
+        final = final_answer(conversation.answer["content"])
+        if not final.text or (not final.is_marked and len(final.text.split()) > MOST_WORDS_IN_AN_ANSWER):
+            fix = "name a column of final answers with data.response, mark them with \\boxed{} or ####"
+            raise BadRow("has no final answer that the reward correct_answer could find", fix)

@@ -1,10 +1,11 @@
-"""Decides from the seed which rows are used, held out or repeated. Pure functions of arrays with an entry per row."""
+"""Decides which rows are used, held out or repeated. Pure functions of arrays with an entry per row."""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ftlaunch.data.row_keys import Keys
+
 RowNumbers = NDArray[np.int64]
-Keys = NDArray[np.uint64]
 
 
 def mixed(values: Keys) -> Keys:
@@ -30,26 +31,25 @@ def held_out_count(size: float | None, rows: int) -> int:
     return max(1, round(size * rows)) if 0 < size < 1 else int(size)
 
 
-def hold_out(rows: RowNumbers, prompts: Keys, contents: Keys, count: int, seed: int) -> RowNumbers:
-    """Up to `count` of `rows`, such that rows with the same prompt are all held out or none are.
+def grouping(rows: RowNumbers, levels: list[Keys], count: int) -> Keys:
+    """The first of these keys by which most of `count` rows can be held out in whole groups.
 
-    Where a few prompts have many answers each, that leaves too little, and only identical rows are kept together.
+    Rows that begin alike belong on one side. But where a few prompts have many answers each, that leaves too little,
+    and only identical rows are kept together.
     """
-    held = _whole_groups(rows, prompts, count, seed)
-    return held if 2 * len(held) > count else _whole_groups(rows, contents, count, seed)
+    return next((keys for keys in levels if 2 * len(hold_out(rows, keys, count)) > count), levels[-1])
 
 
-def _whole_groups(rows: RowNumbers, keys: Keys, count: int, seed: int) -> RowNumbers:
-    order = shuffled(rows, seed, 1)
-    groups, first, sizes = np.unique(keys[order], return_index=True, return_counts=True)
+def hold_out(rows: RowNumbers, keys: Keys, count: int) -> RowNumbers:
+    """Up to `count` of `rows`: the groups with the lowest keys, each whole. Neither order nor seed has a say."""
     chosen = []
-    for group in np.argsort(first):
-        if count == 0:
+    for key, size in zip(*np.unique(keys[rows], return_counts=True), strict=True):
+        if count <= 0:
             break
-        if sizes[group] <= count:
-            chosen.append(group)
-            count -= int(sizes[group])
-    return rows[np.isin(keys[rows], groups[chosen])]
+        if size <= count:
+            chosen.append(key)
+            count -= int(size)
+    return rows[np.isin(keys[rows], np.array(chosen, np.uint64))]
 
 
 def shares(total: int, weights: list[float]) -> list[int]:

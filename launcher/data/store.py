@@ -3,7 +3,7 @@
 A split is three files. `SPLIT.tokens` has every token as a 32-bit id whose top bit says that it is learned.
 `SPLIT.index` has a record per example; repeated examples share their tokens. `SPLIT.rows` has JSON lines.
 With images there are two more: `SPLIT.images` has their files as they were, and `SPLIT.image_index` says for each
-example where its own begin.
+example where its own begin. Where pairs have margins, `SPLIT.margins` has a 32-bit float for each example.
 """
 
 import json
@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from ftlaunch.common.files import checksums
 from ftlaunch.findings import refuse
 
-FORMAT = 2
+FORMAT = 3
 IGNORE_INDEX = -100
 IGNORED = IGNORE_INDEX  # its name in 0.1.0, which users' recipes import
 MANIFEST = "manifest.json"
@@ -80,6 +80,8 @@ class Example:
     rejected_labels: list[int] | None = None
     desirable: bool | None = None
     """The verdict on an unpaired answer. A bad one is stored as a rejected answer without a chosen one."""
+    margin: float | None = None
+    """By how much a reward model should score the chosen answer above the rejected one."""
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,8 @@ class Examples:
         self._has_verdicts: bool = manifest.get("verdicts", False)
         self.has_images = f"{split}.image_index" in manifest["sizes"]
         self._image_index = _mapped(self.folder / f"{split}.image_index", "<i8") if self.has_images else None
+        has_margins = f"{split}.margins" in manifest["sizes"]
+        self._margins = _mapped(self.folder / f"{split}.margins", "<f4") if has_margins else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A data loader's worker maps the files again, in place of receiving a copy of them.
@@ -147,7 +151,8 @@ class Examples:
         images, is_chosen = self.images(index), bool(record["sizes"][0])
         first = self._sequence(images, *edges[:3]) if is_chosen else self._sequence(images, *edges[2:])
         if is_chosen and record["sizes"][2]:
-            return Example(*first, *self._sequence(images, *edges[2:]))
+            margin = None if self._margins is None else float(self._margins[index])
+            return Example(*first, *self._sequence(images, *edges[2:]), margin=margin)
         return Example(*first, desirable=is_chosen if self._has_verdicts else None)
 
     @property
@@ -195,6 +200,7 @@ class Chunk:
         self._encoder_decoder = encoder_decoder
         self.tokens, self.index, self.rows, self.hashed = bytearray(), bytearray(), bytearray(), bytearray()
         self.images, self.image_index = bytearray(), array("q")
+        self.margins = array("f")
         self.longest = self.longest_labels = 0
 
     def add(
@@ -219,6 +225,9 @@ class Chunk:
             self.index += _PACKED.pack(len(self.tokens) // 4, *sizes, row_offset, file, line) * repeats
             self.tokens += stored
             self.hashed += struct.pack("<5i", *sizes, repeats) + stored
+            self.margins.extend([example.margin or 0.0] * repeats)
+            if example.margin:
+                self.hashed += struct.pack("<f", example.margin)
 
     def _parts(self, ids: list[int] | None, labels: list[int] | None) -> list[list[int]]:
         if not ids or labels is None:
@@ -233,18 +242,24 @@ class Chunk:
 class SplitWriter:
     """Appends chunks to one split, and adds up their measures."""
 
-    def __init__(self, folder: Path, split: Split, with_images: bool = False) -> None:
-        kinds = ["tokens", "index", "rows", *["images", "image_index"] * with_images]
-        self._files = [(folder / f"{split}.{kind}").open("wb") for kind in kinds]
+    def __init__(self, folder: Path, split: Split, *, with_images: bool, with_margins: bool) -> None:
+        kinds = ["tokens", "index", "rows"]
+        if with_images:
+            kinds += ["images", "image_index"]
+        if with_margins:
+            kinds.append("margins")
+        self._files = {kind: (folder / f"{split}.{kind}").open("wb") for kind in kinds}
         self.hash = xxhash.xxh3_128()
         self.count = self.tokens = self.longest = self.longest_labels = self.highest_id = 0
 
     def write(self, chunk: Chunk) -> None:
-        tokens, index, rows, *for_images = self._files
-        if for_images:
-            images, image_index = for_images
+        tokens, index, rows = (self._files[kind] for kind in ("tokens", "index", "rows"))
+        if "margins" in self._files:
+            self._files["margins"].write(chunk.margins.tobytes())
+        if "images" in self._files:
+            images = self._files["images"]
             starts = np.asarray(chunk.image_index, "<i8")
-            image_index.write(np.where(starts < 0, starts, starts + images.tell()).tobytes())
+            self._files["image_index"].write(np.where(starts < 0, starts, starts + images.tell()).tobytes())
             images.write(chunk.images)
         records = np.frombuffer(chunk.index, _RECORD).copy()
         records["start"] += tokens.tell() // 4
@@ -260,5 +275,5 @@ class SplitWriter:
         self.highest_id = int((np.frombuffer(chunk.tokens, "<u4") & (_LEARNED - 1)).max(initial=self.highest_id))
 
     def close(self) -> None:
-        for file in self._files:
+        for file in self._files.values():
             file.close()

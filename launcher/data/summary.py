@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
+from ftlaunch.findings import Finding, warning
+
 SEE_THE_DATA = "see the result with `ftlaunch data`"
 """A fix, or the end of one, which that command leaves out."""
 
@@ -21,6 +23,10 @@ class DataSummary:
     eval: int
     eval_rows: int | None = None
     """Fewer than `eval` where long text is split into several examples."""
+    eval_seen: int = 0
+    """The held-out rows whose prompts are trained on too, in this run or an earlier stage."""
+    split_by_content: bool = False
+    """False in runs of formats 1 and 2, which held rows out by their position."""
     skipped: int
     cut: int
     longest: int
@@ -42,6 +48,16 @@ class DataSummary:
     @property
     def columns(self) -> list[str]:
         return re.findall(r'"([^"]+)"', self.description)
+
+    def seen_findings(self) -> list[Finding]:
+        """The warning that goes with every score on these held-out rows, if some were trained on."""
+        if not self.eval_seen:
+            return []
+        message = (
+            f"{self.eval_seen:,} of the {self.eval_rows:,} scored rows have a prompt that is also trained on, "
+            "so the scores flatter the model"
+        )
+        return [warning("held_out_seen", message, "name a file of other rows with data.eval_path")]
 
     @property
     def held_out(self) -> str:

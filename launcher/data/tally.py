@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from ftlaunch.data.lengths import LengthLimit
 from ftlaunch.data.readers.reader import Reader
 from ftlaunch.data.rows import BadRow
 from ftlaunch.findings import Finding, error, note, warning
@@ -45,8 +46,9 @@ REMARKS = {
         warning,
         "data_undesirable",
         'is marked as a bad answer ("{names}" is false) and left out',
-        "recipe=kto learns from those too; if that column says something else about the rows, rename it",
+        "recipe=kto learns from those too; if that column says something else about the rows, set data.verdict=none",
     ),
+    "tie": (warning, "data_tie", 'is a tie, by "{names}", and left out', ""),
     "image_changed": (note, "data_image_changed", "has an image that is {names}", ""),
     "lost_text": (
         warning,
@@ -134,7 +136,7 @@ class Tally:
             for key, _, name in remarks:
                 if len(groups[key].names) < _SHOWN_NAMES:
                     groups[key].names.add(name)
-            self.skipped += "undesirable" in groups
+            self.skipped += "undesirable" in groups or "tie" in groups
             self.cut += "prompt_cut" in groups or "answer_cut" in groups
             self._cut_answers += "answer_cut" in groups
 
@@ -147,16 +149,16 @@ class Tally:
             group.lines.append(line)
         return group
 
-    def findings(self, *, skip: bool, limit: int, longer: str, encoded: int = 0) -> list[Finding]:
-        """Words the counts. `longer` is the fix for rows over `limit` tokens, and `encoded` rows gave examples."""
+    def findings(self, *, skip: bool, limit: LengthLimit, encoded: int = 0) -> list[Finding]:
+        """Words the counts. `encoded` rows gave examples."""
         findings = []
         for (file, key), group in self._groups.items():
             if group.first is None:
                 report, code, predicate, fix = REMARKS[key]
                 message = group.sentence(
-                    self._files[file][1], predicate.format(limit=limit, names=", ".join(sorted(group.names)))
+                    self._files[file][1], predicate.format(limit=limit.tokens, names=", ".join(sorted(group.names)))
                 )
-                fix = fix.format(longer=longer)
+                fix = fix.format(longer=limit.advice)
                 if key == "answer_cut" and group.count > 1 and self._cut_answers >= encoded:
                     findings.append(error(code, f"no answer is left whole: {message}", fix))
                 else:

@@ -14,6 +14,7 @@ from ftlaunch.config.schema import Config, LoraSettings
 from ftlaunch.data.images.processor import copy_settings
 from ftlaunch.data.prepare import has_other_images, hash_inputs
 from ftlaunch.data.raw_text import prepare_tokenizer_and_data
+from ftlaunch.data.summary import DataSummary
 from ftlaunch.data.tokenizer import has_tokenizer
 from ftlaunch.findings import Finding, Refusal, error, note, refuse, warning
 from ftlaunch.launch.inspection import Inspection
@@ -25,10 +26,12 @@ from ftlaunch.model.probe import attends_both_ways, not_causal
 from ftlaunch.model.score_models import holds_score_model
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.source import ModelFiles
+from ftlaunch.model.vocabulary import Vocabulary
 from ftlaunch.planning.memory import GIB
 from ftlaunch.run.continuation import names_same_model
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.integrity import damaged_tokens, same_model
+from ftlaunch.run.known_rows import rows_known_to_model
 from ftlaunch.run.outcome import result_in
 from ftlaunch.run.result import RESULT_FILE, damage_of
 from ftlaunch.training.arguments import check_trainer_args
@@ -70,11 +73,7 @@ def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None) -> In
         vocabulary, data = run.record().vocabulary, replace(run.record().data, folder=str(run.data))
     elif config.hardware.profile and not has_tokenizer(files.tokenizer_folder):
         checks.findings.append(note("tokenizer", "with no tokenizer, every example is taken to fill data.max_length"))
-    elif prepared := checks.attempt(
-        lambda: prepare_tokenizer_and_data(
-            config, files.tokenizer_folder, described, run.record().vocabulary if run else None
-        )
-    ):
+    elif prepared := checks.attempt(lambda: _prepare(config, files, described, run)):
         tokenizer, vocabulary, data, findings = prepared
         checks.findings += findings
         tokenizer.save_pretrained(tokenizer_folder)
@@ -89,6 +88,19 @@ def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None) -> In
         checks.findings += recipe.check(config, Path(data.folder))
     gpu_gib = torch.cuda.max_memory_reserved() / GIB if torch.cuda.is_initialized() else 0.0
     return Inspection(checks.findings, files, shape, vocabulary, data, tokenizer_folder, gpu_gib)
+
+
+def _prepare(
+    config: Config, files: ModelFiles, shape: ModelShape, run: RunFolder | None
+) -> tuple[Any, Vocabulary, DataSummary, list[Finding]]:
+    """Prepares tokenizer and data, and holds out no row that the starting model was trained on."""
+    earlier, notes = rows_known_to_model(files)
+    stored = run.record().vocabulary if run else None
+    stored_data = run.record().data if run else None
+    tokenizer, vocabulary, data, findings = prepare_tokenizer_and_data(
+        config, files.tokenizer_folder, shape, stored, earlier, stored_data
+    )
+    return tokenizer, vocabulary, data, findings + notes if data.eval else findings
 
 
 def _named_model(config: Config) -> ModelFiles:

@@ -1,11 +1,10 @@
 """What a launch puts right in a run that it continues, and what it says has been lost."""
 
-import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ftlaunch.common.files import atomic_directory, checksums, copy_into, free_name
+from ftlaunch.common.files import atomic_directory, checksums, copy_into, free_name, link_or_copy
 from ftlaunch.common.system import rename
 from ftlaunch.findings import Finding, note, warning
 from ftlaunch.launch.inspection import Inspection
@@ -21,14 +20,7 @@ def store_tokens(run: RunFolder, inspection: Inspection) -> None:
     assert inspection.data and inspection.tokenizer
     for source, target in ((inspection.data.folder, run.data), (inspection.tokenizer, run.tokenizer)):
         with atomic_directory(target) as staging:
-            copy_into(Path(source), staging, _link_or_copy)
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    try:
-        target.hardlink_to(source)
-    except OSError:
-        shutil.copyfile(source, target)
+            copy_into(Path(source), staging, link_or_copy)
 
 
 def repair(run: RunFolder, inspection: Inspection, children: Children) -> Iterator[Finding]:

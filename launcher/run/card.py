@@ -11,6 +11,7 @@ from ftlaunch.common.seals import HTML_COMMENT, has_unbroken_seal, seal_line
 from ftlaunch.common.secrets import redacted
 from ftlaunch.common.terminal import printable
 from ftlaunch.model.source import ModelFiles
+from ftlaunch.run.evaluations import scorecards, short_names
 from ftlaunch.run.events import is_number
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import stored
@@ -114,11 +115,17 @@ def _which_weights(result: Result) -> str:
 def _scores(run: RunFolder, result: Result) -> Iterator[Row]:
     # Where there is a reward, the held-out loss is only that with its sign turned.
     hidden = "loss" if "reward" in result.tuned or result.lineage.stages[-1].rewards else None
+    names = run.settings().task_spec.figure_names
     for name, value in result.tuned.items():
         if name != hidden and name in result.original:
-            yield _literal(f"held-out {name}"), f"{result.original[name]:.4f}", f"{value:.4f}"
-    scores = stored(run.eval_file)
-    if scores.get("weights", "") == result.weights and scores.get("step") in (result.step, result.last_step):
-        for name, before in scores["original"].items():
+            yield _literal(f"held-out {names.get(name, name)}"), f"{result.original[name]:.4f}", f"{value:.4f}"
+    cards = scorecards(run)
+    for card, file in zip(cards, short_names(cards), strict=True):
+        if card.get("weights", "") != result.weights or card.get("step") not in (result.step, result.last_step):
+            continue
+        rows = f"{card['rows']:,} rows of {_literal(file)}"
+        if card.get("seen"):
+            rows += f", {card['seen']:,} of them trained on"
+        for name, before in card["original"].items():
             if name != hidden and is_number(before):
-                yield f"{_literal(name)} on {scores['rows']} rows", f"{before:.4f}", f"{scores['tuned'][name]:.4f}"
+                yield f"{_literal(name)} on {rows}", f"{before:.4f}", f"{card['tuned'][name]:.4f}"

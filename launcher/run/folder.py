@@ -25,7 +25,7 @@ from ftlaunch.run.events import Event, EventReader, append_event
 from ftlaunch.run.result import Lineage, read_result
 
 T = TypeVar("T", "RunRecord", Plan, CommandRecord)
-FORMAT = 2
+FORMAT = 3
 RUNS = Path("runs")
 BYSTANDERS = (".*", "*.log", "*.out", "*.err", "*.sbatch", "nohup*")
 """What `submit`, a shell's redirection or an interrupted start leaves in a run's folder. It is no part of the run."""
@@ -158,7 +158,7 @@ class RunFolder:
             stored = read_json(self.path / name)
             if stored["format"] > kind.format:
                 raise refuse("run", f"{self.path} was written by a newer ftlaunch", "upgrade ftlaunch")
-            # Format 2 only added fields, whose defaults say what format 1 meant.
+            # Later formats only added fields, whose defaults say what the earlier ones meant.
             return from_json(kind, stored | {"format": kind.format})
         except FileNotFoundError:
             raise self.missing(name) from None

@@ -25,6 +25,11 @@ def margin(loss: float) -> float:
     return max(1.0, 0.3 * abs(loss))
 
 
+def harm_margin(loss: float) -> float:
+    """A rise that no healthy model shows on rows that it has learned from."""
+    return 0.3 * max(1.0, abs(loss))
+
+
 def ceiling(losses: Losses) -> float:
     """The top of these steps' range."""
     mean = mean_of(losses)
@@ -84,18 +89,18 @@ def not_learning(what: str, before: float, steps: int, lr: float) -> Finding:
 
 
 def judge_evaluations(
-    evaluations: Mapping[int, Mapping[str, float]], kept: int, training: LossRange, lr: float
+    evaluations: Mapping[int, Mapping[str, float]], kept: int, training: LossRange, lr: float, rows: str = "held-out"
 ) -> Iterator[Finding]:
-    """Holds the weights of step `kept` against the original ones, and against the run's best."""
+    """Holds the weights of step `kept` against the original ones, and against the run's best, on these `rows`."""
     if not kept or not {0, kept} <= evaluations.keys():
         return
     name = "reward" if "reward" in evaluations[0] else "loss"
     losses = {step: event["loss"] for step, event in evaluations.items() if step <= kept}
     shown = {step: evaluations[step].get(name, loss) for step, loss in losses.items()}
     if is_flat(losses[0], losses[kept]) and kept >= STEPS_TO_JUDGE:
-        yield not_learning(f"the held-out {name}", shown[0], kept, lr)
+        yield not_learning(f"the {rows} {name}", shown[0], kept, lr)
     if _is_worse(losses[kept], losses[0], WORSE):
-        message = f"the result is worse than the original: held-out {name} {shown[0]:.3f} -> {shown[kept]:.3f}"
+        message = f"the result is worse than the original: {rows} {name} {shown[0]:.3f} -> {shown[kept]:.3f}"
         yield warning("worse_than_original", message, f"start a new run with train.lr={lr / 4:g}, and check the data")
     best = min(losses, key=losses.__getitem__)
     if _is_worse(losses[kept], losses[best], OVERFITTED) and _has_fallen(training.first, training.recent):

@@ -16,7 +16,7 @@ from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import History, history_of, stored
 from ftlaunch.run.result import Figures, Lineage, Remark, Result, Stage, read_result
 
-OF_THE_RESULT = ("not_learning", "overfitting", "worse_than_original")
+OF_THE_RESULT = ("not_learning", "overfitting", "worse_than_original", "harmed")
 """Warnings that the attempt which finishes a run gives about its result, at its last step."""
 OF_THE_RUN = ("lower_lr", "diverged", "code_changed")
 
@@ -57,6 +57,7 @@ def _describe(run: RunFolder, history: History, step: int) -> Result:
     # An earlier result remembers what a lost history does not.
     earlier = read_result(run.model) or Result(step=0, last_step=0, total_steps=0, lineage=origin)
     lasting = [each for each in (*earlier.warnings, *_remarks(history.remarks)) if each.code in OF_THE_RUN]
+    lasting += [Remark(code=each.code, message=each.message) for each in record.data.seen_findings()]
     return Result(
         step=step,
         last_step=step,

@@ -36,6 +36,7 @@ def test_src_index_out_of_range_with_batches_above_one(tiny, tmp_path):
         f"model.name={model}",
         data,
         "tokenizer.add_tokens=[<done>]",
+        "data.max_length=64",
         "train.batch_size=4",
         "train.max_steps=4",
         "train.precision=fp32",

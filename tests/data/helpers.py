@@ -10,8 +10,9 @@ from typing import Any
 
 import pytest
 
-from ftlaunch.config.schema import Config, DataConfig, TokenizerConfig, TrainConfig
+from ftlaunch.config.schema import Config, DataConfig, GrpoSettings, TokenizerConfig, TrainConfig
 from ftlaunch.data.prepare import prepare_data
+from ftlaunch.data.row_keys import KnownRows
 from ftlaunch.data.store import IGNORE_INDEX, Example, Examples
 from ftlaunch.data.summary import DataSummary
 from ftlaunch.findings import Finding, Refusal
@@ -112,6 +113,8 @@ def prepare(
     seed: int = 0,
     parts: tuple = (),
     template_args: dict | None = None,
+    rewards: tuple = (),
+    after: Prepared | None = None,
     **data: Any,
 ) -> Prepared:
     data = {"path": path and str(path), "eval_size": None if "eval_path" in data else 0} | data
@@ -119,10 +122,12 @@ def prepare(
         task=task,
         data=DataConfig(**data),
         train=TrainConfig(seed=seed),
+        grpo=GrpoSettings(rewards=list(rewards)),
         tokenizer=TokenizerConfig(template_args=template_args or {}),
     )
     parts = parts or model()
-    return Prepared(config, parts[0], *prepare_data(config, *parts))
+    earlier = after and KnownRows.read(Path(after.summary.folder))
+    return Prepared(config, parts[0], *prepare_data(config, *parts, earlier))
 
 
 def refusal(path: Path | str | None, **settings: Any) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from ftlaunch.config.schema import Config, DataConfig, TokenizerConfig
 from ftlaunch.data.chat.messages import Conversation, read_messages
 from ftlaunch.data.encoder import Encoder
+from ftlaunch.data.lengths import LengthLimit
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.vocabulary import Vocabulary
 from tests.tiny import tiny_tokenizer
@@ -40,7 +41,7 @@ def encoder_for(tokenizer, limit=10**6, train_on="responses", **template_args):
     stops = [added[token] for token in STOPS if token in added]
     if "<|observation|>" in added:
         stops.append(added["<|user|>"])
-    return Encoder(config, tokenizer, [tokenizer.eos_token_id, *stops], limit, False)
+    return Encoder(config, tokenizer, [tokenizer.eos_token_id, *stops], LengthLimit(limit, may_cut=True), False)
 
 
 def encode(encoder, messages, tools=None):

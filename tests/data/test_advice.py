@@ -38,7 +38,7 @@ def test_following_the_fix_learns_the_answer(rows, others):
 
 @pytest.mark.parametrize(
     "others",
-    [lambda n: {"uuid": f"{n}f"}, lambda n: {"response_a": "x", "response_b": "y", "winner": "ab"[n % 2]}],
+    [lambda n: {"uuid": f"{n}f"}, lambda n: {"response_a": "x", "response_b": "y", "winner": n % 2}],
 )
 def test_no_column_is_suggested_where_none_is_safe(rows, others):
     assert refusal(rows(lambda n: {"question": f"q{n}", **others(n)})).endswith("data.response=COLUMN")
@@ -80,7 +80,7 @@ def test_a_label_that_may_be_a_class_is_a_warning_and_one_that_is_unclear_a_bad_
     assert prepared.summary.train == 4 and prepared.codes() == ["data_verdict"]
     assert not prepare(rows(lambda n: {"text": f"q{n}", "label_text": "ab"[n % 2], "label": n % 2})).codes()
     unclear = rows(lambda n: {"prompt": f"q{n}", "completion": "a", "label": "maybe" if n == 3 else True})
-    assert "neither true nor false (line 4)" in refusal(unclear)
+    assert "neither true nor false (line 4: maybe)" in refusal(unclear)
 
 
 def test_text_that_the_tokenizer_cannot_write_is_named(rows):

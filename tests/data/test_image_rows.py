@@ -196,3 +196,16 @@ def test_an_earlier_turn_has_only_its_own_images(file, parts):
     first_answer = next(place for place, label in enumerate(example.labels) if label >= 0)
     counts = (2, first_answer, len(example.labels))
     assert [list(images_of(beginning(example.input_ids, count))) for count in counts] == [[], [PNG], [PNG, OTHER]]
+
+
+def test_paths_start_at_the_image_folder_which_the_fix_names(parts, file, tmp_path):
+    path = file(PLAIN | {"image": "other.png"})
+    assert "data.image_dir=FOLDER" in refusal(path, parts=parts)
+    (example,) = prepare(path, parts=parts, image_dir=str(tmp_path / "in")).examples()
+    assert list(images_of(example.input_ids)) == [OTHER]
+
+
+def test_an_image_tag_gives_the_tokens_of_a_placeholder(parts, file):
+    tagged = prepare(file(PLAIN | {"prompt": f"See <img>in/other.png</img>\n{QUESTION}"}), parts=parts).examples()
+    placed = prepare(file(PLAIN | {"prompt": f"See <image>\n{QUESTION}", "image": "in/other.png"}), parts=parts)
+    assert tagged == placed.examples() and list(images_of(tagged[0].input_ids)) == [OTHER]

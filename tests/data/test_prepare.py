@@ -20,7 +20,7 @@ from ftlaunch.data import cache, workers
 from ftlaunch.data import prepare as preparation
 from ftlaunch.data.prepare import prepare_eval_file
 from ftlaunch.data.prompts import encode_prompt
-from ftlaunch.data.selection import hold_out, resample, shares
+from ftlaunch.data.selection import grouping, hold_out, resample, shares
 from ftlaunch.data.store import IGNORE_INDEX, Examples, Row
 from ftlaunch.findings import Refusal
 from tests.data.helpers import assistant, model, numbered, prepare, refusal, user, write_jsonl
@@ -112,12 +112,12 @@ def test_duplicates_in_any_case_stay_on_one_side(path):
 
 
 @quick
-@given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 3)), min_size=1), st.integers(0, 30), st.integers(0, 9))
-def test_a_split_never_separates_identical_rows(rows, count, seed):
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 3)), min_size=1), st.integers(0, 30))
+def test_a_split_never_separates_identical_rows(rows, count):
     prompts = np.array([prompt for prompt, _ in rows], dtype=np.uint64)
     contents = np.array([4 * prompt + answer for prompt, answer in rows], dtype=np.uint64)
     everything = np.arange(len(rows))
-    held = hold_out(everything, prompts, contents, count, seed)
+    held = hold_out(everything, grouping(everything, [prompts, contents], count), count)
     assert len(held) <= count
     assert not set(contents[held]) & set(np.delete(contents, held))
     if len(set(prompts)) == len(rows):
@@ -149,7 +149,7 @@ def test_a_held_out_file_is_capped_and_its_overlap_reported(tmp_path, path):
     held = write_jsonl(tmp_path / "b.jsonl", numbered(3) + numbered(7, "other"))
     prepared = prepare(write_jsonl(path, numbered(20)), eval_path=str(held))
     assert (prepared.summary.train, prepared.summary.eval) == (20, 10)
-    assert prepared.message("data_overlap").startswith("3 of 10 held-out rows")
+    assert prepared.message("held_out_seen").startswith("3 of the 10 scored rows")
     assert prepare(path, eval_path=str(held), eval_size=4).summary.eval == 4
 
 
@@ -163,13 +163,37 @@ def test_another_file_can_be_evaluated(tmp_path, path):
     assert prepare_eval_file(replace(config, task="dpo"), *model(), str(prose), detect=True)[0].eval == 1
 
 
-def test_rows_over_the_models_positions_are_cut_and_counted(path):
+def test_rows_over_the_limit_that_the_user_has_set_are_cut_and_counted(path):
     rows = [{"prompt": "x " * 200, "completion": "short"}, {"prompt": "q", "completion": "y " * 200}, *numbered(1)]
-    prepared = prepare(write_jsonl(path, rows), max_length=500, parts=model(positions=64))
+    prepared = prepare(write_jsonl(path, rows), max_length=64, parts=model(positions=64))
     assert (prepared.summary.cut, prepared.summary.longest) == (2, 64)
     assert prepared.texts()[0].startswith("user:x ") and prepared.texts()[0].endswith("x |assistant:short|")
     assert "(line 1)" in prepared.message("data_cut") and "(line 2)" in prepared.message("data_answer_cut")
-    assert "lowered to 64" in prepared.message("data_max_length")
+
+
+@pytest.mark.parametrize(("task", "encoder_decoder"), [("sft", False), ("dpo", False), ("grpo", False), ("sft", True)])
+def test_nothing_is_cut_unless_the_user_says_so(path, task, encoder_decoder):
+    row = {"prompt": "x " * 1500 + "end", "chosen": "y " * 1500 + "good", "rejected": "y " * 1500 + "bad"}
+    prepared = prepare(write_jsonl(path, [row]), task=task, parts=model(encoder_decoder, positions=None))
+    (example,) = prepared.examples()
+    text = prepared.tokenizer.decode(example.input_ids + (example.labels if encoder_decoder else []))
+    assert row["prompt"] in text and (task == "grpo" or row["chosen"] in text)
+    assert prepared.summary.cut == 0 and prepared.summary.longest > 2048
+
+
+@pytest.mark.parametrize("max_length", [None, 500])
+def test_a_row_that_the_model_cannot_hold_is_refused_with_the_choices(path, max_length):
+    write_jsonl(path, [*numbered(1), {"prompt": "x " * 200, "completion": "short"}])
+    said = refusal(path, max_length=max_length, parts=model(positions=64))
+    assert "1 of 2 rows" in said and "line 2: 417 tokens" in said
+    assert "data.max_length=64" in said and "data.on_bad_rows=skip" in said
+    assert prepare(path, max_length=max_length, on_bad_rows="skip", parts=model(positions=64)).summary.train == 1
+
+
+def test_raw_text_stays_whole_up_to_the_models_positions(path):
+    write_jsonl(path, [{"text": "x " * 1500}])
+    assert prepare(path).summary.train == 1
+    assert prepare(path, parts=model(positions=2048)).summary.train == 2
 
 
 def test_long_raw_text_is_split_so_that_each_token_is_learned_once(path):
@@ -182,11 +206,12 @@ def test_long_raw_text_is_split_so_that_each_token_is_learned_once(path):
 
 def test_grpo_keeps_prompts_references_and_columns_within_the_positions(path):
     rows = [{"question": "q", "answer": "#### 4", "level": 2}, {"question": "x " * 300}]
-    prepared = prepare(write_jsonl(path, rows), task="grpo", parts=model(positions=300))
+    prepared = prepare(write_jsonl(path, rows), task="grpo", max_length=44, parts=model(positions=300))
     stored, (first, second) = Examples(prepared.summary.folder, "train"), prepared.examples()
     assert stored.row(0) == Row([user("q")], "#### 4", first.input_ids, rows[0])
     assert prepared.texts()[0] == "user:q|assistant:" and set(first.labels) == {IGNORE_INDEX}
     assert stored.row(1).reference is None and len(second.input_ids) == 300 - 256
+    assert "lower grpo.max_completion_length" in refusal(path, task="grpo", parts=model(positions=300))
     assert "max_completion_length=100" in refusal(path, task="grpo", parts=model(positions=200))
 
 

@@ -32,8 +32,8 @@ def test_the_result_the_export_and_generate_all_prompt_with_tools_and_arguments(
         assert plain.apply_chat_template(HISTORY, TOOLS, add_generation_prompt=True)["input_ids"] == trained
     assert "Finds a box." in plain.decode(trained) and plain.decode(trained).endswith("<think></think>")
 
-    sent, answer = [], chat.answer
-    monkeypatch.setattr(chat, "answer", lambda *given: sent.extend(given[3]) or answer(*given))
+    sent, generate_ids = [], chat.generate_ids
+    monkeypatch.setattr(chat, "generate_ids", lambda *given: sent.extend(given[2]) or generate_ids(*given))
     prompts = write_jsonl(tmp_path / "b.jsonl", [{"messages": HISTORY, "tools": TOOLS}])
     generate.main([str(run), "--file", str(prompts), "--json", "--max-new-tokens=1"])
     assert sent == [trained] and json.loads(capsys.readouterr().out)[0]["prompt"] == HISTORY

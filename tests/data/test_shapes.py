@@ -110,7 +110,7 @@ def test_the_packaged_examples_are_clean(task):
     ],
 )
 def test_public_files_are_detected(name, detected, skipped):
-    summary = prepare(SHARED / name, limit=20).summary
+    summary = prepare(SHARED / name, limit=20, max_length=2048).summary
     assert (summary.description.partition(": ")[2], summary.skipped) == (detected, skipped)
 
 

@@ -33,6 +33,14 @@ def test_each_kind_of_run_resumes_to_its_undisturbed_weights(stored, name):
     assert_ends_undisturbed(stored / name / "run", stored / name)
 
 
+def test_lost_tokens_are_made_again_with_the_same_rows_held_out(stored):
+    run = stored / "kto/run"
+    assert json.loads((run / "run.json").read_text())["data"]["eval"]
+    shutil.rmtree(run / "data")
+    ftlaunch("resume", run)
+    assert_ends_undisturbed(run, stored / "kto")
+
+
 def test_a_mirror_brings_back_a_lost_run(stored):
     words = [f"model.name={stored / 'model'}", f"data.path={stored / 'pairs.jsonl'}", "recovery.drill=null"]
     ftlaunch("resume", stored / "kto/mirror", *words, f"run.dir={stored / 'fetched'}")

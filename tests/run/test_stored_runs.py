@@ -23,7 +23,7 @@ def test_a_stored_run_opens_and_resumes_where_it_was_moved_to(stored):
     assert events(run, "attempt")[-1]["from_step"] == 4
     torch.testing.assert_close(weights(run), load_file(stored / "undisturbed.safetensors"), rtol=0, atol=1e-4)
     migrated = [json.loads((run / name).read_text()) for name in ("run.json", "plan.json")]
-    assert [each["format"] for each in migrated] == [2, 2] and not migrated[0]["seeded_dropout"]
+    assert [each["format"] for each in migrated] == [3, 2] and not migrated[0]["seeded_dropout"]
 
 
 @pytest.mark.parametrize("name", ["dpo", "grpo", "fsdp", "focal", "dropout"])

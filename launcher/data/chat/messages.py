@@ -62,6 +62,8 @@ class Conversation:
     """The source of each `IMAGE` in `history`."""
     desirable: bool | None = None
     """The verdict on an answer that is not one of a pair."""
+    margin: float | None = None
+    """By how much a reward model should score the chosen answer above the rejected one."""
 
 
 @dataclass(slots=True)

@@ -64,7 +64,7 @@ def _read_file(path: Path) -> bytes:
         if not path.is_file():
             raise BadRow(
                 "has an image that is missing",
-                "correct its path; a data file's paths start at its folder",
+                "name the folder that their paths start at with data.image_dir=FOLDER, correct the paths",
                 str(path)[:200],
             )
         with path.open("rb") as file:

@@ -13,6 +13,7 @@ from ftlaunch.data.rows import BadRow, plain_name, structured
 PLACEHOLDER = "<image>"
 # In LLaVA's format a line break goes with the placeholder, and the chat template writes its own.
 _PLACES = re.compile(f"{PLACEHOLDER}\n?|{IMAGE}")
+_IMAGE_TAG = re.compile(f"<img>([^<>\n]+)</img>\n?|{IMAGE}")
 _RUN_OF_TOKENS = re.compile(r"(<[^<>\s]{1,40}>|\[IMG\])\1{3,}")
 _NAMES = ("images", "image")
 _OTHER_NAMES = ("image_paths", "image_path", "image_urls", "image_url", "img", "picture", "photo", "file_name")
@@ -40,6 +41,27 @@ def _holds_images(cell: Any) -> bool:
 def sources_in(cell: Any) -> list[str | bytes]:
     values = cell if isinstance(cell := structured(cell), list) else [cell]
     return list(filter(None, map(image_source, values)))
+
+
+def with_tagged_images(history: list[Message]) -> list[Message]:
+    """Reads Qwen-VL's `<img>PATH</img>` in a question as the image that it names."""
+    return [
+        _with_tags_read(each) if each["role"] == "user" and "<img>" in each["content"] else each for each in history
+    ]
+
+
+def _with_tags_read(message: Message) -> Message:
+    own = iter(message.get("images", []))
+    sources = []
+
+    def read(found: re.Match[str]) -> str:
+        if found[0] != IMAGE and not _LOOKS_LIKE_IMAGE.fullmatch(found[1].strip()):
+            return found[0]
+        sources.append(next(own, None) if found[0] == IMAGE else found[1].strip())
+        return IMAGE
+
+    content = _IMAGE_TAG.sub(read, message["content"])
+    return message | {"content": content, "images": sources} if sources else message
 
 
 def place_images(history: list[Message], given: list[str | bytes] | None) -> tuple[list[Message], list[str | bytes]]:
@@ -89,6 +111,8 @@ def with_counts(text: str) -> str:
     return _RUN_OF_TOKENS.sub(lambda run: f"{run[1]}(x{len(run[0]) // len(run[1])})", text)
 
 
-def folder_of(data_file: Path | None) -> Path:
-    """Where a file's relative paths start."""
+def folder_of(data_file: Path | None, image_dir: str | None) -> Path:
+    """Where the relative paths of a file's images start."""
+    if image_dir:
+        return Path(image_dir).expanduser()
     return data_file.parent if data_file else Path.cwd()

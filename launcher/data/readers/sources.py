@@ -38,13 +38,13 @@ class Source:
 
 
 def training_settings(config: Config) -> list[SourceConfig]:
-    """Each source's settings. What a source leaves unset of `system`, `images` and `encoding` comes from `data`."""
+    """Each source's settings. What a source leaves unset of the `shared` ones comes from `data`."""
     data = config.data
     if not data.sources:
         return [SourceConfig(**{each.name: getattr(data, each.name) for each in fields(SourceConfig)})]
     if not all(source.path for source in data.sources):
         raise refuse("data_sources", "an entry of data.sources has no path", "give each entry a `path`")
-    shared = ("system", "images", "encoding")
+    shared = ("system", "images", "image_dir", "encoding")
     return [
         replace(source, **{name: getattr(source, name) or getattr(data, name) for name in shared})
         for source in data.sources
