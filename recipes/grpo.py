@@ -56,7 +56,8 @@ class GrpoRecipe(Recipe):
 
     def create_trainer(self, parts: Parts, arguments: dict[str, Any]) -> Any:
         config = self.context.config
-        self.rewards, self._streaks = load_rewards(config), dict.fromkeys(WARNINGS, 0)
+        self.rewards = load_rewards(config, self.context.tokenizer)
+        self._streaks = dict.fromkeys(WARNINGS, 0)
         own = {
             "num_generations": config.grpo.num_generations,
             "max_completion_length": config.grpo.max_completion_length,

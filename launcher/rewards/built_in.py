@@ -12,30 +12,13 @@ The three format rewards ask for
 
 import re
 from collections.abc import Callable
-from decimal import Decimal
 
 from ftlaunch.config.schema import GrpoSettings
+from ftlaunch.data.final_answer import final_answer
+from ftlaunch.rewards.answer_matching import matches, plain_answer
 
 TAGS = ("<reasoning>", "</reasoning>", "<answer>", "</answer>")
-NUMBER = re.compile(r"(?<![\w.])([-+]?)[$€£]?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)")
-
-
-def final_answer(text: str) -> str:
-    """What stands in the last `<answer>` tag, in `\\boxed{}` or after GSM8K's `####`; otherwise all of the text."""
-    if "<answer>" in text:
-        return text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
-    if "####" in text:
-        return text.rpartition("####")[2].strip().partition("\n")[0]
-    boxed = re.findall(r"\\boxed\{([^{}]*)\}", text)
-    return str(boxed[-1] if boxed else text).strip()
-
-
-def _as_number(match: re.Match[str]) -> Decimal:
-    return Decimal(match[1] + match[2].replace(",", ""))
-
-
-def _plain(text: str) -> str:
-    return final_answer(text).replace("\N{MINUS SIGN}", "-").rstrip(".")
+WHOLE_NUMBER = re.compile(r"[-+]?(\d{1,3}(,\d{3})+|\d+)")
 
 
 def xml_count(completion: str, _reference: str, _settings: GrpoSettings) -> float:
@@ -57,22 +40,17 @@ def strict_format(completion: str, _reference: str, _settings: GrpoSettings) -> 
 
 def integer_answer(completion: str, _reference: str, _settings: GrpoSettings) -> float:
     """The final answer is a whole number and nothing else."""
-    match = NUMBER.fullmatch(_plain(completion))
-    return float(bool(match and "." not in match[2]))
+    return float(bool(WHOLE_NUMBER.fullmatch(plain_answer(final_answer(completion).text))))
 
 
 def correct_answer(completion: str, reference: str, _settings: GrpoSettings) -> float:
-    """The last number of the final answer equals the reference's; for a reference that is no number, the text does."""
-    given, expected = _plain(completion), _plain(reference)
-    if not (number := NUMBER.fullmatch(expected)):
-        return float(given.casefold() == expected.casefold())
-    numbers = list(NUMBER.finditer(given))
-    return float(bool(numbers) and _as_number(numbers[-1]) == _as_number(number))
+    """The final answer equals the reference's, as a value or as words."""
+    return float(matches(final_answer(completion), final_answer(reference)))
 
 
 def exact_match(completion: str, reference: str, _settings: GrpoSettings) -> float:
     """The whole completion equals the reference, white space at the ends aside."""
-    return float(completion.strip() == reference.strip())
+    return float(bool(reference.strip()) and completion.strip() == reference.strip())
 
 
 def length(completion: str, _reference: str, settings: GrpoSettings) -> float:
@@ -84,4 +62,4 @@ BUILT_IN: dict[str, Callable[[str, str, GrpoSettings], float]] = {
     reward.__name__: reward
     for reward in (xml_count, soft_format, strict_format, integer_answer, correct_answer, exact_match, length)
 }
-NEED_REFERENCE = ("correct_answer", "exact_match")
+READ_FINAL_ANSWER = ("correct_answer", "integer_answer")

@@ -12,13 +12,15 @@ from transformers import TrainerState
 
 from ftlaunch.common.user_code import load_object
 from ftlaunch.config.schema import Config
+from ftlaunch.data.final_answer import open_thought
 from ftlaunch.data.store import Examples, Row
 from ftlaunch.findings import Finding, Refusal, did_you_mean, error, refuse
-from ftlaunch.rewards.built_in import BUILT_IN, NEED_REFERENCE
+from ftlaunch.rewards.built_in import BUILT_IN, READ_FINAL_ANSWER
 from ftlaunch.rewards.reward_model import load_reward_model, name_of, names_a_model
 
 Scores = list[float | None]
 TRIAL_ROWS = 3
+PROMPT_END_TOKENS = 16
 
 
 class RewardError(Exception):
@@ -26,7 +28,8 @@ class RewardError(Exception):
 
 
 class Reward:
-    def __init__(self, spec: str, config: Config) -> None:
+    def __init__(self, spec: str, config: Config, tokenizer: Any = None) -> None:
+        self._tokenizer = tokenizer
         self.spec, self.name = spec, spec.rpartition(":")[2]
         self._wants_messages = False
         self._function: Callable[..., Any]
@@ -51,6 +54,10 @@ class Reward:
 
     def __call__(self, rows: Sequence[Row], texts: Sequence[str], ids: Sequence[list[int]], **extra: Any) -> Scores:
         """Scores completions. A reward that fails on text gets messages, which trl hands over for some data."""
+        if self.spec in READ_FINAL_ANSWER and self._tokenizer:
+            # Some chat templates open the model's thought themselves, and one that is cut off then shows no mark.
+            openings = [open_thought(self._tokenizer.decode(row.prompt_ids[-PROMPT_END_TOKENS:])) for row in rows]
+            texts = [opening + text for opening, text in zip(openings, texts, strict=True)]
         call = partial(self._call, rows, texts, {**extra, "completion_ids": list(ids)})
         try:
             try:
@@ -105,8 +112,8 @@ class Reward:
         return numbers
 
 
-def load_rewards(config: Config) -> list[Reward]:
-    rewards = [Reward(spec, config) for spec in config.grpo.rewards]
+def load_rewards(config: Config, tokenizer: Any) -> list[Reward]:
+    rewards = [Reward(spec, config, tokenizer) for spec in config.grpo.rewards]
     for place, reward in enumerate(rewards):
         if any(other.name == reward.name for other in rewards[:place]):
             reward.name += f"_{place + 1}"
@@ -120,7 +127,7 @@ def weighted_totals(config: Config, scores: Sequence[Scores]) -> list[float]:
 
 
 def try_rewards(config: Config, examples: Examples) -> list[Finding]:
-    """Tries each reward on a few rows, with a right, a wrong and an empty completion."""
+    """Tries each of the user's rewards on a few rows, with a right, a wrong and an empty completion."""
     rows = [examples.row(number) for number in range(min(TRIAL_ROWS, len(examples))) for _ in range(3)]
     texts = [text for row in rows[::3] for text in (row.reference or "42", "I do not know.", "")]
     findings: list[Finding] = []
@@ -136,9 +143,9 @@ def try_rewards(config: Config, examples: Examples) -> list[Finding]:
             findings.append(error("reward", str(problem), fix))
 
     for spec in config.grpo.rewards:
-        if spec in NEED_REFERENCE and all(row.reference is None for row in rows):
-            findings.append(error("reward", f"the reward {spec} needs each row's answer", "name it with data.response"))
-        if spec not in BUILT_IN and names_a_model(spec):  # Loading it is no part of the time that it may take.
+        if spec in BUILT_IN:
+            continue
+        if names_a_model(spec):  # Loading it is no part of the time that it may take.
             try:
                 load_reward_model(spec, config.model.trust_remote_code)
             except Refusal as refusal:

@@ -12,7 +12,8 @@ from ftlaunch.config.schema import Config, ModelConfig
 from ftlaunch.data.chat.messages import Message
 from ftlaunch.findings import refuse
 from ftlaunch.model.files import fetch_weights, locate_model
-from ftlaunch.model.loading import load_weights, merge_adapter
+from ftlaunch.model.loading import load_weights
+from ftlaunch.model.merging import merge_adapter
 from ftlaunch.model.score_models import holds_score_model
 from ftlaunch.model.source import ModelFiles
 
