@@ -242,3 +242,13 @@ class CrowdingRecipe(SftRecipe):
     def create_trainer(self, parts, arguments):
         self.ballast = torch.empty(torch.cuda.mem_get_info()[0] - 300 * 2**20, dtype=torch.uint8, device="cuda")
         return super().create_trainer(parts, arguments)
+
+
+class LateSpikeRecipe(SftRecipe):
+    """Its last update costs the model most of what it has learned, and no step's loss shows that."""
+
+    def local_batch(self, step, rows):
+        if step == self.context.record.total_steps:
+            head = self.model.get_output_embeddings().weight
+            self.optimizer.optimizer.register_step_post_hook(lambda *_: head.data.mul_(0.3))
+        return super().local_batch(step, rows)

@@ -24,7 +24,7 @@ CHOICES = {
 # Our key for each field that the launcher owns. A name that ends in `_` stands for all that begin with it.
 OWNED = {
     "run.dir": "output_dir resume_from_checkpoint restore_callback_states_from_checkpoint ignore_data_skip",
-    "train.batch_size": "gradient_accumulation_steps generation_batch_size steps_per_generation dataloader_drop_last",
+    "train.batch_size": "gradient_accumulation_steps dataloader_drop_last",
     "train.micro_batch_size": "per_device_ auto_find_batch_size",
     "train.max_steps": "max_steps",
     "train.epochs": "num_train_epochs",
@@ -33,7 +33,7 @@ OWNED = {
     "train.precision": "bf16 fp16 bf16_full_eval fp16_full_eval cast_lm_head_to_fp32",
     "train.gradient_checkpointing": "gradient_checkpointing gradient_checkpointing_ activation_",
     "train.fast": "packing packing_ padding_free pad_to_multiple_of",
-    "train.eval_every": "eval_ do_eval num_generations_eval",
+    "train.eval_every": "eval_ do_eval",
     "train.keep_best": "load_best_model_at_end metric_for_best_model greater_is_better",
     "checkpoint.every_steps": "save_strategy save_steps save_only_model save_on_each_node enable_jit_checkpoint",
     "checkpoint.keep": "save_total_limit",
@@ -43,7 +43,7 @@ OWNED = {
     "track.to": "report_to trackio_ run_name logging_strategy logging_nan_inf_filter",
     "track.project": "project",
     "hub.repo (and the HF_TOKEN variable)": "push_to_hub hub_ log_completions_hub_repo",
-    "model.*": "model_init_kwargs trust_remote_code sync_ref_model precompute_ref_",
+    "model.*": "model_init_kwargs trust_remote_code",
     "data.max_length": "max_length max_seq_length truncation_mode",
     "data.prompt and data.response": "dataset_ completion_only_loss assistant_only_loss",
     "tokenizer.pad_token": "pad_token",
@@ -52,6 +52,12 @@ OWNED = {
     "grpo.num_generations": "num_generations",
     "grpo.max_completion_length": "max_completion_length",
     "grpo.reward_weights": "reward_weights",
+}
+# Fields that have no counterpart here, by what ftlaunch does in their place.
+NOT_OFFERED = {
+    "completions are reused only with trainer_args.num_iterations": "generation_batch_size steps_per_generation",
+    "held-out prompts are scored by their likeliest answer": "num_generations_eval",
+    "the reference is always the starting model, and is computed in each step": "sync_ref_model precompute_ref_",
 }
 # They steer the Trainer's own loop and loader, which never run.
 WITHOUT_EFFECT = re.compile(
@@ -98,10 +104,17 @@ def check_trainer_args(config: Config, kind: Any) -> Iterator[Finding]:
             yield error("config", f"trainer_args: {' '.join(str(problem).split())}", "correct or remove that setting")
 
 
+def _is_among(name: str, words: str) -> bool:
+    return any(name == word or (word.endswith("_") and name.startswith(word)) for word in words.split())
+
+
 def _problem(key: str, name: str, value: Any, fields: dict[str, Any]) -> Finding | None:
     for ours, theirs in OWNED.items():
-        if any(name == word or (word.endswith("_") and name.startswith(word)) for word in theirs.split()):
+        if _is_among(name, theirs):
             return error("config", f"{key} is set by ftlaunch", f"use {ours} instead")
+    for instead, theirs in NOT_OFFERED.items():
+        if _is_among(name, theirs):
+            return error("config", f"{key} is not supported: {instead}", "leave it out")
     if name not in fields:
         meant = nearest(name, fields)
         fix = f"did you mean trainer_args.{meant}?" if meant else "see the fields of transformers.TrainingArguments"

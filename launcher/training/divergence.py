@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from ftlaunch.common.terminal import command_line
 from ftlaunch.config.schema import Config
-from ftlaunch.findings import Finding
+from ftlaunch.data.batches import rows_of_step
+from ftlaunch.findings import Finding, warning
 from ftlaunch.planning.rules import usual_lr
 from ftlaunch.run import learning
 from ftlaunch.run.history import history_of
@@ -15,6 +16,8 @@ from ftlaunch.run.learning import LossRange
 from ftlaunch.training.step_runner import StepRunner
 
 STEPS_TO_COMPARE = 8
+STEPS_TO_SHOW_HARM = 2
+ROWS_TO_COMPARE = 16
 STEPS_WITHOUT_GRADIENT = 10
 STEPS_WITHOUT_ANY_SPREAD = 50
 """A sparse reward may pay nothing for a while, and a task that is mastered pays the same for ever."""
@@ -38,6 +41,8 @@ class LearningState:
     """In a row, that should have had a gradient and had none."""
     unscored_steps: dict[str, int] = field(default_factory=dict)
     """For each reward, the steps in a row in which it scored no completion."""
+    original: dict[str, float] = field(default_factory=dict)
+    """Without held-out rows, the original model's figures on the first training rows."""
 
     def sound_step(self, step: int) -> int | None:
         idle = max([self.idle_steps, min(self.unscored_steps.values(), default=0)])
@@ -55,17 +60,60 @@ class LearningWatch:
             return self._without_rewards(step, values)
         return self._without_gradient(step, values) or self._out_of_range(step, values["loss"])
 
-    def concerns(self, step: int, kept: int | None = None) -> Iterator[Finding]:
-        """Warnings about the result, the weights of step `kept`. Before the end, only about a loss that never moves."""
-        context = self._context
-        if kept is not None and len(context.eval_rows):
-            evaluations = history_of(context.run).evaluations if context.rank == 0 else {}
-            yield from learning.judge_evaluations(evaluations, kept, self.state.losses, context.config.train.lr)
-        elif (step == FLAT_CHECK_STEP if kept is None else step >= learning.STEPS_TO_JUDGE) and self.state.losses.first:
+    def before_training(self) -> None:
+        """Without held-out rows, scores the original on a few training rows, so that the result can be compared."""
+        if not len(self._context.eval_rows):
+            self.state.original = self._on_first_rows()
+
+    def early_concerns(self, step: int) -> Iterator[Finding]:
+        """Warns during training of a loss that never moves."""
+        if step == FLAT_CHECK_STEP and self.state.losses.first:
             first_step, before = self.state.losses.first[0]
             if learning.is_flat(before, self._runner.loss_now(first_step)):
                 what = f"the loss on step {first_step}'s rows"
-                yield learning.not_learning(what, before, step, context.config.train.lr)
+                yield learning.not_learning(what, before, step, self._context.config.train.lr)
+
+    def final_concerns(self, step: int, kept: int) -> list[Finding]:
+        """Warns of the result, which has the weights of step `kept`. The model must hold those."""
+        context = self._context
+        lr = context.config.train.lr
+        harm = self._harm() if kept == step else None
+        if len(context.eval_rows):
+            evaluations = history_of(context.run).evaluations if context.rank == 0 else {}
+            findings = list(learning.judge_evaluations(evaluations, kept, self.state.losses, lr))
+        elif self.state.original:
+            evaluations = {0: self.state.original, kept: self._on_first_rows()}
+            findings = list(learning.judge_evaluations(evaluations, kept, LossRange(), lr, rows="training"))
+        else:
+            findings = []
+        if harm and not any(finding.code == "worse_than_original" for finding in findings):
+            findings.append(harm)
+        return findings
+
+    def _on_first_rows(self) -> dict[str, float]:
+        examples = self._context.train_rows
+        rows: list[int] = []
+        step = 1
+        while len(rows) < min(ROWS_TO_COMPARE, len(examples)):
+            rows += rows_of_step(self._context.config, len(examples), step)
+            step += 1
+        return self._runner.evaluate_rows(examples, rows[:ROWS_TO_COMPARE], lambda: None)
+
+    def _harm(self) -> Finding | None:
+        """Tries the final weights on the rows where the loss was lowest. That shows a spike however short or late."""
+        lowest = sorted(self.state.losses.best, key=lambda each: each[1])[:STEPS_TO_SHOW_HARM]
+        if not lowest:
+            return None
+        then = learning.mean_of(lowest)
+        now = statistics.fmean(self._runner.loss_now(step) for step, _ in lowest)
+        config = self._context.config
+        if now <= then + learning.harm_margin(then) * _allowance(len(lowest) * config.batch_size):
+            return None
+        steps = ", ".join(f"{step:,}" for step in sorted(step for step, _ in lowest))
+        message = (
+            f"training has harmed the model: on the rows of steps {steps}, the loss was {then:.3g} and is now {now:.3g}"
+        )
+        return warning("harmed", message, f"start a new run with train.lr={config.train.lr / 4:g}")
 
     def _out_of_range(self, step: int, loss: float) -> Divergence | None:
         losses = self.state.losses
@@ -78,8 +126,7 @@ class LearningWatch:
         onset, sound_step, peak = losses.trouble[0][0], losses.sound_step or 0, max(loss for _, loss in losses.trouble)
         losses.widen()
         config = self._context.config
-        # On a mere handful of rows, a healthy model's loss swings too.
-        if now <= then + learning.margin(then) * (1 + 4 / (len(learned) * config.batch_size)):
+        if now <= then + learning.margin(then) * _allowance(len(learned) * config.batch_size):
             return None
         lr = config.train.lr * self._runner.lr_cuts.share_at(step)
         safer = float(f"{min(lr / 4, _usual_lr_at_scale(config)):.2g}")
@@ -127,6 +174,11 @@ class LearningWatch:
             return None
         message = f"none of {step} steps had a gradient: {' and '.join(rewards)} scored each group's completions alike"
         return Divergence(0, message, "add a reward that the model can partly earn, or start from an SFT run's model/")
+
+
+def _allowance(rows: int) -> float:
+    """Widens a margin for a mere handful of rows, on which a healthy model's loss swings too."""
+    return 1 + 4 / rows
 
 
 def _usual_lr_at_scale(config: Config) -> float:

@@ -42,8 +42,11 @@ class TrainingLoop:
         context, step = self._context, self._context.job.from_step
         if step:
             self._restore(step)
-        elif 0 in by_step(context.run.events(), "eval"):
-            self._saver.state.evaluated_step = 0
+        else:
+            context.heartbeat.beat(Phase.EVALUATING)
+            self._watch.before_training()
+            if 0 in by_step(context.run.events(), "eval"):
+                self._saver.state.evaluated_step = 0
         try:
             while not self._after(step):
                 step += 1
@@ -54,7 +57,8 @@ class TrainingLoop:
         if context.config.train.keep_best:
             self._saver.restore_best()
         kept = self._saver.state.best_step if context.config.train.keep_best else None
-        self._warn(step, self._watch.concerns(step, kept or step))
+        context.heartbeat.beat(Phase.EVALUATING)
+        self._warn(step, self._watch.final_concerns(step, kept or step))
         return "finished"
 
     def _restore(self, step: int) -> None:
@@ -88,7 +92,7 @@ class TrainingLoop:
         self._context.event("step", step=step, **figures, tokens=result.tokens, seconds=seconds, lr=lr, memory_gib=gib)
         if divergence := self._watch.after_step(step, result.values):
             self._diverged(step, divergence)
-        self._warn(step, self._watch.concerns(step))
+        self._warn(step, self._watch.early_concerns(step))
 
     def _warn(self, step: int, findings: Iterable[Finding]) -> None:
         for each in findings:

@@ -87,7 +87,8 @@ def test_grpo(job, tmp_path, adapter, options):
     words = ["recipe=grpo", f"grpo.rewards=[{OWN_CODE}:recorded]", "grpo.num_generations=2"]
     words += ["grpo.max_completion_length=8", f"lora.enabled={adapter}"]
     run = ours(job, tmp_path / "run", options, *words, variables={"COMPLETIONS": str(tmp_path / "sampled")})
-    sampled = [json.loads(line) for line in (tmp_path / "sampled").read_text().splitlines()][-STEPS:]
+    scored = [json.loads(line) for line in (tmp_path / "sampled").read_text().splitlines()]
+    sampled = [completions for completions in scored if len(completions) == 4][-STEPS:]  # The others are evaluations.
     config, examples = run.config(), Examples(run.data, "train")
 
     def replay(_prompts, trainer):

@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from ftlaunch.run.checkpoints import saved_steps
-from tests.driving import OWN_CODE, assert_same_weights, events, failures, ftlaunch, losses, train
+from tests.driving import OWN_CODE, assert_same_weights, events, failures, ftlaunch, ftlaunch_json, losses, train
 
 GRPO = ["recipe=grpo", "grpo.num_generations=2", "grpo.max_completion_length=4", "train.batch_size=4"]
 
@@ -62,6 +62,30 @@ def test_harder_rows_are_no_divergence(job, tmp_path):
 @pytest.mark.parametrize("held_out", [4, 0])
 def test_a_loss_that_never_moves_is_a_warning(job, tmp_path, held_out):
     assert codes(train(tmp_path / "run", *job, "train.lr=1e-12", f"data.eval_size={held_out}")) == ["not_learning"]
+
+
+@pytest.fixture(scope="module")
+def trained_job(job, tmp_path_factory):
+    """Starts from a model that knows the rows, and so has something to lose."""
+    words = [*job, "recipe=sft_full", "data.eval_size=0"]
+    first = train(tmp_path_factory.mktemp("first") / "run", *words, "train.max_steps=30")
+    assert codes(first) == []
+    return [*words, f"model.name={first / 'model'}"]
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_a_spike_of_any_length_shows_without_held_out_rows(trained_job, tmp_path, steps):
+    done = ftlaunch(*trained_job, "train.lr=0.1", "train.warmup=0", f"train.max_steps={steps}", f"run.dir={tmp_path}")
+    assert "worse than the original: training loss" in done.stdout
+    assert [each["code"] for each in ftlaunch_json("status", tmp_path)["warnings"]] == ["worse_than_original"]
+
+
+@pytest.mark.parametrize("held_out", [4, 0])
+def test_a_last_update_that_undoes_the_learning_shows_though_the_original_was_worse(job, tmp_path, held_out):
+    words = [*job, "recipe=sft_full", "train.max_steps=30", f"trainer={OWN_CODE}:LateSpikeRecipe"]
+    run = train(tmp_path / "run", *words, f"data.eval_size={held_out}")
+    assert max(losses(run)[-5:]) < losses(run)[0] / 2
+    assert codes(run) == ["harmed"] and "harmed" in (run / "model" / "README.md").read_text()
 
 
 def test_a_healthy_run_gets_no_warning(on_cpu):
