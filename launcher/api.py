@@ -53,8 +53,10 @@ class Run:
     def events(self) -> list[Event]:
         return RunFolder(self.path).events()
 
-    def generate(self, prompt: str, *, max_new_tokens: int = 256, temperature: float = 0.0) -> str:
-        options = (f"--max-new-tokens={max_new_tokens}", f"--temperature={temperature}")
+    def generate(self, prompt: str, *, max_new_tokens: int | None = None, temperature: float = 0.0) -> str:
+        options = [f"--temperature={temperature}"]
+        if max_new_tokens is not None:
+            options.append(f"--max-new-tokens={max_new_tokens}")
         return str(_ask("generate", str(self.path), *options, text=prompt)["tuned"])
 
     def evaluate(self, *overrides: str) -> dict[str, Any]:

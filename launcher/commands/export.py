@@ -1,5 +1,6 @@
 """Writes one merged model, with its tokenizer, chat template, generation config and a model card."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from ftlaunch.commands.options import Parser, require_generation
@@ -19,6 +20,11 @@ def main(argv: list[str]) -> int:
     parser.add_argument("folder", metavar="FOLDER", type=Path)
     parser.add_argument("--overwrite", action="store_true", help="replace the model in FOLDER; its other files stay")
     parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], help="default: the precision of training")
+    parser.add_argument(
+        "--original-weights",
+        action="store_true",
+        help="after QLoRA, merge into the weights as they were before quantizing",
+    )
     parser.add_argument("--step", type=int, help="use this checkpoint")
     parser.add_argument("--gguf", action="store_true", help="also write model.gguf and an Ollama Modelfile")
     parser.add_argument("--gguf-type", type=str.lower, choices=CONVERTED_TYPES + QUANTIZED_TYPES, help="default: f16")
@@ -37,14 +43,22 @@ def main(argv: list[str]) -> int:
     from ftlaunch.inference.models import TrainedRun  # These import torch.
 
     trained = TrainedRun.open(run, run.config(), arguments.step)
+    if arguments.original_weights and trained.config.model.quantization != "none":
+        trained = replace(trained, config=run.config(["model.quantization=none"]))
+        message = (
+            "the adapter was trained on quantized weights, so this export answers a little differently from the run"
+        )
+        print_findings([note("export", message)])
     if trained.checkpoint:
         say_labelled("using", f"the checkpoint of step {trained.checkpoint}")
     on_stop_signals(_stop)
     with locked(folder):
         check_folder(folder, arguments.overwrite)  # Another export may have ended since.
-        divergence, check = export(trained, folder, arguments.dtype or run.plan().precision, llama_cpp, gguf_type)
-    say_labelled("checked", f"its predictions match the tuned model's (divergence {divergence:.1g})")
-    if check:
+        exported = export(trained, folder, arguments.dtype, llama_cpp, gguf_type)
+    say_labelled("checked", f"it {exported.verdict}")
+    print_findings(exported.findings)
+    if check := exported.gguf:
+        say_labelled("checked", f"model.gguf {check.verdict}")
         answers = f"the tuned model's answer to {check.same} of {check.prompts} prompts"
         say_labelled("checked", f"llama.cpp gives {answers}, and ends {check.stopped} by itself")
         print_findings(check.findings)

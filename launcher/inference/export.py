@@ -1,6 +1,6 @@
 """One merged model that plain transformers loads, checked against the tuned model before it gets its name."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,74 +10,130 @@ from ftlaunch.common.files import checksums, copy_into
 from ftlaunch.common.serialization import write_json
 from ftlaunch.common.terminal import say_waiting
 from ftlaunch.data.chat.saving import save_chat_template
-from ftlaunch.data.images.processor import image_inputs
-from ftlaunch.data.store import Examples, images_of
-from ftlaunch.findings import refuse
+from ftlaunch.data.store import Examples
+from ftlaunch.findings import Finding, Refusal, note, refuse, warning
+from ftlaunch.inference.export_check import Reference, Verdict, predictions, probes_of
 from ftlaunch.inference.export_folder import staged_export
 from ftlaunch.inference.gguf import FILE, write_gguf
 from ftlaunch.inference.gguf_check import GgufCheck, check_gguf
 from ftlaunch.inference.llama_cpp import LlamaCpp
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.model.loading import DTYPES, free_memory, load_weights
+from ftlaunch.model.merging import merged, round_model
 from ftlaunch.run.card import model_card
-from ftlaunch.run.result import RESULT_FILE
+from ftlaunch.run.known_rows import remember_rows
+from ftlaunch.run.result import RESULT_FILE, Result
 
-CHECKED_EXAMPLES, CHECKED_TOKENS = 3, 128
 LARGEST_DIVERGENCE = {"fp32": 1e-4, "bf16": 0.05, "fp16": 0.01}
+"""Beyond this an export is broken, however far tuning has moved the model."""
 
 
-@torch.no_grad()
-def _log_probs(model: Any, examples: Examples) -> torch.Tensor:
-    rows = []
-    for number in range(min(CHECKED_EXAMPLES, len(examples))):
-        ids = examples[number].input_ids
-        tokens = torch.tensor([ids if images_of(ids) else ids[-CHECKED_TOKENS:]])
-        inputs = {"input_ids": tokens} | image_inputs([ids], tokens)
-        if model.config.is_encoder_decoder:
-            inputs["labels"] = torch.tensor([examples[number].labels[:CHECKED_TOKENS]])
-        logits = model(**inputs).logits
-        # A reward model's score is the log-odds of winning against an answer that scores 0.
-        logits = torch.cat([logits, 0 * logits], 1) if logits.ndim == 2 else logits[0, -CHECKED_TOKENS:]
-        rows.append(logits.log_softmax(-1, torch.float32))
-    return torch.cat(rows)
+@dataclass(frozen=True)
+class Exported:
+    verdict: Verdict
+    gguf: GgufCheck | None
+    """How llama.cpp has answered, if it was asked."""
+    findings: list[Finding] = field(default_factory=list)
 
 
 def export(
-    trained: TrainedRun, folder: Path, precision: str, llama_cpp: LlamaCpp | None, gguf_type: str
-) -> tuple[float, GgufCheck | None]:
+    trained: TrainedRun, folder: Path, precision: str | None, llama_cpp: LlamaCpp | None, gguf_type: str
+) -> Exported:
     """Writes the merged model to `folder`, in place of any earlier one.
 
-    Returns its mean divergence from the tuned model's predictions, and how llama.cpp has answered, if it has.
+    Without a `precision`, it is that of training, or fp32 if that cannot hold the tuning.
     """
-    run, examples = trained.run, Examples(trained.run.data, "train")
+    findings = []
     with staged_export(folder) as staging:
-        model = trained.load("tuned", export_as=DTYPES[precision])
-        expected = _log_probs(model, examples)
-        say_waiting("writing the merged model")
-        merged = model.merge_and_unload() if trained.config.lora.enabled else model
-        merged.config.use_cache = True
-        merged.save_pretrained(staging)
-        copy_into(run.tokenizer, staging)
-        save_chat_template(staging, trained.config, run.data)
-        (staging / "README.md").write_text(model_card(run, trained.result), encoding="utf-8")
-        write_json(
-            staging / RESULT_FILE, replace(trained.result, checksums=checksums(staging, "*.safetensors"), base=None)
-        )
-        del model, merged
-        free_memory()
+        chosen = precision or trained.run.plan().precision
+        reference, verdict = _write_and_judge(trained, staging, chosen)
+        if chosen != "fp32" and not precision and not _is_faithful(verdict, chosen):
+            findings.append(note("export", f"the export is in fp32, since one in {chosen} {verdict}"))
+            chosen = "fp32"
+            reference, verdict = _write_and_judge(trained, staging, chosen)
+        findings += _objections(verdict, chosen)
+        result = _write_records(trained, staging)
 
-        merged, check = load_weights(str(staging), trained.config, "auto"), None
-        found = _log_probs(merged, examples)
-        divergence = abs(float((expected.exp() * (expected - found)).sum(-1).mean()))
-        if not divergence <= LARGEST_DIVERGENCE[precision]:
-            message = f"the merged model does not predict what the tuned one does (divergence {divergence:.2g})"
-            raise refuse("export", message, "nothing was written; try --dtype fp32, or use model/ with peft")
+        check = None
         if llama_cpp:
             say_waiting(f"converting it to {gguf_type} GGUF")
-            write_gguf(trained, staging, llama_cpp, gguf_type)
+            write_gguf(trained, staging, DTYPES[chosen], llama_cpp, gguf_type)
         if llama_cpp and llama_cpp.server and not (trained.record.shape.encoder_decoder or trained.record.data.images):
             say_waiting("trying it in llama.cpp")
-            check = check_gguf(trained, merged, llama_cpp.server, staging / FILE, gguf_type.startswith("q"))
-        del merged  # Windows cannot rename a folder whose files are mapped.
+            model = load_weights(str(staging), trained.config, "auto")
+            check = check_gguf(trained, model, reference, llama_cpp.server, staging / FILE, gguf_type.startswith("q"))
+            del model  # Windows cannot rename a folder whose files are mapped.
         free_memory()
-    return divergence, check
+    remember_rows(trained.run, result)
+    return Exported(verdict, check, findings)
+
+
+def _write_and_judge(trained: TrainedRun, folder: Path, precision: str) -> tuple[Reference, Verdict]:
+    """Writes the weights in this precision, loads them again as users would, and compares their predictions."""
+    for earlier in folder.iterdir():
+        earlier.unlink()
+    dtype = _dtype_for_merging(trained, precision)
+    probes = probes_of(Examples(trained.run.data, "train"), trained.record.shape.encoder_decoder)
+    model = trained.load("tuned", export_as=dtype)
+    tuned = predictions(model, probes)
+    original = None
+    if trained.config.lora.enabled:
+        with model.disable_adapter():
+            original = predictions(model, probes)
+        model = merged(model)
+
+    say_waiting("writing the merged model")
+    round_model(model, DTYPES[precision])
+    model.config.use_cache = True
+    model.save_pretrained(folder)
+    del model
+    free_memory()
+
+    if original is None and (model := _original_model(trained)):
+        original = predictions(model, probes)
+        del model
+        free_memory()
+    reference = Reference(probes, tuned, original)
+    return reference, reference.judge(predictions(load_weights(str(folder), trained.config, "auto"), probes))
+
+
+def _dtype_for_merging(trained: TrainedRun, precision: str) -> torch.dtype:
+    """fp32, unless all of the model's own weights were frozen in the export's precision, which halves the memory."""
+    config = trained.config
+    trains_whole_modules = not config.lora.enabled or config.lora.modules_to_save or config.train.vision != "frozen"
+    is_as_trained = precision == trained.run.plan().precision
+    return DTYPES[precision] if is_as_trained and not trains_whole_modules else torch.float32
+
+
+def _original_model(trained: TrainedRun) -> Any:
+    """None if its weights are gone, since a fully trained model does not need them."""
+    try:
+        return trained.load("original", export_as=DTYPES[trained.run.plan().precision])
+    except Refusal:
+        return None
+
+
+def _is_faithful(verdict: Verdict, precision: str) -> bool:
+    return verdict.keeps_the_tuning and verdict.divergence <= LARGEST_DIVERGENCE[precision]
+
+
+def _objections(verdict: Verdict, precision: str) -> list[Finding]:
+    """Refuses a broken export, and warns where the 16 bits that the user has asked for cost a part of the tuning."""
+    if _is_faithful(verdict, precision):
+        return []
+    if precision != "fp32" and verdict.divergence <= LARGEST_DIVERGENCE[precision]:
+        return [warning("export", f"in {precision}, the export {verdict}", "export it with --dtype fp32")]
+    fix = "use model/ as it is" if precision == "fp32" else "try --dtype fp32"
+    message = f"the merged model does not predict what the tuned one does: it {verdict}"
+    raise refuse("export", message, f"nothing was written; {fix}")
+
+
+def _write_records(trained: TrainedRun, folder: Path) -> Result:
+    """Adds the tokenizer, the chat template, the card and the result's record, which it returns."""
+    run = trained.run
+    copy_into(run.tokenizer, folder)
+    save_chat_template(folder, trained.config, run.data)
+    (folder / "README.md").write_text(model_card(run, trained.result), encoding="utf-8")
+    result = replace(trained.result, checksums=checksums(folder, "*.safetensors"), base=None)
+    write_json(folder / RESULT_FILE, result)
+    return result

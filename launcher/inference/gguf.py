@@ -3,32 +3,61 @@
 import json
 import re
 import sys
+import tempfile
 from pathlib import Path
 
-from ftlaunch.data.prompts import encode_prompt
-from ftlaunch.data.store import Examples
+import torch
+from safetensors.torch import load_file, save_file
+
+from ftlaunch.common.files import link_or_copy
+from ftlaunch.common.serialization import read_json, write_json
+from ftlaunch.data.prompts import MARK, encode_prompt
+from ftlaunch.data.store import Examples, read_manifest
 from ftlaunch.findings import Refusal
 from ftlaunch.inference.llama_cpp import CONVERTED_TYPES, LlamaCpp, run_program
 from ftlaunch.inference.models import TrainedRun
+from ftlaunch.model.rounding import round_stochastically
 
 FILE = "model.gguf"
-MARK = "Qzxqmarkq"
+GREEDY = "PARAMETER temperature 0\nPARAMETER repeat_penalty 1\n"
+"""As `generate` and `serve` answer. Ollama would sample, and penalize repeats."""
 
 
-def write_gguf(trained: TrainedRun, folder: Path, llama_cpp: LlamaCpp, kind: str) -> None:
+def write_gguf(trained: TrainedRun, folder: Path, dtype: torch.dtype, llama_cpp: LlamaCpp, kind: str) -> None:
+    """Adds `model.gguf` and a Modelfile to the export in `folder`, whose weights are in `dtype`."""
     is_direct = kind in CONVERTED_TYPES
-    converted = folder / (FILE if is_direct else "unquantized.gguf")
-    options = ["--outfile", converted, "--outtype", kind if is_direct else "f16"]
-    fix = "a checkout of the newest llama.cpp, named with --llama-cpp, may know this model"
-    settings = folder / "tokenizer_config.json"
-    own = settings.read_bytes()
-    settings.write_text(json.dumps(json.loads(own) | _special_tokens(trained)), encoding="utf-8")
-    run_program("llama.cpp's converter", [sys.executable, llama_cpp.converter, folder, *options], fix)
-    settings.write_bytes(own)
-    if not is_direct:
-        run_program("llama-quantize", [llama_cpp.quantize, converted, folder / FILE, kind], "update llama.cpp")
-        converted.unlink()
+    converted_type = kind if is_direct else "f16"
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        source = Path(scratch) / trained.run.path.absolute().name  # The converter names the model after its folder.
+        _copy_for_converter(trained, folder, source, _rounding_for(dtype, converted_type))
+        converted = folder / FILE if is_direct else Path(scratch) / "unquantized.gguf"
+        command = [sys.executable, llama_cpp.converter, source, "--outfile", converted, "--outtype", converted_type]
+        fix = "a checkout of the newest llama.cpp, named with --llama-cpp, may know this model"
+        run_program("llama.cpp's converter", command, fix)
+        if not is_direct:
+            run_program("llama-quantize", [llama_cpp.quantize, converted, folder / FILE, kind], "update llama.cpp")
     (folder / "Modelfile").write_text(modelfile(trained), encoding="utf-8")
+
+
+def _rounding_for(dtype: torch.dtype, converted_type: str) -> torch.dtype | None:
+    """The type that the converter would round the weights to, and so lose small updates. f16 has all of bf16's bits."""
+    target = {"f16": torch.float16, "bf16": torch.bfloat16}.get(converted_type)
+    return None if dtype in (target, torch.bfloat16) else target
+
+
+def _copy_for_converter(trained: TrainedRun, folder: Path, copy: Path, rounding: torch.dtype | None) -> None:
+    copy.mkdir()
+    for file in filter(Path.is_file, folder.iterdir()):
+        if file.name == "tokenizer_config.json":
+            write_json(copy / file.name, read_json(file) | _special_tokens(trained))
+        elif file.suffix == ".safetensors" and rounding:
+            weights = load_file(file)
+            for name, weight in weights.items():
+                if weight.is_floating_point() and weight.ndim > 1:  # GGUF keeps vectors in fp32.
+                    weights[name] = round_stochastically(weight, rounding, name)
+            save_file(weights, copy / file.name)
+        else:
+            link_or_copy(file, copy / file.name)
 
 
 def _adds_bos(trained: TrainedRun) -> bool:
@@ -79,4 +108,7 @@ def modelfile(trained: TrainedRun) -> str:
     )  # fmt: skip
     ends = (trained.tokenizer.decode([token]) for token in trained.record.vocabulary.end_ids)
     stops = "".join(f'PARAMETER stop "{end}"\n' for end in ends if not re.search(r'["\n]', end))
-    return f'FROM ./{FILE}\nTEMPLATE """{start}{turns}"""\n{stops}'
+    # For a model with tools or reasoning, Ollama takes the GGUF file's own template, which lacks the system message.
+    system = read_manifest(trained.run.data)["prompts"]["system"]
+    system_line = f'SYSTEM """{system}"""\n' if system and '"""' not in system and not system.endswith('"') else ""
+    return f'FROM ./{FILE}\nTEMPLATE """{start}{turns}"""\n{system_line}{GREEDY}{stops}'

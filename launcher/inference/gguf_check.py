@@ -23,6 +23,7 @@ from ftlaunch.data.prompts import encode_prompt
 from ftlaunch.data.rows import BadRow, plain_name
 from ftlaunch.data.store import Examples, Row
 from ftlaunch.findings import Finding, Refusal, refuse, warning
+from ftlaunch.inference.export_check import Reference, Verdict
 from ftlaunch.inference.llama_cpp import reason_in
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.inference.turns import learned_answers
@@ -35,6 +36,8 @@ LARGEST_SHORTFALL = 0.1
 turns near ties, after which two answers differ for good, so equal text cannot be the test."""
 STARTS, LAST_WORDS = 5, "exiting due to"
 """On a busy machine llama.cpp can exit before its logging thread has written why. It is then started again."""
+LIKELIEST_TOKENS = 40
+PLAIN = {"temperature": 0, "repeat_penalty": 1, "cache_prompt": True}
 NEWER = "a newer llama.cpp may help"
 
 
@@ -44,6 +47,7 @@ class GgufCheck:
     same: int
     """The answers that are the tuned model's, token for token."""
     stopped: int
+    verdict: Verdict
     findings: list[Finding]
 
 
@@ -144,11 +148,30 @@ def _shortfalls(model: Any, prompt: list[int], answer: list[int]) -> list[float]
     return list((logits.amax(1) - logits[range(len(answer)), answer]).tolist())
 
 
-def check_gguf(trained: TrainedRun, merged: Any, server_program: str, file: Path, is_quantized: bool) -> GgufCheck:
+def _judge(server: _Server, reference: Reference) -> Verdict:
+    """Compares llama.cpp's predictions of its likeliest tokens with the tuned and the original model's."""
+    tokens, log_probs = [], []
+    for probe in reference.probes:
+        for place in probe.places:
+            answer = server.ask(
+                "completion", prompt=probe.ids[: place + 1], n_predict=1, n_probs=LIKELIEST_TOKENS, **PLAIN
+            )
+            likeliest = answer["completion_probabilities"][0]["top_logprobs"]
+            tokens.append([each["id"] for each in likeliest])
+            log_probs.append([each["logprob"] for each in likeliest])
+    return reference.judge(torch.tensor(log_probs), torch.tensor(tokens))
+
+
+def check_gguf(
+    trained: TrainedRun, merged: Any, reference: Reference, server_program: str, file: Path, is_quantized: bool
+) -> GgufCheck:
+    """Refuses a file that llama.cpp cannot run or answers otherwise with, and warns of one that has lost the tuning."""
     rows, findings, end_ids = _rows(trained), list[Finding](), trained.record.vocabulary.end_ids
     positions = trained.record.shape.max_positions or 2**31
-    with _serving(server_program, file, 2 * max(len(row.prompt_ids) for row in rows) + 8 * ANSWER_TOKENS) as server:
-        greedy = {"temperature": 0, "repeat_penalty": 1, "return_tokens": True, "cache_prompt": False}
+    longest = max(*(len(row.prompt_ids) for row in rows), *(len(probe.ids) for probe in reference.probes))
+    with _serving(server_program, file, 2 * longest + 8 * ANSWER_TOKENS) as server:
+        verdict = _judge(server, reference)
+        greedy = PLAIN | {"return_tokens": True, "cache_prompt": False}
         answers = [
             server.ask("completion", prompt=ids, n_predict=min(ANSWER_TOKENS, positions - len(ids)), **greedy)
             for ids in _prompts(server, trained, rows, findings)
@@ -163,4 +186,6 @@ def check_gguf(trained: TrainedRun, merged: Any, server_program: str, file: Path
         if not (is_quantized or findings):
             raise refuse("export", message, f"nothing was written; try --gguf-type f32, or {NEWER}")
         findings.append(warning("gguf", message, "choose a --gguf-type with more bits" if is_quantized else NEWER))
-    return GgufCheck(len(rows), same, sum(each["stop_type"] == "eos" for each in answers), findings)
+    elif not verdict.keeps_the_tuning:
+        findings.append(warning("gguf", f"model.gguf {verdict}", "choose a --gguf-type with more bits"))
+    return GgufCheck(len(rows), same, sum(each["stop_type"] == "eos" for each in answers), verdict, findings)

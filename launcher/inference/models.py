@@ -19,6 +19,7 @@ from ftlaunch.model.embeddings import apply_vocabulary
 from ftlaunch.model.files import fetch_weights, relocate
 from ftlaunch.model.generation import start_like
 from ftlaunch.model.loading import add_adapter, load_adapter, load_weights
+from ftlaunch.model.merging import dequantize
 from ftlaunch.model.partial import freeze
 from ftlaunch.model.stacking import LAST_STAGE
 from ftlaunch.model.tensors import adapted_layers, read_tensors
@@ -32,6 +33,7 @@ from ftlaunch.run.outcome import describe_checkpoint, describe_result, result_of
 from ftlaunch.run.result import Result, damage_of
 
 Side = Literal["original", "tuned"]
+LEAST_ANSWER_ROOM = 256
 
 
 def quiet_libraries() -> None:
@@ -70,6 +72,13 @@ class TrainedRun:
         """The step that they come from; None for `model/`."""
         return self.result.step if self.result.is_checkpoint else None
 
+    @property
+    def longest_answer(self) -> int:
+        """How many tokens an answer to a new prompt may have. It only ends the answer of a model that never stops."""
+        config = self.config
+        trained = config.grpo.max_completion_length if config.task_spec.generates else self.record.data.longest_labels
+        return config.eval.max_new_tokens or max(LEAST_ANSWER_ROOM, 4 * trained)
+
     @classmethod
     def open(cls, run: RunFolder, config: Config, step: int | None = None) -> Self:
         quiet_libraries()
@@ -93,17 +102,19 @@ class TrainedRun:
         return replace(self.record, vocabulary=replace(vocabulary, suppressed_ids=vocabulary.suppressed_ids + added))
 
     def load(self, side: Side, *, export_as: torch.dtype | None = None) -> Any:
-        """Loads one model, quantized if training was. For an export, it is unquantized and on the CPU."""
+        """Loads one model, quantized if training was. For an export, it is on the CPU, and dequantized again."""
         config = self.config
         device = torch.device("cpu") if export_as else best_device(config)
         is_full_result = side == "tuned" and not config.lora.enabled and self.checkpoint is None
         folder = str(self.run.model) if is_full_result else self._starting_weights()
-        quantization = "none" if export_as else config.model.quantization
+        quantization = config.model.quantization
         dtype, placement = export_as or self._dtype(device), {"": device} if device.type == "cpu" else None
         if device.type == "cuda":
             placement = device_map_on_cuda(weight_bytes(self.record.shape, quantization, dtype.itemsize))
         packs = bool(self.record.shape.expert_parameters)
         model = load_weights(folder, config, dtype, quantization, pack_experts=packs, device_map=placement)
+        if export_as and quantization != "none":
+            dequantize(model)
         token_ids = apply_vocabulary(model, self.record.vocabulary)
         if side == "tuned" and self.record.shape.encoder_decoder:
             start_like(model, Examples(self.run.data, "train")[0].labels)

@@ -11,6 +11,15 @@ from ftlaunch.model.hub_retries import with_retries
 from ftlaunch.run.folder import RunFolder
 
 DENIED = (400, 401, 403, 404)
+MODEL_FILES = [
+    *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model-?????-of-?????.bin", "pytorch_model.bin.index.json", "model.gguf"),
+    *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin", "last-stage/*"),
+    *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
+    *("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*"),
+]
+"""What an upload removes from the repository, since an earlier model's would be loaded with or in place of the new."""
 LOG_IN = "run `hf auth login` with a token that may write, or set HF_TOKEN"
 
 
@@ -50,7 +59,11 @@ def upload(run: RunFolder, hub: HubConfig) -> str:
     """Uploads `model/`, and returns the repository's address."""
     try:
         repo, message = with_retries(lambda: _own_repo(hub)), f"Train {run.path.name}"
-        with_retries(lambda: HfApi().upload_folder(repo_id=repo.repo_id, folder_path=run.model, commit_message=message))
+        with_retries(
+            lambda: HfApi().upload_folder(
+                repo_id=repo.repo_id, folder_path=run.model, commit_message=message, delete_patterns=MODEL_FILES
+            )
+        )
     except Refusal:
         raise
     except Exception as problem:

@@ -156,3 +156,8 @@ def bring_inputs_to_token_rows(model: Any) -> None:
     for layer in model.modules():
         if isinstance(layer, TrainableTokensLayer):
             layer.register_forward_pre_hook(move)
+
+
+def fp32_modules(model: Any, dtype: torch.dtype) -> list[str]:
+    """Patterns for the weights that transformers keeps in fp32 when it loads this model in `dtype`."""
+    return [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors import safe_open
 from transformers import BitsAndBytesConfig
 
 from ftlaunch.config.schema import Config
@@ -19,7 +18,6 @@ from ftlaunch.model.experts import expert_weight_names, fit_expert_adapters, fus
 from ftlaunch.model.layers import is_inside, linear_layers, lora_targets
 from ftlaunch.model.partial import keep_types_around, saved_modules, tied_tables, vision_targets
 from ftlaunch.model.score_models import HEAD, gives_scores
-from ftlaunch.model.source import ADAPTER_WEIGHTS
 from ftlaunch.model.streaming import WeightAction, after_each_weight
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -161,15 +159,3 @@ def load_adapter(model: Any, adapter: str | Path) -> Any:
 def _fit_to_placement(adapted: Any) -> None:
     internals.bring_inputs_to_token_rows(adapted)
     fit_expert_adapters(adapted)
-
-
-def merge_adapter(model: Any, adapter: str | Path) -> Any:
-    with safe_open(Path(adapter) / ADAPTER_WEIGHTS, "pt") as file:
-        hidden = model.get_input_embeddings().weight.shape[1]
-        tables = [name for name, module in model.named_modules() if module is model.get_input_embeddings()]
-        whole = (name for name in file.keys() if "lora_" not in name and f".{tables[0]}." in name)  # noqa: SIM118
-        shapes = (file.get_slice(name).get_shape() for name in whole)
-        rows = max((shape[0] for shape in shapes if shape[1:] == [hidden]), default=0)
-    if rows > len(model.get_input_embeddings().weight):
-        model.resize_token_embeddings(rows, mean_resizing=False)
-    return load_adapter(model, adapter).merge_and_unload()

@@ -11,10 +11,11 @@ from pathlib import Path
 import torch
 
 from ftlaunch.common.files import atomic_directory, copy_into
-from ftlaunch.common.serialization import write_json
+from ftlaunch.common.serialization import read_json, write_json
 from ftlaunch.model.embeddings import apply_vocabulary
 from ftlaunch.model.identity import identify
-from ftlaunch.model.loading import load_weights, merge_adapter
+from ftlaunch.model.loading import DTYPES, load_weights
+from ftlaunch.model.merging import merge_adapter, round_model
 from ftlaunch.model.score_models import holds_score_model
 from ftlaunch.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles
 from ftlaunch.model.stacking import EARLIER
@@ -25,12 +26,16 @@ from ftlaunch.run.integrity import BASE_IDENTITY, same_model
 def write_base(run: RunFolder) -> None:
     record, config = run.record(), run.config()
     files = same_model(record.model, record.identity, run.path)
-    # Merging into 16-bit weights would round away part of what the adapter learned.
-    exact = files.adapter and run.plan().precision == "fp32"
     as_stored = replace(config, task="reward" if holds_score_model(files) else "sft")
-    model = load_weights(files.folder, as_stored, torch.float32 if exact else "auto")
     if files.adapter:
+        # It is rounded here, since rounding as it is loaded for training would lose what the adapter adds.
+        dtype = DTYPES[run.plan().precision]
+        has_whole_modules = read_json(Path(files.adapter) / ADAPTER_CONFIG).get("modules_to_save")
+        model = load_weights(files.folder, as_stored, torch.float32 if has_whole_modules else dtype)
         model = merge_adapter(model, files.adapter)
+        round_model(model, dtype)
+    else:
+        model = load_weights(files.folder, as_stored, "auto")
     is_only_merged = len(model.get_input_embeddings().weight) >= record.vocabulary.rows
     apply_vocabulary(model, record.vocabulary)
     with atomic_directory(run.base) as staging:

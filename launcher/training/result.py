@@ -25,6 +25,7 @@ from ftlaunch.run.card import model_card
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import history_of, stored
 from ftlaunch.run.integrity import stored_identity
+from ftlaunch.run.known_rows import remember_rows
 from ftlaunch.run.outcome import describe_result
 from ftlaunch.run.result import RESULT_FILE, Result, damage_of, read_result
 from ftlaunch.training.context import Context
@@ -59,6 +60,7 @@ def write_model(context: Context, model: Any) -> None:
         result = replace(result, files=checksums(staging, "**/*", without=result.checksums))
         write_json(staging / RESULT_FILE, result)
         _set_earlier_result_aside(run, result)
+    remember_rows(run, result)
 
 
 def _set_earlier_result_aside(run: RunFolder, result: Result) -> None:

@@ -1,14 +1,17 @@
 """Against a real llama.cpp, with the converter that an export fetches."""
 
 import os
+import re
 import shlex
 import shutil
 from pathlib import Path
 
 import pytest
-from transformers import LlamaTokenizer
+from transformers import AutoModelForCausalLM, LlamaTokenizer
 
+from ftlaunch.data.store import Examples
 from ftlaunch.findings import Refusal
+from ftlaunch.inference.export_check import Reference, predictions, probes_of
 from ftlaunch.inference.gguf_check import _serving, check_gguf
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.run.folder import RunFolder
@@ -44,6 +47,7 @@ def run(tickets_job, tiny, tmp_path_factory):
 def exported(run):
     done = ftlaunch("export", run, run.parent / "merged", "--gguf")
     assert "the tuned model's answer to 8 of 8 prompts, and ends 8" in done.stdout and "warning" not in done.stderr
+    assert "model.gguf keeps 100% of the tuning" in done.stdout
     return run.parent / "merged" / "model.gguf"
 
 
@@ -57,6 +61,16 @@ def test_llama_cpp_answers_as_generate_does_and_stops(run, exported):
             assert choice["finish_reason"] == "stop"
 
 
+def test_an_f16_file_keeps_a_tuning_that_is_smaller_than_its_steps(run, tickets_job, tmp_path):
+    """The base's weights are bf16 numbers, as those of published models are."""
+    base = shutil.copytree(run / "model", tmp_path / "base", ignore=shutil.ignore_patterns("ftlaunch.json"))
+    AutoModelForCausalLM.from_pretrained(run / "model", dtype="bfloat16").save_pretrained(base)
+    words = [f"model.name={base}", "train.max_steps=2", "train.lr=5e-6", "data.system=Other."]
+    small = train(tmp_path / "run", *tickets_job, *words)
+    said = ftlaunch("export", small, tmp_path / "merged", "--gguf").stdout
+    assert 90 <= int(re.search(r"model.gguf keeps (\d+)%", said)[1]) <= 110
+
+
 def test_q4_k_m(run, exported, tmp_path):
     done = ftlaunch("export", run, tmp_path / "small", "--gguf-type=Q4_K_M")
     (file,) = (tmp_path / "small").glob("*.gguf")
@@ -66,11 +80,13 @@ def test_q4_k_m(run, exported, tmp_path):
 def test_a_file_that_answers_otherwise_or_does_not_load_is_refused(run, exported, tmp_path):
     trained = TrainedRun.open(RunFolder(run), RunFolder(run).config())
     other = trained.load("original")
+    probes = probes_of(Examples(run / "data", "train"), encoder_decoder=False)[:1]
+    reference = Reference(probes, predictions(other, probes), None)
     with pytest.raises(Refusal, match="8 of 8 prompts otherwise"):
-        check_gguf(trained, other, SERVER, exported, is_quantized=False)
+        check_gguf(trained, other, reference, SERVER, exported, is_quantized=False)
     (cut := tmp_path / "cut.gguf").write_bytes(exported.read_bytes()[:50_000])
     with pytest.raises(Refusal, match=r"cannot run the GGUF file: .*corrupted or incomplete"):
-        check_gguf(trained, other, SERVER, cut, is_quantized=False)
+        check_gguf(trained, other, reference, SERVER, cut, is_quantized=False)
 
 
 def test_a_reason_that_llama_cpp_failed_to_log_is_still_given(exported, tmp_path):

@@ -3,7 +3,6 @@ import shutil
 from dataclasses import replace
 
 import pytest
-import torch
 from rouge_score.rouge_scorer import RougeScorer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -86,13 +85,9 @@ def test_an_export_answers_alike_in_plain_transformers(run, tmp_path):
     assert "part of the run" in ftlaunch("export", run, run / "model", "--overwrite", expect=2).stderr
 
 
-def test_qlora_merges_into_full_precision_weights(job, tmp_path):
+def test_a_quantized_run_answers_each_line_of_a_file(job, tmp_path):
     run = train(tmp_path / "run", *job, "recipe=sft_qlora", "train.max_steps=3")
     assert "14 layers are quantized to 4bit" in events(run, "note")[0]["message"]
-    ftlaunch("export", run, tmp_path / "merged")
-    assert {weight.dtype for weight in AutoModelForCausalLM.from_pretrained(tmp_path / "merged").parameters()} == {
-        torch.float32
-    }
     (tmp_path / "prompts.txt").write_text("One\n\nTwo\n", encoding="utf-16")
     answers = ftlaunch_json("generate", run, "--file", tmp_path / "prompts.txt", SHORT, "--temperature=1", "--top-k=5")
     assert [answer["prompt"] for answer in answers] == ["One", "Two"]

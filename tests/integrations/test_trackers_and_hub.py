@@ -47,9 +47,14 @@ class LoopbackHub(BaseHTTPRequestHandler):
             hub.failures_left -= 1
             self.answer({"error": "try later"}, 500)
         elif "/commit/" in self.path:
-            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
-            hub.files = {file["path"]: base64.b64decode(file["content"]) for file in files}
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    hub.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del hub.files[line["value"]["path"]]
             self.answer({"commitUrl": f"{hub.url}/me/tuned/commit/{'0' * 40}", "commitOid": "0" * 40})
+        elif "/tree/" in self.path:
+            self.answer([{"type": "file", "path": name, "size": 1, "oid": "0" * 40} for name in hub.files])
         else:
             self.answer({"id": "me/tuned", "private": True, "sha": "1" * 40})
 
@@ -80,11 +85,14 @@ def hub():
         server.shutdown()
 
 
-def test_the_upload_is_private_retried_and_leaks_no_token(job, hub, tmp_path):
+def test_the_upload_is_private_retried_replaces_the_older_model_and_leaks_no_token(job, hub, tmp_path):
+    users_files = {"LICENSE": b"mine", "models/other.safetensors": b"mine"}
+    older = ["config.json", "model-00001-of-00002.safetensors", "model.safetensors.index.json", "pytorch_model.bin"]
+    hub.files = users_files | dict.fromkeys([*older, "last-stage/adapter_config.json", "tokenizer.model"], b"old")
     run = tmp_path / "run"
     done = ftlaunch(*job, "hub.repo=me/tuned", f"run.dir={run}", env=hub.environment)
     assert hub.failures_left == 0
-    assert hub.files == {file.name: file.read_bytes() for file in (run / "model").iterdir()}
+    assert hub.files == users_files | {file.name: file.read_bytes() for file in (run / "model").iterdir()}
     assert all(request.get("private") or request.get("visibility") == "private" for request in hub.created)
     assert len(events(run, "upload")) == 1
     assert not any(TOKEN.encode() in file.read_bytes() for file in run.rglob("*") if file.is_file())
