@@ -1,5 +1,7 @@
 """Serves the tuned model behind OpenAI's API, with streaming and tool calls, and prompts it as training did."""
 
+import ipaddress
+import os
 import socket
 from importlib.util import find_spec
 
@@ -8,6 +10,8 @@ from ftlaunch.common.terminal import install_extra, say_waiting
 from ftlaunch.findings import Exit, refuse
 from ftlaunch.run.folder import RunFolder
 
+KEY_VARIABLE = "FTLAUNCH_API_KEY"
+
 
 def main(argv: list[str]) -> int:
     parser = Parser("serve", __doc__)
@@ -15,20 +19,24 @@ def main(argv: list[str]) -> int:
     parser.add_overrides()
     parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
     parser.add_argument("--host", default="127.0.0.1", help="default: only this machine can connect")
+    parser.add_argument("--api-key", metavar="KEY", help=f"clients must send it; default: ${KEY_VARIABLE}")
     parser.add_argument("--step", type=int, help="use this checkpoint")
     arguments = parser.parse(argv)
+    api_key = (arguments.api_key or os.environ.get(KEY_VARIABLE, "")).strip()
     run = RunFolder.open(arguments.run)
     config = run.config(arguments.overrides)
     require_generation(run)
-    if not all(map(find_spec, ("fastapi", "uvicorn", "openai"))):
+    if not all(map(find_spec, ("fastapi", "uvicorn"))):
         raise refuse("missing_package", "serve needs the extra of that name", install_extra("serve"))
-    if run.record().shape.encoder_decoder:
-        raise refuse("model", "transformers' server takes no encoder-decoder model", "use `ftlaunch predict`")
     with _bound(arguments.host, arguments.port) as listener:
+        if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            message = f"on {arguments.host or 'every address'}, other machines could use the model without a key"
+            raise refuse("usage", message, f"set {KEY_VARIABLE}, or add --api-key KEY")
         say_waiting("loading the model")
-        from ftlaunch.inference.serving import serve  # It imports torch.
+        from ftlaunch.serving.server import Server  # It imports torch.
 
-        return Exit.DONE if serve(open_trained(run, config, arguments.step), listener) else Exit.FAILED
+        server = Server(open_trained(run, config, arguments.step), api_key)
+        return Exit.DONE if server.run(listener) else Exit.FAILED
 
 
 def _bound(host: str, port: int) -> socket.socket:

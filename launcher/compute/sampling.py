@@ -4,7 +4,7 @@ Each sequence draws from a seed of its own, so it does not depend on its batch o
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -36,6 +36,23 @@ class Sampling:
     top_k: int = 0
     min_p: float | None = None
     repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    """Is taken from a token's logit for each time that the answer has it already."""
+    presence_penalty: float = 0.0
+    """Is taken from a token's logit if the answer has it already."""
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    """Is added to these tokens' logits."""
+
+    def penalize(self, answers: Tensor, logits: Tensor) -> Tensor:
+        """Applies OpenAI's penalties and bias to (sequences, vocabulary) logits, given the answers' tokens so far."""
+        if self.frequency_penalty or self.presence_penalty:
+            counts = torch.zeros_like(logits).scatter_add_(1, answers, torch.ones_like(answers, dtype=logits.dtype))
+            logits = logits - self.frequency_penalty * counts - self.presence_penalty * counts.sign()
+        if self.logit_bias:
+            bias = torch.zeros_like(logits[0])
+            bias[list(self.logit_bias)] = logits.new_tensor(list(self.logit_bias.values()))
+            logits = logits + bias
+        return logits
 
     def processors(self, suppressed: list[int], device: torch.device) -> LogitsProcessorList:
         wanted = [

@@ -4,32 +4,44 @@ import signal
 import socket
 
 import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from ftlaunch.common.system import free_port
 from ftlaunch.inference.models import TrainedRun
+from ftlaunch.inference.responses import response_template
 from ftlaunch.run.folder import RunFolder
+from ftlaunch.serving.pieces import ChatReader, Reasoning, StopFilter, Text
 from tests.driving import finish, ftlaunch, ftlaunch_json, started, wait_for
 from tests.inference.tasks import TOOLS
 
-openai = pytest.importorskip("openai", reason="needs the serve extra")
+openai = pytest.importorskip("openai", reason="needs OpenAI's client")
 ASKED = [{"role": "user", "content": "Weather in Lima?"}]
+KEY = "a-key-of-my-own"
 
 
 @pytest.fixture(scope="module")
 def client(caller):
     port = free_port()
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0, timeout=120)
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0, timeout=120)
 
     def is_listening():
         with socket.socket() as probe:
             return not probe.connect_ex(("127.0.0.1", port))
 
-    with started("serve", caller, "--port", port) as process:
+    with started("serve", caller, "--port", port, "--api-key", KEY) as process:
         wait_for(is_listening, process)
         assert [model.id for model in client.models.list()] == [str(caller)]
         yield client
         process.send_signal(signal.SIGTERM)
-        assert "Traceback" not in finish(process)
+        printed = finish(process)
+        assert "Traceback" not in printed and "error" not in printed and KEY not in printed
+
+
+@pytest.fixture(scope="module")
+def trained(caller):
+    return TrainedRun.open(RunFolder(caller), RunFolder(caller).config())
 
 
 def ask(client, messages, **options):
@@ -69,19 +81,116 @@ def test_a_call_that_is_cut_short_comes_as_text(client):
     )
 
 
-def test_a_malformed_call_does_not_break_a_stream(caller):
-    from transformers.utils.chat_parsing import ResponseParser
+def read(trained, text):
+    reader = ChatReader(trained.tokenizer, trained.record.vocabulary.end_ids, response_template(trained)[0], [], TOOLS)
+    return [piece for token in trained.tokenizer.encode(text) for piece in reader.feed(token)] + reader.finish()
 
-    from ftlaunch.inference.responses import response_template
-    from ftlaunch.inference.serving import _StreamedOrPlain
 
-    trained = TrainedRun.open(RunFolder(caller), RunFolder(caller).config())
-    for text in ('Yes<tool_call>{"name": </tool_call> no', "<tool_call>[1]</tool_call>"):
-        inner = ResponseParser(response_template(trained)[0], prefix=[], tokenizer=trained.tokenizer)
-        parser = _StreamedOrPlain(trained, inner)
-        events = [event for token in trained.tokenizer.encode(text) for event in parser.feed([token])]
-        chunks = [each for each in events + parser.finalize()[1] if each["type"] == "region_chunk"]
-        assert "".join(each["text"] for each in chunks if each["field"] == "content") == text
+@pytest.mark.parametrize("text", ['Yes<tool_call>{"name": </tool_call> no', "<tool_call>[1]</tool_call>"])
+def test_a_malformed_call_does_not_break_a_stream(trained, text):
+    assert "".join(piece.text for piece in read(trained, text)) == text
+
+
+def test_reasoning_is_kept_apart(trained):
+    pieces = read(trained, "<think>It is warm.</think>Go out.")
+    assert "".join(piece.text for piece in pieces if isinstance(piece, Reasoning)) == "It is warm."
+    assert "".join(piece.text for piece in pieces if isinstance(piece, Text)) == "Go out."
+
+
+def test_a_call_stays_text_where_no_tool_may_be_called(client):
+    (choice,) = ask(client, ASKED, tools=TOOLS, tool_choice="none", max_tokens=60).choices
+    assert choice.message.content and not choice.message.tool_calls
+
+
+def test_the_stop_text_is_left_out(client):
+    options = {"temperature": 1.5, "seed": 3, "max_tokens": 30}
+    whole = ask(client, ASKED, **options).choices[0].message.content
+    stop = whole[9:14]
+    (choice,) = ask(client, ASKED, stop=["never said", stop], **options).choices
+    pieces = [delta.content or "" for delta in streamed(client, ASKED, stop=stop, **options)]
+    assert choice.message.content == "".join(pieces) == whole[: whole.index(stop)]
+    assert choice.finish_reason == "stop"
+    assert ask(client, ASKED, stop=[], **options).choices[0].message.content == whole
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.text("ab ", max_size=4)), st.text("ab ", min_size=1, max_size=3))
+def test_a_stop_is_found_however_the_text_is_split(pieces, stop):
+    stops = StopFilter([stop], strip=False)
+    assert "".join(map(stops.feed, pieces)) + stops.finish() == "".join(pieces).split(stop)[0]
+
+
+def test_each_choice_is_sampled_and_counted(client):
+    reply = ask(client, ASKED, n=3, temperature=2, seed=1, max_tokens=6)
+    assert [choice.index for choice in reply.choices] == [0, 1, 2]
+    assert len({choice.message.content for choice in reply.choices}) == 3
+    *_, last = ask(
+        client, ASKED, n=3, temperature=2, seed=1, max_tokens=6, stream=True, stream_options={"include_usage": True}
+    )
+    assert last.usage == reply.usage and 6 < reply.usage.completion_tokens <= 18
+
+
+@pytest.mark.parametrize(("frequency", "presence"), [(-1.5, 0), (2, 0), (0, 2)])
+def test_penalties_and_bias_follow_openais_formula(client, trained, frequency, presence):
+    prompt = trained.tokenizer.encode("Weather in")
+    favoured = trained.tokenizer.encode(" Lima")[0]
+    model = trained.load("tuned")
+    answer = []
+    while len(answer) < 12 and not set(answer) & set(trained.record.vocabulary.end_ids):
+        logits = model(torch.tensor([prompt + answer])).logits[0, -1]
+        logits[favoured] += 6
+        for token in set(answer):
+            logits[token] -= answer.count(token) * frequency + presence
+        answer.append(int(logits.argmax()))
+    penalties = {"frequency_penalty": frequency, "presence_penalty": presence, "logit_bias": {favoured: 6}}
+    reply = client.completions.create(model="any", prompt=prompt, max_tokens=12, echo=True, **penalties)
+    said = [token for token in answer if token not in trained.record.vocabulary.end_ids]
+    assert reply.choices[0].text == trained.tokenizer.decode(prompt + said)
+
+
+def test_each_of_several_prompts_is_continued(client):
+    prompts = ["Weather in", "It is"]
+    together = client.completions.create(model="any", prompt=prompts, temperature=1e-45).choices
+    alone = [client.completions.create(model="any", prompt=prompt).choices[0] for prompt in prompts]
+    assert [choice.text for choice in together] == [choice.text for choice in alone]
+
+
+def test_the_responses_api_gives_the_same_call_and_answer(client):
+    tools = [{"type": "function", **tool["function"]} for tool in TOOLS]
+    (expected,) = ask(client, ASKED, tools=TOOLS).choices[0].message.tool_calls
+    (call,) = client.responses.create(model="any", input=ASKED[0]["content"], tools=tools).output
+    assert (call.name, call.arguments) == (expected.function.name, expected.function.arguments)
+    history = [*ASKED, call, {"type": "function_call_output", "call_id": call.call_id, "output": '{"temp": 3}'}]
+    with client.responses.stream(model="any", input=history, tools=tools) as stream:
+        pieces = [event.delta for event in stream if event.type == "response.output_text.delta"]
+        assert "degrees" in "".join(pieces) == stream.get_final_response().output_text
+    cut = client.responses.create(model="any", input=history, tools=tools, max_output_tokens=2)
+    assert (cut.status, cut.usage.output_tokens) == ("incomplete", 2)
+
+
+def test_every_field_of_the_api_is_checked(client):
+    """OpenAI's client lists the fields. One that took any value would be one that is ignored."""
+    from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatFields
+    from openai.types.completion_create_params import CompletionCreateParamsBase as TextFields
+    from openai.types.responses.response_create_params import ResponseCreateParamsBase as ResponseFields
+
+    for path, fields, body in (
+        ("/chat/completions", ChatFields, {"messages": ASKED}),
+        ("/completions", TextFields, {"prompt": "It is"}),
+        ("/responses", ResponseFields, {"input": "It is"}),
+    ):
+        for name in fields.__annotations__:
+            with pytest.raises(openai.BadRequestError) as refused:
+                client.post(path, body=body | {name: [[[0.5]]]}, cast_to=object)
+            assert refused.value.param.split(".")[0] == name
+
+
+def test_a_key_is_required_off_loopback_and_checked(client, caller):
+    stranger = client.with_options(api_key="another")
+    for request in (stranger.models.list, lambda: ask(stranger, ASKED)):
+        with pytest.raises(openai.AuthenticationError):
+            request()
+    assert "FTLAUNCH_API_KEY" in ftlaunch("serve", caller, "--port", 0, "--host", "0.0.0.0", expect=2).stderr
 
 
 def test_sampling_follows_its_seed(client):
@@ -94,9 +203,18 @@ def test_bad_requests_are_answered_and_the_model_cannot_be_changed(client, calle
         ([{"role": "user", "content": "x " * 3000}], {}, "2,048 positions"),
         ([{"role": "narrator", "content": "x"}], {}, "narrator"),
         (ASKED, {"extra_body": {"generation_config": "{}"}}, "generation_config"),
+        (ASKED, {"logprobs": True}, "logprobs"),
+        (ASKED, {"response_format": {"type": "json_object"}}, "response_format"),
+        (ASKED, {"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+        (ASKED, {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "strict"),
+        (ASKED, {"logit_bias": {"999999": 5}}, "no token 999999"),
+        (ASKED, {"temperature": 3}, "temperature"),
     ):
         with pytest.raises(openai.BadRequestError, match=words):
             ask(client, messages, **options)
+    for prompt in ("", [], [[]], [-1]):
+        with pytest.raises(openai.BadRequestError, match="prompt"):
+            client.completions.create(model="any", prompt=prompt)
     with pytest.raises(openai.NotFoundError):
         client.post(f"http://127.0.0.1:{client.base_url.port}/reset", cast_to=object)
     assert "another --port" in ftlaunch("serve", caller, "--port", client.base_url.port, expect=2).stderr

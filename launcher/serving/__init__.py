@@ -1,0 +1,1 @@
+"""`ftlaunch serve`: a run's model behind OpenAI's API."""
