@@ -23,15 +23,19 @@ def main(argv: list[str]) -> int:
     if (arguments.suspects or 0) < 0:
         raise refuse("usage", "--suspects is out of range", "give a number of rows, or 0")
     run = RunFolder.open(arguments.run)
-    config = run.config(arguments.overrides)
+    run.config(arguments.overrides)  # A mistake in them need not wait for torch.
 
     say_waiting("loading the model")
-    from ftlaunch.inference.evaluation import Evaluation  # It imports torch.
+    from ftlaunch.inference.eval_rows import scoring_config
+    from ftlaunch.inference.evaluation import Evaluation  # These import torch.
 
+    config = scoring_config(run, arguments.overrides)
     with redirect_stdout(sys.stderr):  # Users' rewards and metrics may print.
         evaluation = Evaluation(open_trained(run, config, arguments.step), arguments.suspects)
         print_findings(evaluation.findings)
+        said = len(evaluation.findings)
         result = evaluation.run()
+        print_findings(evaluation.findings[said:])
     report = None
     with suppress(OSError):  # The run may be read-only.
         report = write_report(run)

@@ -24,7 +24,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--tools", help="the tools on offer: JSON, or a file of it")
     parser.add_argument("--chat", action="store_true", help="a conversation: each line of input is your next turn")
     parser.add_argument("--step", type=int, help="use this checkpoint")
-    parser.add_argument("--max-new-tokens", type=int, default=256, help="default: %(default)s")
+    parser.add_argument(
+        "--max-new-tokens", type=int, help="default: four times the longest answer in training, at least 256"
+    )
     parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, takes the likeliest token")
     parser.add_argument("--top-p", type=float, default=1.0)
     parser.add_argument("--top-k", type=int, default=0)
@@ -45,6 +47,7 @@ def main(argv: list[str]) -> int:
 
     trained = open_trained(run, run.config(), arguments.step)
     prompts = prompts_in(trained, arguments.file.expanduser()) if arguments.file else typed
+    arguments.max_new_tokens = arguments.max_new_tokens or trained.longest_answer
     names = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty")
     sampling = Sampling(**{name: getattr(arguments, name) for name in names})
     chat = Chat(trained, sampling, arguments.compare, arguments.seed, arguments.system, tools, arguments.image)
@@ -59,7 +62,7 @@ def main(argv: list[str]) -> int:
 
 def _check_ranges(arguments: argparse.Namespace) -> None:
     rules = {
-        "--max-new-tokens": (arguments.max_new_tokens >= 1, "at least 1"),
+        "--max-new-tokens": (arguments.max_new_tokens is None or arguments.max_new_tokens >= 1, "at least 1"),
         "--temperature": (arguments.temperature >= 0, "at least 0"),
         "--top-p": (0 < arguments.top_p <= 1, "above 0 and at most 1"),
         "--top-k": (arguments.top_k >= 0, "at least 0"),

@@ -9,11 +9,12 @@ import torch
 from rich.text import Text
 from transformers import TextStreamer
 
-from ftlaunch.common.terminal import err, print_json, say
+from ftlaunch.common.terminal import err, print_findings, print_json, say
 from ftlaunch.compute.sampling import Sampling
 from ftlaunch.data.chat.messages import Tools
 from ftlaunch.data.prompts import encode_prompt
-from ftlaunch.inference.answers import answer, generate_ids, to_text
+from ftlaunch.findings import note
+from ftlaunch.inference.answers import generate_ids, to_text
 from ftlaunch.inference.models import Side, TrainedRun
 from ftlaunch.model.loading import free_memory
 
@@ -60,10 +61,9 @@ class Chat:
         results = [{"prompt": _asked(prompt)} for prompt in prompts]
         for side, model in self._one_at_a_time():
             for start in range(0, len(prompts), BATCH):
-                batch = encoded[start : start + BATCH]
-                texts = answer(model, trained.tokenizer, trained.record_for(side), batch, self._sampling)
-                for result, text in zip(results[start:], texts, strict=False):
-                    result[side] = text
+                answers = generate_ids(model, trained.record_for(side), encoded[start : start + BATCH], self._sampling)
+                for result, ids in zip(results[start:], answers, strict=False):
+                    result[side] = self._text(side, ids).strip()
             del model
         print_json(results if many else results[0])
 
@@ -115,6 +115,12 @@ class Chat:
         if len(self._sides) > 1:
             say(Text(f"{side + ':':<10}", style="bold"), end="")
         streamer = _Streamer(tokenizer, record.vocabulary.end_ids)
-        return to_text(
-            tokenizer, record, generate_ids(model, record, [self._encode(prompt)], self._sampling, streamer)[0]
-        )
+        return self._text(side, generate_ids(model, record, [self._encode(prompt)], self._sampling, streamer)[0])
+
+    def _text(self, side: Side, ids: list[int]) -> str:
+        """Decodes an answer, and says so if the tuned model had not ended it."""
+        record = self._trained.record
+        if side == "tuned" and ids[-1] not in record.vocabulary.end_ids:
+            message = f"the answer had not ended after {len(ids):,} tokens"
+            print_findings([note("answer_cut", message, "allow more with --max-new-tokens")])
+        return to_text(self._trained.tokenizer, record, ids)

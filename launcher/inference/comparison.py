@@ -1,13 +1,13 @@
 """Several runs on the same rows: their scores, the best, and whether each other one is really worse."""
 
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from ftlaunch.common.terminal import err, findings_json, say
 from ftlaunch.findings import Finding, note, refuse
-from ftlaunch.inference.eval_rows import EvalRows, eval_rows
+from ftlaunch.inference.eval_rows import HELD_OUT_ROWS, EvalRows, eval_rows, scoring_config
 from ftlaunch.inference.measures import Measure
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.inference.row_scores import save_row_scores, saved_row_scores
@@ -20,10 +20,14 @@ LOWER_IS_BETTER = ("loss", "forgetting_loss", "invalid_labels", "unwanted_tool_c
 
 
 def compare_runs(paths: list[Path], overrides: list[str], by: str | None) -> dict[str, Any]:
-    runs = [TrainedRun.open(run, run.config(overrides)) for run in map(RunFolder, paths)]
+    runs = [TrainedRun.open(run, scoring_config(run, overrides)) for run in map(RunFolder, paths)]
     findings: list[Finding] = []
     shared = _shared_rows([eval_rows(trained) for trained in runs], findings)
-    scores = [_scores(trained, rows, findings) for trained, rows in zip(runs, shared, strict=True)]
+    scores = []
+    for trained, rows in zip(runs, shared, strict=True):
+        measures, own_findings = _scores(trained, rows)
+        scores.append(measures)
+        findings += [_naming_the_run(finding, trained) for finding in own_findings]
     names = _comparable(scores, findings)
     if by and by not in names:
         raise refuse("usage", f"these runs have no measure {by!r} in common", f"choose from {', '.join(names)}")
@@ -43,18 +47,19 @@ def compare_runs(paths: list[Path], overrides: list[str], by: str | None) -> dic
             {
                 "run": str(trained.run.path),
                 "step": trained.result.step,
+                "seen": shared[place].seen,
                 "scores": {name: own[name].mean for name in names},
                 "intervals": {name: own[name].interval() for name in by_row},
                 "differences": differences,
             }
         )
-    paths_of_data = {trained.config.data.eval_path for trained in runs}
+    paths_of_data = {rows.source for rows in shared}
     return findings_json(list(dict.fromkeys(findings))) | {
         "runs": described,
         "best": str(runs[best].run.path),
         "measure": by,
         "rows": len(shared[0].rows),
-        "data": (len(paths_of_data) == 1 and paths_of_data.pop()) or "the held-out rows",
+        "data": (len(paths_of_data) == 1 and paths_of_data.pop()) or HELD_OUT_ROWS,
     }
 
 
@@ -70,17 +75,21 @@ def _shared_rows(each_run: list[EvalRows], findings: list[Finding]) -> list[Eval
     return [rows.only([key for key in keys[0] if key in common]) for rows in each_run]
 
 
-def _scores(trained: TrainedRun, rows: EvalRows, findings: list[Finding]) -> Measures:
+def _scores(trained: TrainedRun, rows: EvalRows) -> tuple[Measures, list[Finding]]:
     if saved := saved_row_scores(trained, rows):
-        findings += rows.findings
-        return saved
+        return saved, rows.findings
     scoring = Scoring(trained, rows)
-    findings += scoring.findings
     say(f"scoring {trained.run.path}", console=err)
     measures = scoring.score(LoadedModel(trained, "tuned")).measures
     with suppress(OSError):  # The run may be read-only.
         save_row_scores(trained.run, trained, rows, measures)
-    return measures
+    return measures, scoring.findings
+
+
+def _naming_the_run(finding: Finding, trained: TrainedRun) -> Finding:
+    """Says whose finding it is, unless it is about the rows that all runs share."""
+    is_of_the_run = finding.code in ("held_out_seen", "answer_cut", "code_changed")
+    return replace(finding, message=f"{trained.run.path}: {finding.message}") if is_of_the_run else finding
 
 
 def _comparable(scores: list[Measures], findings: list[Finding]) -> list[str]:

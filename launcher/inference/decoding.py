@@ -14,7 +14,7 @@ from transformers import DynamicCache
 from ftlaunch.compute.sampling import Sampling
 from ftlaunch.data.images.processor import image_inputs
 from ftlaunch.data.store import images_of
-from ftlaunch.inference.answers import generate_ids
+from ftlaunch.inference.answers import generate_ids, logits_agree
 from ftlaunch.inference.progress import Advance
 from ftlaunch.model.generation import decoder_prompt
 from ftlaunch.run.folder import RunRecord
@@ -124,9 +124,7 @@ def _cache_is_right(model: Any, kind: Any = _Cached, prompts: Prompts = ([5, 6, 
             sequences.extend([len(prompts) - 1, 0, 0], [8, 9, 10])
     except (AttributeError, TypeError, ValueError, IndexError, RuntimeError):
         return False
-    is_exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
-    gap = (both[0].logits - both[1].logits).abs().mean() / both[1].logits.std()
-    return bool(gap <= (1e-4 if is_exact else 0.1))
+    return logits_agree(model, both[0].logits, both[1].logits)
 
 
 class Decoder:

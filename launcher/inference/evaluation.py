@@ -7,6 +7,7 @@ from typing import Any
 
 from ftlaunch.common.files import atomic_write, write_problem
 from ftlaunch.common.serialization import write_json
+from ftlaunch.config.paths import as_absolute
 from ftlaunch.data.images.files import thumbnails
 from ftlaunch.findings import warning
 from ftlaunch.inference.classes import class_table, confusions
@@ -16,10 +17,11 @@ from ftlaunch.inference.models import Side, TrainedRun
 from ftlaunch.inference.row_scores import save_row_scores
 from ftlaunch.inference.scores import LoadedModel, Scores, Scoring
 from ftlaunch.inference.suspects import find_suspects, rows_to_search
+from ftlaunch.run.evaluations import scorecards_beside
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import stored
 
-FORMAT = 2
+FORMAT = 3
 MOST_MISTAKES = 20
 
 
@@ -53,7 +55,8 @@ class Evaluation:
             means = {name: measure.mean for name, measure in found.measures.items()}
             result[side] = {"loss": None, "exact_match": None} | means
             result["intervals"][side] = {name: m.interval() for name, m in found.measures.items() if len(m.values) > 1}
-        result["data"] = trained.config.data.eval_path or "the held-out rows"
+        result["data"] = as_absolute(scoring.rows.source)
+        result["seen"] = scoring.rows.seen
         result |= {"step": trained.result.step, "weights": trained.result.weights, **_mistakes(answers)}
         for mistake in result["mistakes"]:
             mistake |= thumbnails(scoring.turns[answers.index(mistake)].prompt_ids)
@@ -62,6 +65,7 @@ class Evaluation:
             result["labels"] = scoring.labels.names
             result["classes"] = class_table(chosen, scoring.references)
             result["confusions"] = confusions(chosen, scoring.references)
+        result["others"] = scorecards_beside(trained.run, result)
         earlier = stored(trained.run.eval_file)
         write_json(self._folder.eval_file, {"format": FORMAT, **result})  # The search may be long, and be interrupted.
         result |= self._suspects(model, earlier)

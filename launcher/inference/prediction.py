@@ -22,14 +22,14 @@ from ftlaunch.inference.labels import label_set
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.inference.progress import Advance, progress
 from ftlaunch.inference.prompt_files import Place, PromptEncoder, PromptFile
-from ftlaunch.inference.scores import LoadedModel, answer_room
+from ftlaunch.inference.scores import LoadedModel
 from ftlaunch.inference.tables.answered import Answer, AnsweredTable
 from ftlaunch.inference.tables.originals import Original
 from ftlaunch.inference.tables.writing import check_fits, write_table
 
 BATCHES_SORTED_TOGETHER = 16
 PROBLEMS = {
-    "prompt_cut": ("has a prompt that is too long, and lost its middle", "raise data.max_length"),
+    "row_cut": ("is longer than data.max_length, and was cut as in training", "set data.max_length=null"),
     "answer_cut": ("has an answer that reached the length limit", "raise eval.max_new_tokens"),
 }
 
@@ -56,7 +56,7 @@ class Prediction:
         self._trained = trained
         self._output = output
         self._ending = output.path.suffix.lower()
-        self._room = answer_room(trained, trained.record.data.longest_labels)
+        self._room = trained.longest_answer
         self.file = file
         self.labels = None if free else label_set(trained)
         added: dict[str, type] = {"prediction": float if trained.config.task_spec.gives_scores else str}
@@ -109,9 +109,9 @@ class Prediction:
                 answers, entries = iter(self._answers(model, good, advance)), []
                 for (place, _), prompt in zip(rows, prompts, strict=True):
                     if isinstance(prompt, BadRow):
-                        entry = {"problem": f"{prompt.problem}, and so no prediction"}
+                        entry = {"problem": f"{prompt.problem}, and so no prediction", "fix": prompt.fix}
                     else:
-                        entry = next(answers) | ({"problem": "prompt_cut"} if prompt.is_cut else {})
+                        entry = next(answers) | ({"problem": "row_cut"} if prompt.is_cut else {})
                     entries.append(place._asdict() | entry)
                 advance(len(rows) - len(good))
                 self.journal.add(entries)
@@ -131,16 +131,19 @@ class Prediction:
         ]
 
     def _row_findings(self) -> list[Finding]:
-        counts, first = Counter[str](), dict[str, str]()
+        counts = Counter[str]()
+        first: dict[str, Entry] = {}
         for entry in self.journal.entries():
             if problem := entry.get("problem"):
                 counts[problem] += 1
-                first.setdefault(problem, self.file.name_of(Place(entry["file"], entry["line"])))
+                first.setdefault(problem, entry)
         findings = []
         for problem, number in counts.items():
-            words, fix = PROBLEMS.get(problem, (problem, ""))
+            entry = first[problem]
+            row = self.file.name_of(Place(entry["file"], entry["line"]))
+            words, fix = PROBLEMS.get(problem, (problem, entry.get("fix", "")))
             others = f"; the same goes for {number - 1:,} more" if number > 1 else ""
-            findings.append(warning("data_rows", f"{first[problem]} {words}{others}", fix))
+            findings.append(warning("data_rows", f"{row} {words}{others}", fix))
         return findings
 
     def _changed_files(self) -> Iterator[Finding]:

@@ -144,14 +144,14 @@ class PromptFile:
 
     def _as_trained(self, settings: SourceConfig, name: str, columns: dict[str, Column]) -> Layout:
         if self._kind == "responses":  # A reward model scores each row's answer.
-            return detect_layout(replace(settings, rejected=None), columns, name, "responses")[0]
+            return detect_layout(replace(settings, rejected=None, preferred="none"), columns, name, "responses")[0]
         images = self._images(settings, name, columns)
         if not settings.prompt:
             # A column that training did not have must not win the detection, or join the prompt.
             known = (*self._trained.record.data.columns, *SYSTEMS, *TOOLS, *names_in(settings.system or ""))
             used = set(map(_stem, known))
             columns = {key: column for key, column in columns.items() if _stem(key) in used}
-        named = SourceConfig(prompt=settings.prompt, system=settings.system)
+        named = SourceConfig(prompt=settings.prompt, system=settings.system, images=settings.images)
         return replace(detect_layout(named, columns, name, "prompts", images)[0], response=None, rejected=None)
 
     def _images(self, settings: SourceConfig, name: str, columns: dict[str, Column]) -> str | None:
@@ -174,7 +174,8 @@ class PromptFile:
             try:
                 if isinstance(columns, BadRow):
                     raise columns
-                conversation, folder = layout.conversation(columns, self._kind), folder_of(reader.path).absolute()
+                conversation = layout.conversation(columns, self._kind)
+                folder = folder_of(reader.path, self._trained.config.data.image_dir).absolute()
                 images = [str(path_of(str(each), folder)) if is_path(each) else each for each in conversation.images]
                 if self._needs_image and not images:
                     raise BadRow("has no image, unlike every row of the training data")
@@ -206,15 +207,17 @@ def prompts_in(trained: TrainedRun, path: Path) -> list[Any]:
 
 
 class PromptEncoder:
-    """Tokenizes many conversations at once. One that is too long loses its middle, as in training."""
+    """Tokenizes many conversations at once. Only `data.max_length` cuts one, as in training."""
 
     def __init__(self, trained: TrainedRun, answer_tokens: int) -> None:
         self._trained, shape = trained, trained.record.shape
         self._saved = read_manifest(trained.run.data)["prompts"]
         self._with_answers = trained.config.task_spec.gives_scores
-        limit = length_limit(trained.config, shape)[0]
+        limit = length_limit(trained.config, shape)
         if shape.max_positions and not (shape.encoder_decoder or self._with_answers):
-            limit = min(limit, max(shape.max_positions - answer_tokens, shape.max_positions // 2))
+            # A prompt that is cut anyway leaves room for its answer. Any other keeps all that leaves room for a token.
+            reserved = min(answer_tokens, shape.max_positions // 2) if limit.may_cut else 1
+            limit = replace(limit, tokens=min(limit.tokens, shape.max_positions - reserved))
         end_ids = trained.record.vocabulary.end_ids
         self._encoder = Encoder(trained.config, trained.tokenizer, end_ids, limit, shape.encoder_decoder)
 
@@ -239,7 +242,8 @@ class PromptEncoder:
                 results[place] = encoded
                 continue
             ids = encoded.examples[0].input_ids if self._with_answers else encoded.prompt_ids
-            results[place] = Prompt(with_images(ids, drafts[place], self._encoder), "prompt_cut" in encoded.remarks)
+            is_cut = bool({"prompt_cut", "answer_cut"} & encoded.remarks)
+            results[place] = Prompt(with_images(ids, drafts[place], self._encoder), is_cut)
         return [results[place] for place in range(len(conversations))]
 
     def _as_text(self, conversation: Conversation) -> list[int]:

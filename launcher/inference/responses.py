@@ -3,7 +3,6 @@
 import copy
 import json
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from transformers.utils.chat_parsing import parse_response
 from ftlaunch.data.chat.messages import Conversation
 from ftlaunch.data.chat.template import TOOL
 from ftlaunch.data.encoder import Encoder
+from ftlaunch.data.lengths import LengthLimit
 from ftlaunch.data.rows import BadRow
 from ftlaunch.data.store import IGNORE_INDEX
 from ftlaunch.inference.models import TrainedRun
@@ -41,7 +41,7 @@ def read_calls(template: ResponseTemplate, text: str, tools: Any = None) -> list
 def response_template(trained: TrainedRun) -> tuple[ResponseTemplate, bool]:
     """A template for the run's answers, and whether it reads a call as training writes one."""
     tokenizer, end_ids = trained.tokenizer, trained.record.vocabulary.end_ids
-    encoder = Encoder(trained.config, tokenizer, end_ids, sys.maxsize, trained.record.shape.encoder_decoder)
+    encoder = Encoder(trained.config, tokenizer, end_ids, LengthLimit(), trained.record.shape.encoder_decoder)
     opening, closing = encoder.template.thought_marks if encoder.template else ("<think>", "</think>")
     tagged = _tagged(opening.strip(), closing.strip(), [tokenizer.decode([token]) for token in end_ids])
     call = Call("TOOLMARK", {"key": "a value"})

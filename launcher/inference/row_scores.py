@@ -11,7 +11,8 @@ from ftlaunch.inference.models import TrainedRun
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import stored
 
-FILE, FORMAT = "eval-rows.json", 1
+FILE = "eval-rows.json"
+FORMAT = 2
 
 
 def _key(trained: TrainedRun, rows: EvalRows) -> str | None:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ftlaunch.common.user_code import changed_files, code_checksums
-from ftlaunch.findings import refuse, warning
+from ftlaunch.findings import note, refuse, warning
 from ftlaunch.inference.answers import to_text
 from ftlaunch.inference.classes import macro_f1
 from ftlaunch.inference.decoding import Decoder
-from ftlaunch.inference.eval_rows import EvalRows, prepare_file
+from ftlaunch.inference.eval_rows import EvalRows, rows_of_file
 from ftlaunch.inference.labels import Choice, label_set
 from ftlaunch.inference.likelihood import Labelled, Likelihood
 from ftlaunch.inference.measures import Measure, own_measure, plain, text_measures
@@ -23,8 +23,6 @@ from ftlaunch.inference.tool_calls import call_measures
 from ftlaunch.inference.turns import turns_of
 from ftlaunch.model.loading import free_memory
 from ftlaunch.rewards.calls import RewardError, load_rewards, weighted_totals
-
-LONGEST_ANSWER = 512
 
 
 @dataclass
@@ -67,11 +65,14 @@ class Scoring:
         self.turns = [] if only_scores else turns_of(trained, rows.examples, rows.numbers, rows.rows)
         self.references = [turn.reference or "" for turn in self.turns]
         self.labels = label_set(trained)
+        if self.labels and not _are_labels(self.references, self.labels.names):
+            self.labels = None  # This file is of another task.
         self._other = None
         if other := self._config.eval.forgetting_path:
-            self._other, findings = prepare_file(trained, other, detect=True)
-            self.findings += findings
-        self._rewards = load_rewards(self._config) if self._config.task_spec.generates else []
+            other_rows = rows_of_file(trained, other, detect=True)
+            self._other = other_rows.examples
+            self.findings += other_rows.findings
+        self._rewards = load_rewards(self._config, trained.tokenizer) if self._config.task_spec.generates else []
         if changed := changed_files(trained.result.code, code_checksums(each.spec for each in self._rewards)):
             message = f"the code in {changed} has changed since training, so these rewards are not the ones trained on"
             self.findings.append(warning("code_changed", message))
@@ -102,7 +103,8 @@ class Scoring:
         sequences = [each.input_ids for each in pairs] + [each.rejected_ids or [] for each in pairs]
         with progress(f"{model.side}: scores", len(sequences)) as advance:
             margins = np.subtract(*np.reshape(model.likelihood.rewards(sequences, advance), (2, -1)))
-        found = {"loss": np.logaddexp(0, -margins), "preference_accuracy": (np.sign(margins) + 1) / 2}
+        wanted = np.array([each.margin or 0.0 for each in pairs])
+        found = {"loss": np.logaddexp(0, wanted - margins), "preference_accuracy": (np.sign(margins) + 1) / 2}
         return {name: Measure(values.tolist()) for name, values in found.items()}
 
     def _score_likelihood(self, found: Scores, model: LoadedModel) -> None:
@@ -118,7 +120,9 @@ class Scoring:
             found.preference = [
                 bad - good for good, bad in zip(found.measures["loss"].sums, rejected.sums, strict=True)
             ]
-            found.measures["preference_accuracy"] = Measure([float(margin > 0) for margin in found.preference])
+            # By token, since a sum over all of them would mostly say which answer is shorter.
+            by_token = zip(found.measures["loss"].values, rejected.values, strict=True)
+            found.measures["preference_accuracy"] = Measure([float(good < bad) for good, bad in by_token])
         if self._config.task_spec.examples == "verdicts":
             every, is_good = found.measures["loss"], np.array([each.desirable for each in examples])
             found.preference = (np.where(is_good, -1, 1) * every.sums).tolist()
@@ -131,8 +135,15 @@ class Scoring:
     def _score_answers(self, found: Scores, model: LoadedModel) -> dict[str, Measure]:
         trained, turns, measures = self._trained, self.turns, dict[str, Measure]()
         longest = max(map(len, trained.tokenizer(self.references)["input_ids"]))
+        room = _answer_room(trained, longest)
         with progress(f"{model.side}: answers", len(turns)) as advance:
-            ids = model.decoder.greedy([turn.prompt_ids for turn in turns], answer_room(trained, longest), advance)
+            ids = model.decoder.greedy([turn.prompt_ids for turn in turns], room, advance)
+        unfinished = sum(each[-1] not in trained.record.vocabulary.end_ids for each in ids)
+        if unfinished and model.side == "tuned":
+            message = f"{unfinished:,} of {len(ids):,} tuned answers had not ended, and are scored as far as they got"
+            self.findings.append(
+                note("answer_cut", message, f"allow more than {room:,} tokens with eval.max_new_tokens")
+            )
         texts = [to_text(trained.tokenizer, trained.record, each) for each in ids]
         found.answers = [text.strip() for text in texts]
         rows = [self.rows.rows[turn.row] for turn in turns]
@@ -153,7 +164,9 @@ class Scoring:
             found.grades = totals = weighted_totals(self._config, scores)
             measures |= {"loss": Measure([0 - total for total in totals]), "reward": Measure(totals)}
             for reward, each in zip(self._rewards, scores, strict=True):
-                measures[f"rewards/{reward.name}"] = Measure([score or 0.0 for score in each])
+                applies = [float(score is not None) for score in each]  # As in training, None is no score of 0.
+                if any(applies):
+                    measures[f"rewards/{reward.name}"] = Measure([score or 0.0 for score in each], applies)
         for spec in self._config.eval.metric:
             measures |= own_measure(spec, found.answers, rows, [turn.reference for turn in turns])
         return measures
@@ -172,8 +185,13 @@ class Scoring:
         }
 
 
-def answer_room(trained: TrainedRun, longest_reference: int) -> int:
-    """How many tokens an answer may have."""
+def _are_labels(references: list[str], labels: list[str]) -> bool:
+    known = set(map(plain, labels))
+    return 2 * sum(plain(reference) in known for reference in references) > len(references)
+
+
+def _answer_room(trained: TrainedRun, longest_reference: int) -> int:
+    """How many tokens an answer may have where it is compared with a reference: a little more than the longest."""
     config = trained.config
-    usual = min(LONGEST_ANSWER, longest_reference * 5 // 4 + 4)
+    usual = longest_reference * 5 // 4 + 4
     return config.eval.max_new_tokens or (config.grpo.max_completion_length if config.task_spec.generates else usual)

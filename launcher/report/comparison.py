@@ -48,6 +48,12 @@ def _verdict(comparison: Comparison) -> str:
     name, others = comparison["measure"], [run for run in comparison["runs"] if run["run"] != comparison["best"]]
     close = [run["run"] for run in others if not run["differences"].get(name, {}).get("is_real")]
     basis = f"by {name} on {comparison['rows']:,} rows"
+    if any(run["seen"] for run in comparison["runs"]):
+        basis += ", some of which were trained on"
+    best = next(run for run in comparison["runs"] if run["run"] == comparison["best"])
+    tied = [run["run"] for run in others if run["scores"][name] == best["scores"][name]]
+    if tied:
+        return f"{basis}; it ties with {', '.join(tied)}"
     if not close:
         return f"{basis}; its lead is real"
     return f"{basis}; its lead over {', '.join(close) if len(close) < 4 else f'{len(close)} others'} may be chance"

@@ -6,6 +6,7 @@ from pathlib import Path
 from ftlaunch.common.files import atomic_write
 from ftlaunch.common.outputs import set_aside_if_users
 from ftlaunch.common.terminal import command_line, duration, print_findings
+from ftlaunch.config.tasks import TASKS
 from ftlaunch.failures.causes import CAUSES
 from ftlaunch.findings import note
 from ftlaunch.report.charts import Chart, chart
@@ -13,6 +14,7 @@ from ftlaunch.report.curves import Curves, held_out
 from ftlaunch.report.html import render
 from ftlaunch.report.scores import entries, score_rows
 from ftlaunch.report.status import RunStatus, counted, status_from
+from ftlaunch.run.evaluations import scorecards
 from ftlaunch.run.events import Event
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import History, history_of, settings_of, stored
@@ -39,13 +41,13 @@ def write_report(run: RunFolder) -> Path:
         status=status,
         started=history.started,
         resume=command_line("ftlaunch", "resume", run.path),
-        figures=list(_figures(status, history, curves)),
+        figures=list(_figures(status, history, curves, _loss_name(run))),
         charts=list(_charts(history, curves)),
         failures=[_explained(failure) for failure in history.failures[-MOST_LISTED:]],
         remarks=history.remarks[-MOST_LISTED:],
         samples=[sample for sample in stored(run.samples_file, list) if isinstance(sample, dict)],
         evaluation=evaluation,
-        measures=[(name.replace("_", " "), cells) for name, cells in score_rows(evaluation)],
+        scorecards=[(card, list(score_rows(card))) for card in scorecards(run)],
         **{key: entries(evaluation, key) for key in ("classes", "confusions", "mistakes", "suspects")},
         evaluate=command_line("ftlaunch", "eval", run.path) if run.model.exists() else "",
         plan=stored(run.path / "plan.json"),
@@ -59,7 +61,12 @@ def write_report(run: RunFolder) -> Path:
     return file
 
 
-def _figures(status: RunStatus, history: History, curves: Curves) -> Iterator[tuple[str, str, str]]:
+def _loss_name(run: RunFolder) -> str:
+    task = TASKS.get(str(settings_of(run).get("task")))
+    return task.figure_names.get("loss", "loss") if task else "loss"
+
+
+def _figures(status: RunStatus, history: History, curves: Curves, loss_name: str) -> Iterator[tuple[str, str, str]]:
     """A label, a figure and a line beneath it."""
     total = f"of {status.total_steps:,} " if status.total_steps else ""
     kept = status.result_step or status.step
@@ -69,7 +76,8 @@ def _figures(status: RunStatus, history: History, curves: Curves) -> Iterator[tu
     scored = [point for point in held_out(history, measure) if not status.result_step or point[0] <= kept]
     if len(points := scored or curves[measure]):
         since = f"from {points[0][1]:.3f}" if len(points) > 1 else f"at step {points[0][0]:,.0f}"
-        yield f"{'Held-out' if scored else 'Training'} {measure}", f"{points[-1][1]:.3f}", since
+        name = loss_name if measure == "loss" else measure
+        yield f"{'Held-out' if scored else 'Training'} {name}", f"{points[-1][1]:.3f}", since
     tokens = curves["tokens"][:, 1].sum()
     if seconds := curves["seconds"][:, 1].sum():
         yield "Tokens per second", f"{tokens / seconds:,.0f}", f"{tokens:,.0f} tokens"

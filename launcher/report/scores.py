@@ -61,7 +61,9 @@ def print_evaluation(result: dict[str, Any]) -> None:
     ]
     print_table(["", "original", "tuned"], rows)
     answers = f" with {result['turns']:,} answers" if result["turns"] not in (0, result["rows"]) else ""
-    say(f"\n{result['rows']:,} rows{answers}, with 95% intervals.")
+    say(f"\n{result['rows']:,} rows{answers} of {result['data']}, with 95% intervals.")
+    if result["seen"]:
+        say(Text(f"{result['seen']:,} of them were trained on, so these scores flatter the model.", style="yellow"))
     if "labels" in result:
         say(f"label_accuracy and macro_f1 hold the model to the data's {len(result['labels']):,} labels.")
     _section(

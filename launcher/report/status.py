@@ -161,11 +161,17 @@ def _ago(then: float | None) -> str:
     return f"{seconds // 86400:.0f} days ago" if seconds > 2 * 86400 else f"{duration(seconds)} ago"
 
 
+def _held_out(status: RunStatus) -> float | None:
+    """Returns the held-out loss, or the held-out reward, which is stored as a loss with its sign turned."""
+    if status.eval_loss is None or status.reward is None:
+        return status.eval_loss
+    return 0 - status.eval_loss  # Unlike a bare minus, this gives no -0.
+
+
 def print_status(status: RunStatus) -> None:
     meaning = {"dead": ": nothing runs it, and it recorded no end", "damaged": f": {status.problem}"}
-    # Where there are rewards, the held-out loss is only the reward with its sign turned.
-    name, sign = ("loss", 1) if status.reward is None else ("reward", -1)
-    held_out = "" if status.eval_loss is None else f"held-out {name} {sign * status.eval_loss + 0:.3f}"
+    name = "loss" if status.reward is None else "reward"
+    held_out = "" if status.eval_loss is None else f"held-out {name} {_held_out(status):.3f}"
     figures = {"loss": status.loss, "reward": status.reward}
     latest = [f"{name} {value:.3f}" for name, value in figures.items() if value is not None]
     progress = [f"step {_progress(status)} after {duration(status.seconds)}"]
@@ -203,7 +209,7 @@ def print_status_table(runs: list[RunFolder]) -> None:
     has_rewards = any(status.reward is not None for status in statuses)
 
     def row(status: RunStatus) -> list[str]:
-        figures = [status.loss, status.eval_loss, *[status.reward] * has_rewards]
+        figures = [status.loss, _held_out(status), *[status.reward] * has_rewards]
         is_timed = status.status == "running" and status.seconds_left is not None
         return [
             status.run,

@@ -54,7 +54,8 @@ def show_result(run: RunFolder) -> None:
         facts.append(f"{len(history.failures)} failure(s) survived")
     if result and result.original and result.tuned:
         before, after = map(evaluation_figures, (result.original, result.tuned))
-        changes = (f"{name} {before[name]} -> {figure}" for name, figure in after.items() if name in before)
+        names = run.settings().task_spec.figure_names
+        changes = (f"{names.get(name, name)} {before[name]} -> {after[name]}" for name in after if name in before)
         facts.append(f"held-out {', '.join(changes)}")
     facts += [f"warning: {each.message}" for each in (result.warnings if result else [])]
     say_labelled("finished", "; ".join(facts))

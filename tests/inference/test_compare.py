@@ -24,7 +24,7 @@ def test_a_sweep_ends_by_naming_its_best(job, on_cpu, tmp_path):
     result = ftlaunch_json("compare", "sweep", "--by=loss", cwd=tmp_path)
     (best,) = (run for run in result["runs"] if run["run"] == result["best"])
     assert best["settings"] == {"train.lr": 1e-2} and f"best {best['run']}," in " ".join(printed.split())
-    assert "may be chance" in printed  # Four rows prove nothing.
+    assert "may be chance" in printed or "it ties with" in printed  # Four rows prove nothing.
     assert (tmp_path / "sweep" / "comparison.html").exists()
     assert "needs two runs" in ftlaunch("compare", on_cpu, on_cpu, expect=2).stderr
 

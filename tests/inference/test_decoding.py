@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
 
 from ftlaunch.compute.sampling import Sampling
 from ftlaunch.inference.answers import generate_ids
@@ -32,6 +32,24 @@ def decoder(request, tiny):
 def test_batched_answers_are_those_of_transformers(decoder):
     plain = [generate_ids(decoder.model, decoder.record, [each], Sampling(max_new_tokens=8))[0] for each in PROMPTS]
     assert decoder.greedy(PROMPTS, 8, lambda _: None) == plain
+
+
+@pytest.mark.parametrize("kind", ["bart", "roberta"])
+@torch.no_grad()
+def test_a_model_that_miscounts_padded_or_cached_positions_still_answers_as_it_trains(kind):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 128, "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    layers = {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 32, "intermediate_size": 32}
+    config = AutoConfig.for_model(kind, **sizes, **layers, is_decoder=True, init_std=0.5, initializer_range=0.5)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    model.generation_config = GenerationConfig()
+    record = RunFolder(ROOT / "tests" / "run" / "format_1" / "run").record()
+    vocabulary = replace(record.vocabulary, end_ids=[127], suppressed_ids=[])
+    record = replace(record, shape=replace(record.shape, packable=False), vocabulary=vocabulary)
+    answers = generate_ids(model, record, PROMPTS, Sampling(max_new_tokens=4))
+    for prompt, answer in zip(PROMPTS, answers, strict=True):
+        logits = model(torch.tensor([prompt + answer[:-1]]), use_cache=False).logits
+        assert logits[0, len(prompt) - 1 :].argmax(1).tolist() == answer
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from ftlaunch.data.batches import rows_of_step, seed_of
 from ftlaunch.data.store import IGNORE_INDEX, Examples
+from tests.data.helpers import write_jsonl
 from tests.driving import (
     assert_same_to_rounding,
     assert_same_weights,
@@ -81,8 +82,11 @@ def test_orpo_equals_trl(job, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def reward_run(job, tmp_path_factory):
-    return ours(job, tmp_path_factory.mktemp("reward") / "judge", {"center_rewards_coefficient": 0.1}, "recipe=reward")
+def reward_run(job, rows, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reward")
+    with_margins = [json.loads(line) | {"margin": n % 3 / 2} for n, line in enumerate(rows.read_text().splitlines())]
+    words = ["recipe=reward", f"data.path={write_jsonl(folder / 'pairs.jsonl', with_margins)}"]
+    return ours(job, folder / "judge", {"center_rewards_coefficient": 0.1}, *words)
 
 
 def test_reward_equals_trl(reward_run):
@@ -98,9 +102,10 @@ def test_reward_equals_trl(reward_run):
         train_dataset=Dataset.from_dict(PAIR),
         processing_class=AutoTokenizer.from_pretrained(reward_run.tokenizer),
     )
-    pairs = chain(*batches(reward_run))
+    pairs = list(chain(*batches(reward_run)))
+    assert {pair.margin for pair in pairs} == {0, 0.5, 1}
     trainer.train_dataset = Dataset.from_list(
-        [{"chosen_ids": e.input_ids, "rejected_ids": e.rejected_ids} for e in pairs]
+        [{"chosen_ids": e.input_ids, "rejected_ids": e.rejected_ids, "margin": e.margin} for e in pairs]
     )
     assert_same_training(reward_run, trainer)
 
@@ -144,6 +149,21 @@ def test_a_reward_model_is_evaluated_and_exported_and_scores_a_file(reward_run, 
     assert "ftlaunch predict" in ftlaunch("generate", reward_run.path, "Hello", expect=2).stderr
 
 
+def test_a_reward_model_scores_all_of_a_long_answer_or_says_that_it_has_not(reward_run, tmp_path):
+    answers = [
+        {"prompt": "Why?", "answer": "so " * length + end} for length, end in ((30, "yes"), (30, "no"), (9000, ""))
+    ]
+    file, out = write_jsonl(tmp_path / "long.jsonl", answers), tmp_path / "out.jsonl"
+    done = ftlaunch("predict", reward_run.path, file, "-o", out)
+    first, second, third = (json.loads(line)["prediction"] for line in out.read_text().splitlines())
+    assert first != second and third is None
+    assert "line 3 is longer than" in done.stderr and "have them cut with data.max_length" in done.stderr
+    assert (
+        "line 1 is longer than data.max_length"
+        in ftlaunch("predict", reward_run.path, file, "-o", out, "data.max_length=40").stderr
+    )
+
+
 def test_the_two_kinds_of_model_are_not_mistaken(reward_run, job, tiny):
     words = ["plan", *job, "recipe=grpo", "grpo.num_generations=2"]
     assert "is not a reward model" in ftlaunch(*words, f"grpo.rewards=[{tiny()}]", expect=2).stderr
@@ -161,6 +181,9 @@ def test_restarts_and_strategies_change_nothing(job, tmp_path, words):
     assert_same_to_rounding(sharded, plain)
     before, after = events(plain, "eval")
     assert after["loss"] < before["loss"]
-    if "recipe=kto" in words:
-        scores = ftlaunch_json("eval", plain, "eval.max_new_tokens=1")
+    scores = ftlaunch_json("eval", plain, "eval.max_new_tokens=1")
+    if "recipe=kto" not in words:
+        accuracies = [scores[side]["preference_accuracy"] for side in ("original", "tuned")]
+        assert accuracies == [before["accuracy"], after["accuracy"]]
+    else:
         assert (scores["rows"], scores["turns"], scores["tuned"]["reward_accuracy"]) == (8, 4, after["accuracy"])

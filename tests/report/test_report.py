@@ -117,6 +117,12 @@ def test_damaged_runs_break_neither_table_nor_report(written, tmp_path, monkeypa
     assert main(["status", "runs/god"]) == 2 and "runs/good" in capsys.readouterr().err
 
 
+def test_the_table_shows_a_held_out_reward_with_its_own_sign(written, tmp_path, monkeypatch, capsys):
+    written((0, attempt()), (1, step(1, reward=0.5)), (2, {"event": "eval", "step": 1, "loss": -1.05}))
+    monkeypatch.chdir(tmp_path)
+    assert main(["status"]) == 0 and " 1.050" in capsys.readouterr().out
+
+
 def test_a_run_that_failed_before_its_first_step(written):
     page = Page(written((0, attempt()), (1, failure("stop", step=0, fix="type this")), (2, end("failed", 0))))
     assert all(text in page.text for text in ("No step was completed", "type this", "ftlaunch resume"))
@@ -154,7 +160,7 @@ def test_an_evaluations_text_stays_text(written):
     run = written((0, attempt()), (1, step(1)))
     entry = dict.fromkeys(("row", "prompt", "reference", "tuned", "label", "predicted"), MARKUP) | {"rows": 1}
     lists = {key: [entry] for key in ("classes", "confusions", "mistakes", "suspects")}
-    run.eval_file.write_text(json.dumps({"tuned": {MARKUP: 1}, "data": MARKUP, **lists}))
+    run.eval_file.write_text(json.dumps({"original": {}, "tuned": {MARKUP: 1}, "data": MARKUP, **lists}))
     page = Page(run)
     assert page.text.count(MARKUP) >= 13 and not {"script", "img"} & set(page.tags)
 
