@@ -75,6 +75,7 @@ def peer_job(settings: Settings, out: Path, save_every: int | None) -> Job:
 def under_ftlaunch_run(settings: Settings, out: Path) -> list[str]:
     """trl's script, with none of its settings for saving and resuming."""
     own = [f"run.dir={out / 'supervision'}", f"checkpoint.every_steps={SAVE_EVERY}", "hardware.device=cpu"]
+    own.append(f"checkpoint.mirror={settings.mirror or 'null'}")
     return [*FTLAUNCH, "run", *own, "--", python_of("trl"), *PEERS["trl"](peer_job(settings, out, None))]
 
 

@@ -24,7 +24,7 @@ def imports_of(file):
     for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom):
             assert not node.level or "attach" in file.parts, f"{file} has a relative import"
-            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+            yield from (node.module or "", *(f"{node.module}.{alias.name}" for alias in node.names))
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
 

@@ -18,6 +18,7 @@ from ftlaunch import cli
 from ftlaunch.common.system import has_nvidia_driver, on_stop_signals
 from ftlaunch.processes import children, standby
 from ftlaunch.processes.task import ChildTask
+from tests.scripts import forked
 
 PRELOAD = [
     "tests.warm",
@@ -109,6 +110,8 @@ def _command(request):
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     on_stop_signals(signal.SIG_DFL)
     children._python = _fork_the_standby
+    if os.environ.get("FORKED_SCRIPTS"):
+        forked.in_place_of_interpreters()
     try:
         if request["words"][:1] == ["torchrun"]:
             return _torchrun(request["words"][1:])

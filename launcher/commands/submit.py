@@ -95,12 +95,11 @@ def _submit(arguments: argparse.Namespace, overrides: Sequence[str]) -> None:
 
 
 def _submit_command(arguments: argparse.Namespace, command: list[str]) -> None:
-    config = config_from(arguments)
+    config = with_checked_mirror(config_from(arguments))
     # With `slurm.setup`, the program may exist only inside the job.
     findings = [*check_slurm(config.slurm), *check_command(config, command, None if config.slurm.setup else Path.cwd())]
-    if config.slurm.nodes > 1 or arguments.multirun:
-        message = "a command of your own is submitted as one job on one node"
-        findings.append(error("slurm", message, "leave out slurm.nodes and --multirun"))
+    if arguments.multirun:
+        findings.append(error("slurm", "a command of your own is submitted as one job", "leave out --multirun"))
     if findings:
         raise Refusal(*findings)
     words = ["run", *_words_for_the_job(arguments, arguments.overrides)]

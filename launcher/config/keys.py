@@ -9,8 +9,9 @@ from typing import Any, Literal, Union, get_args, get_origin
 from ftlaunch.config.schema import Config
 
 COMMAND_KEYS = (
-    *("run.", "slurm.", "checkpoint.every_steps", "checkpoint.keep", "hardware.device", "hardware.host_memory_gib"),
-    *("recovery.max_restarts", "recovery.hang_seconds", "recovery.restart_command"),
+    *("run.", "slurm.", "checkpoint.every_steps", "checkpoint.keep", "checkpoint.mirror"),
+    *("hardware.device", "hardware.host_memory_gib"),
+    *("recovery.max_restarts", "recovery.hang_seconds", "recovery.restart_command", "recovery.node_wait_seconds"),
 )
 """What `ftlaunch run` takes. One that ends in a dot is a whole section."""
 

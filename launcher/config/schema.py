@@ -168,6 +168,9 @@ class RecoveryConfig:
 class RunConfig:
     dir: str | None = setting(None, "the run folder; unset: this command's unfinished run in `runs/`, or a new one")
     checks: Literal["refuse", "warn"] = setting("refuse", "for `run`: what follows when a script fails a check")
+    progress: str | None = setting(
+        None, "for `run`: a regular expression with the groups `step` and `loss`; unset: the usual forms", verbatim=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,32 +3,41 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ftlaunch.cluster.group import Group
-from ftlaunch.cluster.placement import Placement
+from ftlaunch.cluster.group import Group, NodeLost
+from ftlaunch.cluster.placement import Placement, detect_placement
 from ftlaunch.common.files import atomic_write
 from ftlaunch.common.secrets import anonymous_words, concealed_words, lacks_a_secret, revealed
 from ftlaunch.common.terminal import command_line, duration, print_findings, say_labelled
 from ftlaunch.config.compose import config_to_yaml
 from ftlaunch.config.keys import COMMAND_KEYS
 from ftlaunch.config.schema import Config
-from ftlaunch.findings import Exit, Finding, Refusal, error, has_errors, refuse
+from ftlaunch.findings import Exit, Finding, Refusal, error, has_errors, refuse, warning
 from ftlaunch.hardware.checks import PRELOAD, detect_hardware
+from ftlaunch.hardware.machine import Machine
+from ftlaunch.integrations.mirror.location import with_checked_mirror
 from ftlaunch.launch.default_folder import in_run_folder
+from ftlaunch.launch.mirroring import Mirror
+from ftlaunch.launch.nodes import join
 from ftlaunch.launch.setup import claimed
 from ftlaunch.processes.children import Children
 from ftlaunch.report.page import write_report
 from ftlaunch.report.progress import Progress
-from ftlaunch.run.command import CommandRecord
+from ftlaunch.report.status import command_warnings
+from ftlaunch.run import checkpoints
+from ftlaunch.run.command import COMMAND_RECIPE, CommandRecord
+from ftlaunch.run.command_files import INPUTS, changed_files, fingerprints, named_files
 from ftlaunch.run.continuation import changes_between
 from ftlaunch.run.events import Event
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import history_of
+from ftlaunch.run.mirror_state import log_warning
 from ftlaunch.supervisor.command import ASK_TO_RESTART, LITTLE_WORK_SECONDS, Command, CommandSupervisor
+from ftlaunch.supervisor.progress_lines import check_pattern
 
 
 def check_command(config: Config, words: list[str], folder: Path | None) -> Iterator[Finding]:
@@ -36,6 +45,8 @@ def check_command(config: Config, words: list[str], folder: Path | None) -> Iter
     for key in changes_between(Config(), config):
         if not key.startswith(COMMAND_KEYS):
             yield error("config", f"{key} does nothing for a command of your own", "leave it out, or set it there")
+    if config.run.progress is not None:
+        yield from check_pattern(config.run.progress)
     if not words:
         yield error("usage", "there is no command to run", "write it after --, as in `ftlaunch run -- python train.py`")
     elif folder and not shutil.which(folder / words[0] if os.sep in words[0] else words[0]):
@@ -44,36 +55,86 @@ def check_command(config: Config, words: list[str], folder: Path | None) -> Iter
 
 
 def launch_command(config: Config, words: list[str], folder: Path, *, is_resume: bool = False) -> Exit:
+    """Runs or continues a command. On several nodes, each runs this, and the first writes and prints."""
     if findings := list(check_command(config, words, folder)):
         raise Refusal(*findings)
-    return in_run_folder(config, partial(_launch, config, words, folder, is_resume), command=words)
+    config = with_checked_mirror(config)
+    try:
+        with closing(join(_placement(), config)) as group:
+            start = partial(_launch, config, words, folder, is_resume, group)
+            try:
+                return in_run_folder(config, start, command=words, group=group)
+            except Refusal as refusal:
+                if group.size == 1:
+                    raise
+                if group.is_leader:  # Before the group closes: srun may kill the rest when one task exits.
+                    print_findings(refusal.findings)
+                return Exit.REFUSED
+    except NodeLost as lost:
+        raise refuse("communication", str(lost), lost.fix) from None
 
 
-def _launch(config: Config, words: list[str], folder: Path, is_resume: bool, run: RunFolder) -> Exit:
-    with claimed(run, is_command=True):
-        record = CommandRecord(command=concealed_words(words), working_directory=str(folder))
-        if run.is_command():
-            if _has_finished(run, words):
-                say_labelled("finished", "already, so nothing was changed; for a new run, choose another run.dir")
-                return Exit.DONE
-            _check_restart(run, is_asked=is_resume or config.recovery.restart_command or not config.run.dir)
-            record = replace(run.command_record(), command=record.command, working_directory=str(folder))
-        command = Command(words, _prove_hardware(config))
-        run.write_command_record(record)
-        run.checkpoints.mkdir(exist_ok=True)
-        atomic_write(run.config_file, config_to_yaml(config))
-        say_labelled("run", str(run.path))
-        progress = Progress(run, 0, visible=False)
+def _placement() -> Placement:
+    """A command has one supervisor on each node. Any other arrangement is its own business."""
+    try:
+        place = detect_placement()
+    except Refusal:
+        return Placement()
+    return place if place.size > 1 and place.local_size == 1 else Placement()
 
-        def show(event: Event) -> None:
-            if event["event"] not in ("step", "eval"):  # The script prints its own.
-                progress.show(event)
 
-        with Children() as children:
-            supervisor = CommandSupervisor(run, config, command, children, Group(Placement()), show)
-            status = supervisor.supervise()
-        _conclude(run, status)
-        return Exit.REFUSED if supervisor.was_refused else status
+def _launch(config: Config, words: list[str], folder: Path, is_resume: bool, group: Group, run: RunFolder) -> Exit:
+    with ExitStack() as stack:
+        children = stack.enter_context(Children())
+        mirror = Mirror(children, run, config.checkpoint.mirror if group.is_leader else None)
+
+        def claim() -> None:
+            stack.enter_context(claimed(run, is_command=True))
+            mirror.catch_up(replace(config, recipe=COMMAND_RECIPE))
+
+        def has_work() -> bool:
+            return _has_work(run, words, mirror, is_resume or config.recovery.restart_command or not config.run.dir)
+
+        group.run_on_leader(type(None), claim)
+        with mirror.checking():
+            command = None
+            if group.run_on_leader(bool, has_work):
+                command = _prove_nodes(config, words, folder, group, run)
+                group.run_on_leader(type(None), partial(_store, run, config, command))
+        status = _supervise(run, config, command, children, group) if command else Exit.DONE
+        mirror.finish(has_trained=bool(command), must_requeue=status == Exit.STOPPED and "SLURM_JOB_ID" in os.environ)
+        return status
+
+
+def _store(run: RunFolder, config: Config, command: Command) -> None:
+    record = run.command_record() if run.is_command() else CommandRecord(command=[], working_directory="")
+    files = record.files | fingerprints(named_files(command.words, command.folder))
+    words = concealed_words(command.words)
+    run.write_command_record(replace(record, command=words, working_directory=str(command.folder), files=files))
+    run.checkpoints.mkdir(exist_ok=True)
+    atomic_write(run.config_file, config_to_yaml(config))
+    say_labelled("run", str(run.path))
+
+
+def _supervise(run: RunFolder, config: Config, command: Command, children: Children, group: Group) -> Exit:
+    progress = Progress(run, 0, visible=False)
+
+    def show(event: Event) -> None:
+        """The script prints its own steps, and only a trainer resumes from a checkpoint of ours."""
+        is_ours = event["event"] != "attempt" or checkpoints.last_step(run.checkpoints)
+        if event["event"] not in ("step", "eval") and is_ours:
+            progress.show(event)
+
+    supervisor = CommandSupervisor(run, config, command, children, group, show)
+    status = supervisor.supervise()
+    refusal = supervisor.refusal
+    if refusal and refusal.cause == "run_changed" and group.size == 1 and not supervisor.has_restarted:
+        is_own_choice = config.run.dir or config.checkpoint.mirror
+        if not is_own_choice:  # As for a recipe, a new run then begins.
+            raise refuse(refusal.cause, refusal.evidence, refusal.fix)
+    if group.is_leader:
+        _conclude(run, config, status)
+    return Exit.REFUSED if refusal else status
 
 
 def resume_command(run: RunFolder, config: Config) -> Exit:
@@ -85,12 +146,38 @@ def resume_command(run: RunFolder, config: Config) -> Exit:
     return launch_command(config, words, Path(record.working_directory), is_resume=True)
 
 
-def _has_finished(run: RunFolder, words: list[str]) -> bool:
-    if history_of(run).ending != "finished":
-        return False
-    if anonymous_words(run.command_record().command) != anonymous_words(words):
-        raise refuse("run_changed", f"{run.path} holds the finished run of another command", "choose another run.dir")
-    return True
+def _has_work(run: RunFolder, words: list[str], mirror: Mirror, is_restart_asked: bool) -> bool:
+    """Returns whether the command is to be run, or refuses a run that it cannot continue."""
+    if not run.is_command():
+        return True
+    record = run.command_record()
+    has_finished = history_of(run).ending == "finished"
+    if anonymous_words(record.command) != anonymous_words(words) and (has_finished or mirror.has_brought_the_run):
+        kind = "finished run" if has_finished else "run"
+        raise refuse("run_changed", f"{run.path} holds the {kind} of another command", "choose another run.dir")
+    changed = changed_files(record.files)
+    if not has_finished:
+        _check_restart(run, is_restart_asked)
+        _warn_of_edits(run, [name for name in changed if name.endswith(INPUTS)])
+        return True
+    if changed:
+        message = f"{run.path} holds a run that finished before {', '.join(changed[:3])} changed"
+        raise refuse("run_changed", message, "choose another run.dir")
+    if mirror.has_brought_the_run and record.can_resume:
+        say_labelled("note", "the run had finished; the command runs again, without training, to write its own files")
+        return True
+    say_labelled("finished", "already, so nothing was changed; for a new run, choose another run.dir")
+    return False
+
+
+def _warn_of_edits(run: RunFolder, changed: list[str]) -> None:
+    """An edit may mend a crash, so it is allowed. One that changes the data or the settings is refused later."""
+    step = checkpoints.last_step(run.checkpoints)
+    if changed and step:
+        message = f"{', '.join(changed[:3])} changed after step {step}, and the steps up to there are not taken again"
+        finding = warning("code_changed", message, "to train from the start, choose another run.dir")
+        print_findings([finding])
+        log_warning(run, finding)
 
 
 def _check_restart(run: RunFolder, is_asked: bool) -> None:
@@ -102,31 +189,50 @@ def _check_restart(run: RunFolder, is_asked: bool) -> None:
     say_labelled("note", f"{message}; it starts over, unless it resumes by itself")
 
 
-def _prove_hardware(config: Config) -> dict[str, str]:
-    """Returns the variables that the command needs on this machine."""
-    say_labelled("checking", "the machine")
+def _prove_nodes(config: Config, words: list[str], folder: Path, group: Group, run: RunFolder) -> Command:
+    """Proves each node's hardware, and returns the command with the variables that it needs there."""
+    if group.is_leader:
+        say_labelled("checking", "the machine" if group.size == 1 else f"{group.size} nodes")
     on_cpu = config.hardware.device == "cpu"
-    with Children(PRELOAD) as children:
-        machine, findings = detect_hardware(children, cpu_only=on_cpu)
-    if has_errors(findings):
-        raise Refusal(*findings)
-    print_findings(findings)
+
+    def prove() -> Machine:
+        name = group.placement.node_name
+        if not (run.path / ".lock").exists():
+            fix = "set run.dir to a folder on a file system that all nodes share"
+            raise refuse("node_mismatch", f"{name} does not share the run folder {run.path}", fix)
+        with Children(PRELOAD) as children:
+            machine, findings = detect_hardware(children, cpu_only=on_cpu)
+        if group.size > 1:
+            findings = [replace(each, message=f"{name}: {each.message}") for each in findings]
+        if has_errors(findings):
+            raise Refusal(*findings)
+        print_findings(findings)
+        return machine
+
+    machines = group.run_collectively(Machine, prove, here=True)
+    environment = {}
     if on_cpu:
-        return {"CUDA_VISIBLE_DEVICES": "-1"}
-    return {"NCCL_P2P_DISABLE": "1"} if machine.peer_to_peer == "broken" else {}
+        environment["CUDA_VISIBLE_DEVICES"] = "-1"
+    elif any(machine.peer_to_peer == "broken" for machine in machines):
+        environment["NCCL_P2P_DISABLE"] = "1"
+    return Command(words, folder, environment, gpus=min(len(machine.gpus) for machine in machines))
 
 
-def _conclude(run: RunFolder, status: Exit) -> None:
+def _conclude(run: RunFolder, config: Config, status: Exit) -> None:
     with suppress(OSError):  # The disk may be full.
         write_report(run)
     history = history_of(run)
     if status == Exit.DONE:
+        if not config.checkpoint.mirror:  # Only after a lost disk would the earlier trainings' ends be of use.
+            for step in checkpoints.saved_steps(run.checkpoints)[config.checkpoint.keep :]:
+                checkpoints.remove(run.checkpoints, step)
         facts = [(f"{history.step:,} steps in " if history.step else "in ") + duration(history.seconds)]
         facts += [f"{len(history.failures)} failure(s) survived"] if history.failures else []
-        facts += [f"warning: {each['message']}" for each in history.remarks if each.get("code") == "diverged"]
+        facts += [f"warning: {each.message}" for each in command_warnings(history)]
         say_labelled("finished", "; ".join(facts))
         say_labelled("report", str(run.path / "report.html"))
         return
     if status == Exit.STOPPED:
-        say_labelled("stopped", f"with step {history.step} saved" if history.step else "with nothing saved by ftlaunch")
+        step = checkpoints.last_step(run.checkpoints)
+        say_labelled("stopped", f"with step {step} saved" if step else "with nothing saved by ftlaunch")
     say_labelled("continue", command_line("ftlaunch", "resume", run.path))

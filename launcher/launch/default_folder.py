@@ -24,6 +24,7 @@ from ftlaunch.config.schema import Config, SlurmConfig
 from ftlaunch.config.storing import comparable
 from ftlaunch.findings import Refusal
 from ftlaunch.integrations.mirror.location import folder_name
+from ftlaunch.run.command import COMMAND_RECIPE
 from ftlaunch.run.folder import RUNS, RunFolder
 
 T = TypeVar("T")
@@ -88,7 +89,7 @@ class _Folders:
     """The folders under `runs/` that belong to one command."""
 
     def __init__(self, config: Config, command: Sequence[str], placement: Placement) -> None:
-        self._config = replace(config, recipe="command") if command else config
+        self._config = replace(config, recipe=COMMAND_RECIPE) if command else config
         self._placement = placement
         settings = comparable(with_absolute_paths(replace(config, slurm=SlurmConfig())))
         self._mark = MARK + digest_of([asdict(settings), anonymous_words(command)])

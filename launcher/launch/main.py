@@ -4,7 +4,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 from ftlaunch.cluster.group import Group, NodeLost
-from ftlaunch.cluster.placement import Placement, detect_placement
+from ftlaunch.cluster.placement import detect_placement
 from ftlaunch.common.system import on_stop_signals
 from ftlaunch.common.terminal import command_line, print_findings, say_labelled
 from ftlaunch.config.paths import with_absolute_paths
@@ -15,7 +15,7 @@ from ftlaunch.integrations.tasks import check_integrations, push, tracking
 from ftlaunch.launch.default_folder import in_run_folder
 from ftlaunch.launch.inspection import FETCH, Inspector, standby_for
 from ftlaunch.launch.mirroring import Mirror
-from ftlaunch.launch.nodes import examine_nodes, weakest
+from ftlaunch.launch.nodes import examine_nodes, join, weakest
 from ftlaunch.launch.setup import claimed, set_up
 from ftlaunch.planning.forecast import forecast
 from ftlaunch.planning.plan import Plan
@@ -47,7 +47,7 @@ def launch(config: Config, original: RunFolder | None = None) -> Exit:
     placement = detect_placement()
     on_stop_signals(_stop_early)
     try:
-        with standby_for(config) as children, closing(_join(placement, config)) as group:
+        with standby_for(config) as children, closing(join(placement, config)) as group:
             try:
                 config = with_checked_mirror(with_absolute_paths(config))
                 return in_run_folder(config, partial(_launch, config, original, children, group), group=group)
@@ -63,14 +63,6 @@ def launch(config: Config, original: RunFolder | None = None) -> Exit:
     except _StoppedEarly:
         say_labelled("stopped", "on request; the same command goes on from here")
         return Exit.STOPPED
-
-
-def _join(placement: Placement, config: Config) -> Group:
-    if placement.size == 1:
-        return Group(placement)
-    from ftlaunch.cluster.rendezvous import StoreGroup  # It imports torch.
-
-    return StoreGroup(placement, config.recovery.node_wait_seconds)
 
 
 def _launch(config: Config, original: RunFolder | None, children: Children, group: Group, run: RunFolder) -> Exit:

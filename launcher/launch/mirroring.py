@@ -46,13 +46,18 @@ class Mirror:
         self._sender: Child[MirrorState] | None = None
         self._fetched: list[Path] = []
 
+    @property
+    def has_brought_the_run(self) -> bool:
+        """Whether the run was not here, and came back from the mirror."""
+        return bool(self._fetched)
+
     def catch_up(self, config: Config) -> None:
         """Proves access, brings the run back if the mirror is further on, and keeps the mirror from other launches."""
         if not self._url:
             return
         run, writer = self._run, Writer.this_process()
         check_apart(self._url, run.path)
-        before, is_new = set(run.path.iterdir()), not run.exists()
+        before, is_new = set(run.path.iterdir()), not run.has_record()
         if is_new:
             (run.path / BEING_SET_UP).touch()  # A folder that is half fetched is still ours.
         try:
@@ -62,7 +67,7 @@ class Mirror:
                 raise
             print_findings(MirrorState(url=self._url, problem=str(refusal)).warnings(run, is_running=True))
         finally:
-            if run.exists() or set(run.path.iterdir()) - before == {run.path / BEING_SET_UP}:
+            if run.has_record() or set(run.path.iterdir()) - before == {run.path / BEING_SET_UP}:
                 (run.path / BEING_SET_UP).unlink(missing_ok=True)
         self._fetched = list(set(run.path.iterdir()) - before) if is_new else []
         self._signals.mkdir()

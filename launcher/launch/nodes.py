@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ftlaunch.cluster.group import Group
+from ftlaunch.cluster.placement import Placement
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import Finding, error
 from ftlaunch.hardware.machine import Machine
@@ -22,6 +23,15 @@ class Node:
     config: Config
     versions: dict[str, str]
     sees_run_folder: bool
+
+
+def join(placement: Placement, config: Config) -> Group:
+    """Meets the other supervisors, if there are any."""
+    if placement.size == 1:
+        return Group(placement)
+    from ftlaunch.cluster.rendezvous import StoreGroup  # It imports torch.
+
+    return StoreGroup(placement, config.recovery.node_wait_seconds)
 
 
 def examine_nodes(group: Group, children: Children, config: Config, run: RunFolder) -> tuple[list[Node], list[Finding]]:

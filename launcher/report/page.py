@@ -79,7 +79,7 @@ def _figures(status: RunStatus, history: History, curves: Curves, loss_name: str
         name = loss_name if measure == "loss" else measure
         yield f"{'Held-out' if scored else 'Training'} {name}", f"{points[-1][1]:.3f}", since
     tokens = curves["tokens"][:, 1].sum()
-    if seconds := curves["seconds"][:, 1].sum():
+    if tokens and (seconds := curves["seconds"][:, 1].sum()):
         yield "Tokens per second", f"{tokens / seconds:,.0f}", f"{tokens:,.0f} tokens"
     if len(memory := curves["memory_gib"]):
         yield "Peak memory", f"{memory[:, 1].max():.1f} GiB", "of the first process"

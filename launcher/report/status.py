@@ -19,6 +19,7 @@ from ftlaunch.run.result import Remark, Result, visible_damage
 State = Literal["running", "stopped", "dead", "failed", "finished", "damaged"]
 ENDINGS: dict[str | None, State] = {"finished": "finished", "failed": "failed", "stopped": "stopped"}
 RECENT_STEPS = 50
+OF_A_COMMAND = ("diverged", "nonfinite", "never_stops", "inexact_resume", "code_changed", "crash")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,8 +113,14 @@ def status_from(run: RunFolder, history: History, is_running: bool) -> RunStatus
         recipe=str(settings["recipe"]) if "recipe" in settings else None,
         problem=problem,
         result_step=result.step if result else None,
-        warnings=result.warnings if result else [],
+        warnings=result.warnings if result else command_warnings(history) if run.is_command() else [],
     )
+
+
+def command_warnings(history: History) -> list[Remark]:
+    """Returns the warnings that cast doubt on what a command of one's own has trained."""
+    doubts = (each for each in history.remarks if each["event"] == "warning" and each.get("code") in OF_A_COMMAND)
+    return list(dict.fromkeys(Remark(code=each["code"], message=each["message"]) for each in doubts))
 
 
 def _result(run: RunFolder) -> Result | None:

@@ -93,8 +93,12 @@ def set_aside_damaged(checkpoints: Path) -> Iterator[tuple[int, str]]:
     for step in saved_steps(checkpoints):
         if not (damage := verify_checkpoint(checkpoints, step)):
             return
-        rename(folder_of(checkpoints, step), checkpoints / f"damaged-{step:06d}-{time.time_ns()}")
+        set_aside(checkpoints, step)
         yield step, damage
+
+
+def set_aside(checkpoints: Path, step: int) -> None:
+    rename(folder_of(checkpoints, step), checkpoints / f"damaged-{step:06d}-{time.time_ns()}")
 
 
 def remove_unfinished(checkpoints: Path) -> None:
@@ -107,7 +111,10 @@ def read_state(checkpoints: Path, step: int) -> dict[str, Any]:
 
 
 def needed_steps(checkpoints: Path, keep: int) -> set[int]:
-    """The newest `keep`, those that they name as the run's best, and one from before the loss left its range."""
+    """The newest `keep`, those that they name as the run's best, and one from before the loss left its range.
+
+    A command that trains several times also needs the newest of each other training.
+    """
     steps = saved_steps(checkpoints)
     needed: set[int | None] = set(steps[:keep])
     for step in steps[:keep]:
@@ -116,6 +123,7 @@ def needed_steps(checkpoints: Path, keep: int) -> set[int]:
         except (OSError, ValueError):
             continue
         needed.add(state.get("best_step"))
+        needed.update(state.get("other_trainings", ()))
         needed.add(next((each for each in steps if each <= (state.get("sound_step") or 0)), None))
     return {step for step in steps if step in needed}
 

@@ -1,8 +1,23 @@
 """`command.json`: the record of a run that supervises someone's own command, in place of `run.json`."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
-FORMAT = 1
+FORMAT = 2
+COMMAND_RECIPE = "command"
+"""Stands in for the recipe where a config names a command's run folder or mirror."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingRecord:
+    """One call of a trainer's `train` or `fit`, in any process of the command."""
+
+    identity: dict[str, str]
+    """The data, model and learning settings that its checkpoints belong to."""
+    output_dir: str = ""
+    total_steps: int | None = None
+    micro_batch_size: int = 0
+    """What running out of memory has lowered it to; 0 leaves the script's own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,10 +26,21 @@ class CommandRecord:
     command: list[str]
     """Without its secrets."""
     working_directory: str
-    can_resume: bool = False
-    """The callback has attached to a Trainer."""
     total_steps: int | None = None
-    identity: dict[str, str] = field(default_factory=dict)
-    """The data, model and learning settings that the checkpoints belong to."""
-    micro_batch_size: int = 0
-    """What running out of memory has lowered it to; 0 leaves the script's own."""
+    """Of all trainings that have begun, or as the command has printed it."""
+    trainings: list[TrainingRecord] = field(default_factory=list)
+    """In the order in which they first began. They are numbered from 1."""
+    files: dict[str, str] = field(default_factory=dict)
+    """Checksums of the files that the command names, and of the user's own modules that it has imported."""
+
+    @property
+    def can_resume(self) -> bool:
+        return bool(self.trainings)
+
+
+def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    """Brings a stored record to this format. Format 1 knew one training, whose fields lay at the top."""
+    if stored["format"] > 1 or not stored.get("can_resume"):
+        return stored
+    training = {name: stored[name] for name in ("identity", "total_steps", "micro_batch_size")}
+    return stored | {"trainings": [training]}

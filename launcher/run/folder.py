@@ -20,7 +20,7 @@ from ftlaunch.model.source import ModelFiles
 from ftlaunch.model.vocabulary import Vocabulary
 from ftlaunch.planning.plan import Plan, PlannerInputs, with_batch_size, workload_of
 from ftlaunch.run.checkpoints import last_step
-from ftlaunch.run.command import CommandRecord
+from ftlaunch.run.command import CommandRecord, upgraded
 from ftlaunch.run.events import Event, EventReader, append_event
 from ftlaunch.run.result import Lineage, read_result
 
@@ -158,7 +158,9 @@ class RunFolder:
             stored = read_json(self.path / name)
             if stored["format"] > kind.format:
                 raise refuse("run", f"{self.path} was written by a newer ftlaunch", "upgrade ftlaunch")
-            # Later formats only added fields, whose defaults say what the earlier ones meant.
+            if kind is CommandRecord:
+                stored = upgraded(stored)
+            # Otherwise later formats only added fields, whose defaults say what the earlier ones meant.
             return from_json(kind, stored | {"format": kind.format})
         except FileNotFoundError:
             raise self.missing(name) from None

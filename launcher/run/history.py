@@ -30,7 +30,9 @@ def stored(file: Path, kind: type[Any] = dict) -> Any:
 def settings_of(run: RunFolder) -> dict[str, Any]:
     """By dotted key. `RunFolder.config` would import Hydra, and refuse a damaged file."""
     if run.is_command():
-        return {"recipe": "run", "command": command_line(*stored(run.path / "command.json").get("command", []))}
+        settings = {"recipe": "run", "command": command_line(*stored(run.path / "command.json").get("command", []))}
+        mirror = flatten(stored(run.config_file)).get("checkpoint.mirror")
+        return settings | ({"checkpoint.mirror": mirror} if mirror else {})
     recorded = stored(run.path / "run.json").get("settings")
     return flatten(recorded if isinstance(recorded, dict) else stored(run.config_file))
 

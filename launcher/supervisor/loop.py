@@ -38,6 +38,7 @@ class Supervisor(ABC, Generic[P]):
         self._stop = StopRequest()
         self._reserve = run.path / ".reserve"
         self._attempt = 0
+        self._highest_step = 0
         self._reader, self._history = EventReader(run.events_file), History()
 
     @abstractmethod
@@ -58,6 +59,10 @@ class Supervisor(ABC, Generic[P]):
 
     def _rows_of(self, step: int) -> list[str]:
         return []
+
+    def _has_progressed(self) -> bool:
+        """Returns whether the last attempt got further than any before it. The leader's answer counts."""
+        return self._history.highest_step > self._highest_step
 
     def supervise(self) -> Exit:
         """Starts attempts until the run has finished, failed for good or been stopped, and records that end."""
@@ -88,9 +93,9 @@ class Supervisor(ABC, Generic[P]):
 
     def _attempt_until_over(self) -> str:
         earlier: list[Failure] = []
-        highest = self.group.all_gather(int, self._history.highest_step)[0]
         decision = None
         while True:
+            self._highest_step = self._history.highest_step
             endings = self._run_attempt(launch_blocking=bool(decision and decision.launch_blocking))
             reasons = [reason for ending in endings for reason in ending.exit_reasons]
             failures = [failure for ending in endings for failure in ending.failures]
@@ -99,8 +104,8 @@ class Supervisor(ABC, Generic[P]):
             if "stopped" in reasons or any(ending.stop_requested for ending in endings):
                 return "stopped"
             self._read_events()
-            if (reached := self.group.all_gather(int, self._history.highest_step)[0]) > highest:
-                highest, earlier = reached, []
+            if self.group.all_gather(bool, self._has_progressed())[0]:
+                earlier = []
             if reasons:
                 continue  # The workers saved, and asked for a fresh start: their memory was creeping up.
 
@@ -126,8 +131,11 @@ class Supervisor(ABC, Generic[P]):
 
     def _set_aside_damaged(self) -> None:
         for step, damage in checkpoints.set_aside_damaged(self.run.checkpoints):
-            message = f"the checkpoint of step {step} is damaged ({damage}); going back to the one before"
-            self._log("warning", code="checkpoint_damaged", message=message, step=step)
+            self._warn_of_damage(step, damage)
+
+    def _warn_of_damage(self, step: int, damage: str) -> None:
+        message = f"the checkpoint of step {step} is damaged ({damage}); going back to the one before"
+        self._log("warning", code="checkpoint_damaged", message=message, step=step)
 
     def _announce(self, failure: Failure, decision: Decision[P], everyone: bool = False) -> None:
         if decision.action == "stop" and self.group.is_leader:

@@ -19,6 +19,8 @@ class Failure(Diagnosis):
     time: float
     step: int
     """The step that was being worked on; 0 before the first."""
+    is_step_known: bool = True
+    """False for a command that prints no steps."""
     rank: int = 0
     micro_batch_size: int = 0
     log: str = ""
@@ -50,6 +52,7 @@ class Remedies(Generic[P]):
     smaller: Callable[[], tuple[P, str] | None]
     wider: Callable[[], tuple[P, str] | None]
     why_nonfinite: Callable[[], tuple[str, str]]
+    why_not_smaller: str = "nothing is left to shrink"
 
 
 def first_cause(failures: Sequence[Failure]) -> Failure:
@@ -89,7 +92,7 @@ def choose(remedies: Remedies[P], failure: Failure, earlier: Sequence[Failure]) 
         return (
             Decision(action="shrink", plan=fallback[0], remark=fallback[1])
             if fallback
-            else stop("nothing is left to shrink")
+            else stop(remedies.why_not_smaller)
         )
     if failure.cause == "nonfinite" and alike:
         if safer := remedies.wider():
@@ -99,7 +102,7 @@ def choose(remedies: Remedies[P], failure: Failure, earlier: Sequence[Failure]) 
         return stop("the processes have never reached each other")
     if failure.cause == "unknown" and repeats:
         return stop("it came back at the same step")
-    if failure.cause == "cuda_fault" and repeats:
+    if failure.cause == "cuda_fault" and repeats and failure.is_step_known:
         if repeats > 1:
             return stop("it came back at the same step; the last log's traceback names the kernel")
         remark = "it came back at the same step, so this try runs with CUDA_LAUNCH_BLOCKING=1"

@@ -1,147 +1,308 @@
-"""The supervisor's side of its link to the callback in a script: orders out, and events and checkpoints in."""
+"""The supervisor's side of its link to a script's trainers: orders and answers out, and events and checkpoints in."""
 
-import math
-import tempfile
+import shutil
 import time
+from collections import defaultdict
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
 from ftlaunch.common.serialization import write_json
-from ftlaunch.common.system import rename
 from ftlaunch.config.schema import Config
 from ftlaunch.failures.diagnosis import Diagnosis
+from ftlaunch.findings import Finding
 from ftlaunch.hardware.growth import GrowthWatch, creeping, host_limit
 from ftlaunch.planning.memory import GIB
 from ftlaunch.processes.heartbeat import LAYOUT, Phase
 from ftlaunch.run import checkpoints
 from ftlaunch.run.clock import Clock
+from ftlaunch.run.command import TrainingRecord
 from ftlaunch.run.events import Event, EventReader
 from ftlaunch.run.folder import RunFolder
-from ftlaunch.run.learning import LossRange, mean_of
+from ftlaunch.run.mirror_state import read_mirror_state
+from ftlaunch.supervisor.loss_watch import LossWatch
+from ftlaunch.supervisor.trainings import TrainingChanged, Trainings
 
-ROUNDING = 0.01
+UNDO = "undo that, or choose another run.dir; a split or a shuffle needs a seed to come out the same again"
+NEVER_WAIVED = ("allocation",)
 
 
-def leave_orders(run: RunFolder, config: Config, scratch: Path, from_step: int, micro_batch_size: int) -> Path:
-    """Makes the folder that links one attempt's callback to its supervisor."""
-    link, folder = Path(tempfile.mkdtemp(dir=scratch)), run.checkpoints.absolute()
+def leave_orders(run: RunFolder, config: Config, link: Path, nodes: int) -> None:
+    """Fills the folder that links one attempt's trainers to their supervisor."""
     orders = {
-        "checkpoints": folder,
-        "checkpoint": checkpoints.folder_of(folder, from_step) if from_step else None,
+        "checkpoints": run.checkpoints.absolute(),
         "every_steps": config.checkpoint.every_steps,
-        "identity": run.command_record().identity if from_step else {},
-        "micro_batch_size": micro_batch_size,
-        "refuses": config.run.checks == "refuse",
+        "loads_only_weights": bool(config.checkpoint.mirror or read_mirror_state(run)),
+        "nodes": nodes,
         "heartbeat": LAYOUT.format,
         "phases": {phase.name: phase.value for phase in Phase},
     }
+    link.mkdir(parents=True, exist_ok=True)
     write_json(link / "orders.json", orders)
-    return link
+
+
+@dataclass(kw_only=True)
+class _Running:
+    """A training of this attempt."""
+
+    pid: int
+    process: psutil.Process | None
+    """None where it runs on another node or in a container."""
+    generates: bool
+    loss_shows_result: bool
+    has_left: bool = False
+    has_stopped: bool = False
+    saved_step: int = 0
+    micro_batch_size: int = 0
+    clock: Clock | None = None
+    host: GrowthWatch = field(default_factory=GrowthWatch)
+    device: GrowthWatch = field(default_factory=GrowthWatch)
 
 
 class ScriptMessages:
-    def __init__(self, run: RunFolder, config: Config, link: Path, from_step: int, losses: dict[int, float]) -> None:
-        """`losses` holds those of earlier attempts, by step."""
-        self._run, self._config, self._link, self._losses = run, config, link, losses
-        self._reader, self._saved_step = EventReader(link / "messages.jsonl"), from_step
-        self._clock: Clock | None = None
-        self._range: LossRange | None = LossRange()
-        self._host, self._device = GrowthWatch(), GrowthWatch()
-        self.micro_batch_size = 0
+    """Serves one attempt."""
+
+    def __init__(
+        self,
+        run: RunFolder,
+        config: Config,
+        link: Path,
+        trainings: Trainings,
+        losses: defaultdict[int, LossWatch],
+        *,
+        is_restart: bool = False,
+    ) -> None:
+        """`losses` has each training's watch by its number, and lasts through restarts."""
+        self._run = run
+        self._config = config
+        self._link = link
+        self._losses = losses
+        self._is_restart = is_restart
+        self._reader = EventReader(link / "messages.jsonl")
+        self._running: dict[int, _Running] = {}
+        self.trainings = trainings
+        self.latest: int | None = None
+        """The number of the training that was last heard of."""
         self.refusal: Diagnosis | None = None
-        self.has_stopped = self.has_trained = self.is_leaking = False
+        self.ruin: Diagnosis | None = None
+        self.has_lost_a_trainer = False
+        """A process died before its training had finished. A shell script may go on regardless."""
+        self.is_leaking = False
+        self.sources: set[Path] = set()
+
+    @property
+    def is_training(self) -> bool:
+        return any(not (each.has_left or each.has_stopped) for each in self._running.values())
+
+    @property
+    def has_stopped(self) -> bool:
+        return any(each.has_stopped for each in self._running.values()) and not self.is_training
+
+    @property
+    def has_trained(self) -> bool:
+        return bool(self._running) and all(map(self.trainings.is_finished, self._running))
+
+    @property
+    def step(self) -> int:
+        """The run's step that is being worked on, or the last one once its training has finished."""
+        is_under_way = self.latest and self._running[self.latest].clock and not self.trainings.is_finished(self.latest)
+        return self.trainings.step + bool(is_under_way)
+
+    @property
+    def micro_batch_size(self) -> int:
+        """Of the training that is under way; 0 where there is none, or it cannot be lowered."""
+        if not self.latest or self.trainings.is_finished(self.latest):
+            return 0
+        return self._running[self.latest].micro_batch_size
 
     def read(self) -> None:
+        # Looked at first: a process that ends in order has by then sent its last message.
+        gone = [each for each in self._running.values() if each.process and not _is_alive(each.process)]
         for message in self._reader.read():
             self._take(message)
-        if self._clock and self._clock.is_due(time.monotonic()):
-            (self._link / f"save-{self._saved_step}").touch()
+        for training in (each for each in gone if not (each.has_left or each.has_stopped)):
+            training.has_left = self.has_lost_a_trainer = True
+        for number, training in self._running.items():
+            if training.clock and not training.has_left and training.clock.is_due(time.monotonic()):
+                (self._link / f"save-{number}-{training.saved_step}").touch()
 
     def _take(self, message: Event) -> None:
-        run, kind = self._run, message["event"]
-        if kind == "findings":
-            self._take_findings(message["findings"])
-        elif kind == "attached":
-            self.micro_batch_size = message["micro_batch_size"]
-            self._range = None if message["generates"] else self._range
-            run.write_command_record(replace(run.command_record(), can_resume=True, identity=message["identity"]))
-        elif kind == "begun":
-            self._clock, self._saved_step = Clock(time.monotonic()), message["step"]
-            run.write_command_record(replace(run.command_record(), total_steps=message["total_steps"]))
-        elif kind == "step":
-            memory_gib = round(self._watch_memory(message["step"], message.pop("memory")) / GIB, 3)
-            self._log(message | {"memory_gib": memory_gib})
-            if "loss" in message:
-                self._watch_loss(message["step"], message["loss"])
-        elif kind == "saved":
-            self._seal(message["step"], Path(message["folder"]), message["seconds"])
-        elif kind in ("eval", "note"):
-            self._log(message)
-        self.has_stopped |= kind == "stopped"
-        self.has_trained |= kind == "trained"
+        kind = message["event"]
+        if kind == "training":
+            self._answer(message, self._admit(message))
+        elif kind == "note":
+            self._run.log_event("note", message=message["message"])
+        elif kind == "exited":
+            self._note_exit(message)
+        else:
+            self._take_from(message.pop("training"), message)
 
-    def _log(self, message: Event) -> None:
-        self._run.log_event(message["event"], **{name: value for name, value in message.items() if name != "event"})
+    def _take_from(self, number: int, message: Event) -> None:
+        self.latest = number
+        training = self._running[number]
+        match message["event"]:
+            case "begun":
+                self._answer(message, self._begin(number, message))
+            case "step":
+                self._take_step(number, message)
+            case "eval":
+                step = self.trainings.step - self.trainings.steps.get(number, 0) + message["step"]
+                self._run.log_event("eval", step=step, loss=message["loss"])
+            case "saved":
+                self._seal(number, message)
+            case "stopped":
+                training.has_stopped = True
+            case "left":
+                training.has_left = True
+                if self.trainings.is_finished(number) and not training.generates:
+                    self._judge(number)
 
-    def _take_findings(self, findings: list[dict[str, str]]) -> None:
+    def _answer(self, message: Event, answer: dict[str, object]) -> None:
+        write_json(self._link / message["answer_file"], answer | {"is_refused": not answer})
+
+    def _admit(self, message: Event) -> dict[str, object]:
+        """Returns where the training goes on from, or nothing if it is refused."""
+        if self.has_lost_a_trainer and self._config.run.checks == "refuse":
+            return {}  # It may be about to learn from the lost one's result. The restart comes to it again.
+        new = TrainingRecord(identity=message["identity"], output_dir=message["output_dir"])
+        self._take_findings([Finding(**each) for each in message["findings"]])
+        if self.refusal:
+            return {}
+        try:
+            number = self.trainings.admit(new, is_restart=self._is_restart)
+        except TrainingChanged as change:
+            return self._refuse(change)
+        self.latest = number
+        self._running[number] = _Running(
+            pid=message["pid"],
+            process=_own_process(message["pid"]),
+            generates=message["generates"],
+            loss_shows_result=message["loss_shows_result"],
+        )
+        saved = self.trainings.saved.get(number)
+        if not saved:
+            self._losses[number] = self._losses[number] if self._is_restart else LossWatch()
+        if self.trainings.is_finished(number):
+            self._run.log_event("note", message=f"training {number} finished earlier, so its result is restored")
+        else:
+            for note in message["notes"]:
+                self._run.log_event("note", message=note)
+        return {
+            "training": number,
+            "checkpoint": checkpoints.folder_of(self._run.checkpoints.absolute(), saved.step) if saved else None,
+            "is_finished": self.trainings.is_finished(number),
+            "micro_batch_size": self.trainings.record(number).micro_batch_size,
+        }
+
+    def _begin(self, number: int, message: Event) -> dict[str, object]:
+        record = self.trainings.record(number)
+        try:
+            self.trainings.begin(number, message["step"], message["total_steps"])
+        except TrainingChanged as change:
+            return self._refuse(change)
+        training = self._running[number]
+        training.clock = Clock(time.monotonic())
+        training.saved_step = message["step"]
+        training.micro_batch_size = message["micro_batch_size"]
+        # Smaller micro-batches, or a longer schedule, give other losses.
+        are_comparable = self._is_restart and not record.micro_batch_size
+        self._losses[number].go_back_to(message["step"], are_comparable=are_comparable)
+        return {"training": number}
+
+    def _refuse(self, change: TrainingChanged) -> dict[str, object]:
+        self.refusal = Diagnosis("run_changed", f"this is not the run that was saved: {change}", fix=UNDO)
+        return {}
+
+    def _take_findings(self, findings: list[Finding]) -> None:
+        is_strict = self._config.run.checks == "refuse"
+        errors = [each for each in findings if each.level == "error" and (is_strict or each.code in NEVER_WAIVED)]
         for each in findings:
-            if each["level"] == "warning":
-                self._run.log_event("warning", code=each["code"], message=each["message"], fix=each["fix"])
-        if errors := [each for each in findings if each["level"] == "error"]:
-            messages, fixes = ("; and ".join(each[part] for each in errors) for part in ("message", "fix"))
-            can_waive = all(each["code"] != "run_changed" for each in errors)
-            fixes += "; to train all the same, add run.checks=warn" * can_waive
-            self.refusal = Diagnosis(errors[0]["code"], messages, fix=fixes)
+            if each not in errors:
+                self._warn(each)
+        if errors:
+            fix = "; and ".join(each.fix for each in errors)
+            if all(each.code not in NEVER_WAIVED for each in errors):
+                fix += "; to train all the same, add run.checks=warn"
+            self.refusal = Diagnosis(errors[0].code, "; and ".join(each.message for each in errors), fix=fix)
 
-    def _seal(self, step: int, written: Path, seconds: float) -> None:
-        root = self._run.checkpoints
-        staging = rename(written, checkpoints.staging_dir(root, step))
-        written.parent.rmdir()
-        files = [file for file in staging.rglob("*") if file.is_file()]
-        sealed = {file.relative_to(staging).as_posix(): checkpoints.seal(file)[file.name] for file in files}
-        checkpoints.commit(root, step, {"step": step}, sealed)
-        self._run.log_event("checkpoint", step=step, seconds=seconds)
-        checkpoints.prune(root, self._config.checkpoint.keep)
-        self._saved_step = step
-        if self._clock:
-            self._clock.note_save(time.monotonic() - seconds, time.monotonic())
+    def _warn(self, finding: Finding, **fields: int) -> None:
+        self._run.log_event("warning", code=finding.code, message=finding.message, fix=finding.fix, **fields)
 
-    def _watch_loss(self, step: int, loss: float) -> None:
-        """Only warns: nothing here can prove a divergence on the model, and a healthy script must not be stopped."""
-        if (before := self._losses.get(step)) is not None and not math.isclose(before, loss, rel_tol=ROUNDING):
-            message = f"the script does not resume exactly: step {step} had a loss of {before:.4g}, and now {loss:.4g}"
-            fix = "look for random draws in its data set or collator, and for state outside the Trainer"
-            self._run.log_event("warning", code="inexact_resume", message=message, fix=fix, step=step)
-            self._losses.clear()
-        self._losses[step] = loss
-        if not (losses := self._range):
-            return
-        losses.add(step, loss)
-        if losses.has_left():
-            message = (
-                f"the loss left its range in step {losses.trouble[0][0]}: it was about {mean_of(losses.best):.3g}, "
-                f"and is now {mean_of(losses.trouble):.3g}"
-            )
-            fix = "stop the run, and start a new one with a quarter of the learning rate"
-            self._run.log_event("warning", code="diverged", message=message, fix=fix, step=step)
-            losses.widen()
+    def _take_step(self, number: int, message: Event) -> None:
+        own_step = self.trainings.steps[number] = message["step"]
+        training = self._running[number]
+        step = self.trainings.step
+        memory_gib = round(self._watch_memory(training, step, message.pop("memory")) / GIB, 3)
+        del message["event"]
+        fields = message | {"step": step, "training": number, "own_step": own_step, "memory_gib": memory_gib}
+        self._run.log_event("step", **fields)
+        if "loss" in message:
+            watch = self._losses[number]
+            findings = list(watch.compare(own_step, message["loss"]))
+            if training.generates:
+                watch.remember(own_step, message["loss"])
+            else:
+                findings += watch.add(own_step, message["loss"])
+            for finding in findings:
+                self._warn(finding, step=step)
 
-    def _watch_memory(self, step: int, memory: dict[str, int]) -> int:
+    def _judge(self, number: int) -> None:
+        loss_shows_result = self._running[number].loss_shows_result
+        for finding in self._losses[number].verdict(self.trainings.steps[number], loss_shows_result=loss_shows_result):
+            if finding.level == "error" and self._config.run.checks == "refuse":
+                fix = f"{finding.fix}; to accept it all the same, add run.checks=warn"
+                self.ruin = Diagnosis(finding.code, finding.message, fix=fix)
+            else:
+                self._warn(finding, step=self.trainings.step)
+
+    def _seal(self, number: int, message: Event) -> None:
+        step = self.trainings.seal(number, message["step"], Path(message["folder"]), is_finished=message["last"])
+        shutil.rmtree(message["staging"], ignore_errors=True)
+        self._run.log_event("checkpoint", step=step, seconds=message["seconds"])
+        checkpoints.prune(self._run.checkpoints, self._config.checkpoint.keep)
+        training = self._running[number]
+        training.saved_step = message["step"]
+        if training.clock:
+            training.clock.note_save(time.monotonic() - message["seconds"], time.monotonic())
+
+    def _note_exit(self, message: Event) -> None:
+        self.sources.update(map(Path, message["sources"]))
+        own = [number for number, each in self._running.items() if each.pid == message["pid"]]
+        if own and message["has_crashed"] and not self._running[own[-1]].has_stopped:
+            self.has_lost_a_trainer = True
+
+    def _watch_memory(self, training: _Running, step: int, memory: dict[str, int]) -> int:
         """Returns the bytes in use. When they are about to hit their limit, it asks the script to save and stop."""
-        used, growth = 0, None
+        used = 0
+        growth = None
         with suppress(psutil.Error):
-            used = psutil.Process(memory["pid"]).memory_info().rss
-        if self._host.will_hit(used, limit := host_limit(self._config, used, neighbours=1)):
+            used = training.process.memory_info().rss if training.process else 0
+        if training.host.will_hit(used, limit := host_limit(self._config, used, neighbours=1)):
             growth = "host_out_of_memory", creeping("host", used, limit)
-        if "held" in memory:
+        if memory:
             used = memory["peak"]
-            if self._device.will_hit(memory["held"], memory["limit"] - (used - memory["held"])):
+            if training.device.will_hit(memory["held"], memory["limit"] - (used - memory["held"])):
                 growth = "out_of_memory", creeping("device", used, memory["limit"])
         if growth and not self.is_leaking:
             self.is_leaking = True
             self._run.log_event("refresh", step=step, cause=growth[0], message=growth[1])
             (self._link / "stop").touch()
         return used
+
+
+def _own_process(pid: int) -> psutil.Process | None:
+    """Returns the process, unless its number is one of another host or of a container."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if psutil.Process() in (process, *process.parents()):
+            return process
+    return None
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

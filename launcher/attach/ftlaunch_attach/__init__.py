@@ -1,1 +1,1 @@
-"""The callback for transformers' `Trainer`."""
+"""Checks, saves and resumes the trainings of a script, from inside its own process."""

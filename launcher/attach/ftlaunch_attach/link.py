@@ -1,4 +1,4 @@
-"""The script's side of its link to the supervisor: instructions in, and heartbeats and messages out."""
+"""The script's side of its link to the supervisor: orders and answers in, and heartbeats and messages out."""
 
 from __future__ import annotations
 
@@ -10,27 +10,45 @@ from pathlib import Path
 from typing import Any
 
 REFUSED, STOPPED = 2, 75
+POLL_SECONDS = 0.01
 
 
 class Link:
+    """All nodes share `folder`. Heartbeats go to a folder of this node's own supervisor."""
+
     def __init__(self) -> None:
         self.folder = Path(os.environ["FTLAUNCH_ATTACH"])
         self.orders: dict[str, Any] = json.loads((self.folder / "orders.json").read_text(encoding="utf-8"))
-        self.is_first = int(os.environ.get("LOCAL_RANK", "0")) <= 0
-        self.step, self._phase, self._count = 0, "LOADING", 0
+        self._heartbeat_file = Path(os.environ["FTLAUNCH_HEARTBEATS"]) / f"beat-{os.getpid()}"
         self._heartbeat: Any = None
+        self._phase = "LOADING"
+        self._count = 0
+        self.step = 0
 
     def send(self, kind: str, **fields: Any) -> None:
-        if self.is_first:
-            with (self.folder / "messages.jsonl").open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"time": time.time(), "event": kind, **fields}) + "\n")
+        line = json.dumps({"time": time.time(), "event": kind, **fields}) + "\n"
+        with (self.folder / "messages.jsonl").open("ab") as file:
+            file.write(line.encode())
 
-    def note(self, message: str) -> None:
-        self.send("note", message=message)
+    def ask(self, kind: str, **fields: Any) -> dict[str, Any]:
+        """Sends a message, and waits for the supervisor's answer."""
+        name = f"answer-{os.urandom(8).hex()}.json"
+        self.send(kind, answer_file=name, **fields)
+        while not self.has(name):
+            time.sleep(POLL_SECONDS)
+        return dict(json.loads((self.folder / name).read_text(encoding="utf-8")))
+
+    def has(self, name: str) -> bool:
+        """Returns whether the supervisor has left this file. It lists them, since NFS remembers a missing name."""
+        return any(file.name == name for file in self.folder.iterdir())
 
     def beat(self, phase: str | None = None) -> None:
-        self._heartbeat = self._heartbeat or (self.folder / f"beat-{os.getpid()}").open("wb", buffering=0)
-        self._phase, self._count = phase or self._phase, self._count + 1
+        if not self._heartbeat:
+            if not self._heartbeat_file.parent.is_dir():  # The command itself has gone to another node, with srun.
+                return
+            self._heartbeat = self._heartbeat_file.open("wb", buffering=0)
+        self._phase = phase or self._phase
+        self._count += 1
         self._heartbeat.seek(0)
         values = self._count, self.orders["phases"][self._phase], self.step, 0, False
         self._heartbeat.write(struct.pack(self.orders["heartbeat"], *values))
@@ -38,8 +56,5 @@ class Link:
     def stop_beating(self) -> None:
         if self._heartbeat:
             self._heartbeat.close()
-            Path(self._heartbeat.name).unlink()
+            self._heartbeat_file.unlink()
             self._heartbeat = None
-
-    def is_asked_to(self, request: str) -> bool:
-        return (self.folder / request).exists()

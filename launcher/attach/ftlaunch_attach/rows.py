@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import random
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,11 +14,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from .randomness import Randomness, is_same
+
 IGNORED_LABEL = -100
 MOST_TABLE_ROWS, MOST_OTHER_ROWS = 200_000, 2000
-"""Of larger data, an evenly spaced sample is read."""
+"""Of larger data, the checks read an evenly spaced sample."""
+MOST_SECONDS = 60
+"""For digesting all rows of a data set that computes them as they are asked for."""
 BATCHES, SHORT_ANSWER = 8, 3
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 MEDIA = ("Image", "Audio", "Video")
 
 
@@ -28,29 +32,47 @@ class Rows:
     count: int | None = None
     """None for a stream, which cannot be read ahead."""
     digests: list[bytes] = field(default_factory=list)
+    """Of each row in the sample."""
+    whole_digest: str | None = None
+    """Of all rows, where the sample does not cover them and they can be read in time."""
     highest_id: int = -1
     row_of_highest: int = 0
     empty_answers: list[int] = field(default_factory=list)
+    has_end_token: bool = False
+
+    def identity(self, name: str) -> dict[str, str]:
+        identity = {name: f"{self.count} rows, {hashlib.blake2b(b''.join(self.digests), digest_size=8).hexdigest()}"}
+        if self.whole_digest:
+            identity[f"{name}/all"] = self.whole_digest
+        return identity
+
+    def notes(self) -> list[str]:
+        if self.whole_digest or len(self.digests) == (self.count or 0):
+            return []
+        return [f"the rows are slow to read, so a resume compares only {len(self.digests):,} of {self.count:,}"]
+
+
+@dataclass
+class Sample:
+    """A few batches from all over the training data, as the script's collator makes them."""
+
+    batches: list[Mapping[str, Any]] = field(default_factory=list)
+    draws: bool = True
+    """Making them drew random numbers, or could not be tried."""
 
 
 @contextmanager
 def undisturbed(thing: Any) -> Iterator[Any]:
     """Gives a copy of a data set or a collator whose random draws, own or global, leave no trace."""
-    twin, python, numpy = copy.copy(thing), random.getstate(), np.random.get_state()
-    for name, value in list(getattr(twin, "__dict__", {}).items()) if twin is not thing else []:
-        if isinstance(value, GENERATORS):
-            setattr(twin, name, copy.deepcopy(value))
-        elif isinstance(value, torch.Generator):
-            setattr(twin, name, torch.Generator(value.device).set_state(value.get_state()))
+    randomness = Randomness(thing=thing)
+    before = randomness.capture()
     try:
-        with torch.random.fork_rng(devices=[]):
-            random.seed(0)
-            np.random.seed(0)
-            torch.default_generator.manual_seed(0)
-            yield twin
+        torch.default_generator.manual_seed(0)
+        random.seed(0)
+        np.random.seed(0)
+        yield copy.copy(thing)
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        randomness.restore(before)
 
 
 def has_length(dataset: Any) -> bool:
@@ -62,31 +84,64 @@ def _spread(count: int, most: int) -> range:
     return range(0, count, max(1, -(-count // most)))
 
 
-def scan(dataset: Any, trainer: Any) -> Rows:
+def scan(dataset: Any, tokenizer: Any) -> Rows:
     if not has_length(dataset):
         return Rows()
-    rows, tokenizer = Rows(len(dataset)), tokenizer_of(trainer)
+    rows = Rows(len(dataset))
+    end_token = getattr(tokenizer, "eos_token_id", None)
+    began = time.monotonic()
     with undisturbed(dataset) as twin:
         for place, row in _rows_of(twin):
-            columns = dict(row) if isinstance(row, Mapping) else {"": row}
+            columns = _columns_of(row)
             rows.digests.append(hashlib.blake2b(_as_bytes(columns), digest_size=8).digest())
             if (ids := _integers(columns.get("input_ids"))) is None:
                 continue
+            rows.has_end_token = rows.has_end_token or end_token in ids
             if ids.max(initial=-1) > rows.highest_id:
                 rows.highest_id, rows.row_of_highest = int(ids.max()), place + 1
             if tokenizer and _has_empty_answer(columns, ids, tokenizer):
                 rows.empty_answers.append(place + 1)
+        seconds_for_all = (time.monotonic() - began) / max(1, len(rows.digests)) * len(dataset)
+        if _is_table(twin):
+            from .tables import table_digest  # It needs pyarrow, which comes with datasets.
+
+            rows.whole_digest = table_digest(twin)
+        elif len(rows.digests) < len(dataset) and (isinstance(twin, list) or seconds_for_all < MOST_SECONDS):
+            rows.whole_digest = _whole_digest(twin)
     return rows
 
 
-def batches(trainer: Any) -> Iterator[Mapping[str, Any]]:
-    """A few batches from all over the training data, as the script's collator makes them."""
+def _whole_digest(dataset: Any) -> str:
+    digest = hashlib.blake2b(digest_size=8)
+    for place in range(len(dataset)):
+        digest.update(_as_bytes(_columns_of(dataset[place])) + b"\n")
+    return digest.hexdigest()
+
+
+def _columns_of(row: Any) -> dict[str, Any]:
+    return dict(row) if isinstance(row, Mapping) else {"": row}
+
+
+def _is_table(dataset: Any) -> bool:
+    return hasattr(dataset, "select_columns")
+
+
+def sample_batches(trainer: Any) -> Sample:
+    if not has_length(trainer.train_dataset):
+        return Sample()
+    size = trainer.args.per_device_train_batch_size
     with undisturbed(trainer.train_dataset) as dataset, undisturbed(trainer.data_collator) as collator:
-        collate, size = trainer._get_collator_with_removed_columns(collator), trainer.args.per_device_train_batch_size
+        randomness = Randomness(dataset=dataset, collator=collator)
+        before = randomness.capture()
         places = _spread(len(dataset), BATCHES * size)
-        for start in range(0, len(places), size):
-            if isinstance(batch := collate([dataset[place] for place in places[start : start + size]]), Mapping):
-                yield batch
+        try:
+            collate = trainer._get_collator_with_removed_columns(collator)
+            groups = (places[start : start + size] for start in range(0, len(places), size))
+            batches = [collate([dataset[place] for place in group]) for group in groups]
+        except Exception:  # The script meets the same error in its first step, with its own traceback.
+            return Sample()
+        draws = not is_same(before, randomness.capture())
+    return Sample([batch for batch in batches if isinstance(batch, Mapping)], draws)
 
 
 def tokenizer_of(trainer: Any) -> Any:
@@ -96,7 +151,7 @@ def tokenizer_of(trainer: Any) -> Any:
 
 
 def _rows_of(dataset: Any) -> Iterator[tuple[int, Any]]:
-    if not hasattr(dataset, "select_columns"):
+    if not _is_table(dataset):
         return ((place, dataset[place]) for place in _spread(len(dataset), MOST_OTHER_ROWS))
     places = _spread(len(dataset), MOST_TABLE_ROWS)
     plain = [name for name, kind in dataset.features.items() if not any(word in repr(kind) for word in MEDIA)]

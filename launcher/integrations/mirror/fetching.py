@@ -14,11 +14,12 @@ from ftlaunch.integrations.mirror.claim import OWN_MIRROR, Claim, Writer
 from ftlaunch.integrations.mirror.snapshot import EVENTS, checkpoint_folder, folder_of, is_checkpoint, leads_on_from
 from ftlaunch.integrations.mirror.store import Store, content_of
 from ftlaunch.run import checkpoints, continuation
+from ftlaunch.run.command import COMMAND_RECIPE
 from ftlaunch.run.folder import RunFolder
 
 STAGING = ".fetching"
 REPORT = "report.html"
-LAST = (EVENTS, "run.json")
+LAST = (EVENTS, "run.json", "command.json")
 """A folder is a run, and as far on as the mirror, only once it has these."""
 EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 
@@ -42,7 +43,11 @@ def stored_config(url: str, folder: Path) -> Path:
     """Fetches the `config.yaml` of the mirror's run, and changes nothing there."""
     store, target = _open(url), RunFolder(folder).config_file
     try:
-        content = store.read_index().get(target.name)
+        files = store.read_index()
+        if "command.json" in files:  # Whoever can write to the mirror could otherwise run any command here.
+            fix = f"give the command again, after `ftlaunch run checkpoint.mirror={url} --`"
+            raise refuse("run", f"{url} holds the run of a command, which is never taken from a mirror", fix)
+        content = files.get(target.name)
         if content and store.get(target.name, content, target):
             return target
     except Refusal:
@@ -87,6 +92,7 @@ class _Fetch:
     def __init__(self, run: RunFolder, config: Config, store: Store, may_write: bool) -> None:
         self._run = run
         self._config = config
+        self._is_command = config.recipe == COMMAND_RECIPE
         self._store = store
         self._may_write = may_write
         self._staged = RunFolder(run.path / STAGING)
@@ -96,7 +102,7 @@ class _Fetch:
         run, files, url = self._run, self._files, self._store.url
         if not files:
             return []
-        is_behind = not (run.exists() and leads_on_from(run, files))
+        is_behind = not (run.has_record() and leads_on_from(run, files))
         if not is_behind and run.events_file.stat().st_size > files[EVENTS].size:
             return []  # What the folder lacks, the run may have pruned or withdrawn since.
         missing = {name for name in files if not (run.path / name).exists()}
@@ -148,13 +154,17 @@ class _Fetch:
         if vital := sorted(damaged & {*LAST, "config.yaml", "plan.json"}):
             fix = "copy the run from there by hand, and give it a new mirror"
             raise refuse("mirror", f"{vital[0]} is damaged or missing in {url}", fix)
+        if staged.is_command() != self._is_command:
+            kind = "a command of your own" if staged.is_command() else "a recipe"
+            raise refuse("mirror", f"{url} holds the run of {kind}", OWN_MIRROR)
         try:
-            continuation.check_settings(staged, self._config)
+            if not self._is_command:  # A script's settings are compared once it has built its trainer.
+                continuation.check_settings(staged, self._config)
         except Refusal as refusal:
             raise another_job(url, refusal) from None
         size = run.events_file.stat().st_size if run.events_file.exists() else 0
         is_earlier = size and content_of(staged.events_file, size) == content_of(run.events_file)
-        if run.exists() and not is_earlier and (size or checkpoints.saved_steps(run.checkpoints)):
+        if run.has_record() and not is_earlier and (size or checkpoints.saved_steps(run.checkpoints)):
             message = f"{run.path} and {url} hold different runs, or one run that went on in both"
             fix = f"move {run.path} away to go on from the mirror, or choose another checkpoint.mirror"
             raise refuse("mirror", message, fix)

@@ -82,7 +82,7 @@ class Snapshot:
             self.needed = set(map(checkpoint_folder, checkpoints.needed_steps(run.checkpoints, keep=1)))
             return before == self._folder_files()
         except FileNotFoundError:  # A checkpoint was pruned meanwhile.
-            if not run.exists():
+            if not run.has_record():
                 raise
             return False
 
@@ -111,7 +111,7 @@ class Snapshot:
             return content_of(source)
         if manifest := self.sources.get(f"{folder}/{checkpoints.MANIFEST}"):
             with suppress(ValueError, KeyError, TypeError):  # Its word counts, so damage here never reaches the mirror.
-                return Content(source.stat().st_size, read_json(manifest)["xxh3_128"][source.name])
+                return Content(source.stat().st_size, read_json(manifest)["xxh3_128"][name.removeprefix(f"{folder}/")])
         if (key := (name, _stamp(source))) not in self._known:
             self._known[key] = content_of(source)
         return self._known[key]
