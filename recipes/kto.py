@@ -32,13 +32,18 @@ class KtoArguments(PreferenceArguments):
 
 
 class KtoRecipe(PreferenceRecipe):
-    task, arguments_type = "kto", KtoArguments
+    """Raises good answers above a baseline, and lowers bad ones below it."""
+
+    task = "kto"
+    arguments_type = KtoArguments
+    is_pure = True
     _baseline = 0.0
 
     @classmethod
     def check(cls, config: Config, data: Path) -> list[Finding]:
         examples, options = Examples(data, "train"), config.trainer_args
-        bad = len(examples) - (good := np.count_nonzero(examples.chosen_lengths))
+        good = np.count_nonzero(examples.chosen_lengths)
+        bad = len(examples) - good
         message = f"{good:,} answers are marked good and {bad:,} bad"
         if not (good and bad):
             return [warning("data_verdict", message, "add both kinds; good answers alone are for recipe=sft_lora")]
@@ -68,7 +73,7 @@ class KtoRecipe(PreferenceRecipe):
         return (torch.where(is_good, args.desirable_weight, args.undesirable_weight) * torch.sigmoid(-gains)).sum()
 
     def _log_ratios(self, model: Any, values: list[Example]) -> torch.Tensor:
-        """How much likelier each answer is than it was under the starting weights."""
+        """Returns each answer's log-probability less that under the starting weights, as (answers,)."""
         sequences: list[Labelled] = [(each.input_ids, each.labels) for each in values]
         tuned, reference = self.log_probs(model, sequences).sum(1), self.trainer.ref_model
         with torch.no_grad(), nullcontext() if reference else self.model.disable_adapter():
@@ -76,7 +81,7 @@ class KtoRecipe(PreferenceRecipe):
         return tuned - original.to(tuned.device)
 
     def _estimate_kl(self, rows: list[int]) -> float:
-        """Gives each prompt the answer of the row before it."""
+        """Estimates how far the model has moved, by giving each prompt the answer of the row before it."""
         context, examples, items = self.context, self.context.train_rows, []
         limit = length_limit(context.config, context.record.shape).tokens
         for place in range(context.rank, len(rows), context.world):

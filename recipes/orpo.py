@@ -20,7 +20,11 @@ class OrpoArguments(PreferenceArguments):
 
 
 class OrpoRecipe(PreferenceRecipe):
-    task, arguments_type = "orpo", OrpoArguments
+    """Learns the chosen sequence, and lowers the odds of the rejected answer against it."""
+
+    task = "orpo"
+    arguments_type = OrpoArguments
+    is_pure = True
 
     def items(self, examples: Examples, rows: list[int], batch: list[int] | None = None) -> list[Item]:
         tokens = float(examples.chosen_lengths[batch or slice(None)].mean()) - 1

@@ -20,6 +20,8 @@ class PreferenceArguments(TrainingArguments):  # type: ignore[misc]
 
 
 class PreferenceRecipe(Recipe):
+    """Turns dropout off, and scores whole sequences."""
+
     def create_trainer(self, parts: Parts, arguments: dict[str, Any]) -> Any:
         trainer = super().create_trainer(parts, arguments)
         for module in parts.model.modules():
@@ -28,7 +30,7 @@ class PreferenceRecipe(Recipe):
         return trainer
 
     def log_probs(self, model: Any, sequences: Sequence[Labelled]) -> torch.Tensor:
-        """Each label's log-probability, as (sequences, positions)."""
+        """Returns each label's log-probability, as (sequences, positions)."""
         batch = host_batch([ids for ids, _ in sequences], [labels for _, labels in sequences])
         log_probs: torch.Tensor = model(**batch, fused_lm_head=True).log_probs
         return log_probs

@@ -20,7 +20,11 @@ class RewardArguments(PreferenceArguments):
 
 
 class RewardRecipe(PreferenceRecipe):
-    task, arguments_type = "reward", RewardArguments
+    """Trains a head that scores a whole sequence."""
+
+    task = "reward"
+    arguments_type = RewardArguments
+    is_pure = True
 
     def loss(self, model: Any, values: list[Example]) -> torch.Tensor:
         sequences = [pair.input_ids for pair in values] + [pair.rejected_ids or [] for pair in values]

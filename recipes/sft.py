@@ -15,7 +15,10 @@ from ftlaunch.training.recipe import Item, Parts, Recipe
 
 
 class SftRecipe(Recipe):
+    """Raises the probability of the label tokens."""
+
     task = "sft"
+    is_pure = True
     _balancing: LoadBalancing | None = None
 
     def create_trainer(self, parts: Parts, arguments: dict[str, Any]) -> Any:

@@ -15,15 +15,16 @@ import time
 from pathlib import Path
 from typing import Any
 
+from ftlaunch.guards import losses, replays, stragglers
+from ftlaunch.guards.checksums import WeightCheck
 from ftlaunch.recipes.sft import SftRecipe
 from ftlaunch.run.folder import RunFolder
-from ftlaunch.training import divergence, replays, step_runner, stragglers
-from ftlaunch.training.checksums import WeightCheck
+from ftlaunch.training import step_runner
 
 CHECKS = (
-    (replays.Replays, "check"),
-    (WeightCheck, "__call__"),
-    (divergence.LearningWatch, "after_step"),
+    (replays.Replays, "before_update"),
+    (WeightCheck, "check_weights"),
+    (losses.LossWatch, "after_step"),
     (stragglers.StragglerWatch, "after_step"),
     (step_runner, "random_state"),
 )

@@ -13,7 +13,7 @@ from ftlaunch.config.compose import load_config
 from ftlaunch.hardware.profile import read_profile
 from ftlaunch.model.describe import describe_model
 from ftlaunch.planning.memory import GIB, estimate
-from ftlaunch.planning.plan import Plan, PlannerInputs, workload_of
+from ftlaunch.planning.plan import Plan, PlannerInputs, sizes_of
 from ftlaunch.planning.speed import step_seconds
 
 FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -56,7 +56,7 @@ def estimated(job: Published, folder: Path) -> tuple[float, float]:
         [f"recipe={job.recipe}", f"lora.r={job.rank}", f"data.max_length={job.length}", f"train.batch_size={2 * gpus}"]
     )
     shape = describe_model(config, str(folder))
-    inputs = PlannerInputs(config=config, machine=machine, shape=shape, workload=workload_of(config, shape, None))
+    inputs = PlannerInputs(config=config, machine=machine, shape=shape, sizes=sizes_of(config, shape, None))
     plan = Plan(
         strategy="fsdp" if gpus > 1 else "single",
         processes=gpus,

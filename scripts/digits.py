@@ -12,9 +12,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from ftlaunch.compute.sampling import Sampling
 from ftlaunch.data.store import Examples
-from ftlaunch.inference.answers import answer
+from ftlaunch.generation.generator import Request
+from ftlaunch.generation.sampling import Sampling
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.run.folder import RunFolder
 
@@ -39,7 +39,10 @@ def score(folder: Path) -> None:
     for side in ("original", "tuned"):
         model, right = trained.load(side), 0
         for row in map(examples.row, range(len(examples))):
-            (text,) = answer(model, trained.tokenizer, trained.record, [row.prompt_ids], Sampling(max_new_tokens=8))
+            (answer,) = trained.generator("tuned", model).generate(
+                [Request(row.prompt_ids)], Sampling(max_new_tokens=8)
+            )
+            text = trained.to_text(answer.tokens).strip()
             right += re.findall(r"\d", text)[:1] == [row.reference]
         print(f"{side}: {right} of {len(examples)}", flush=True)
 

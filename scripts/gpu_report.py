@@ -138,7 +138,7 @@ class Report:
     def speed(self, size: str) -> Iterator[str]:
         ours = self.trained(size)
         inputs = ours.run.record().planner_inputs(ours.run.config())
-        planned = BATCH * inputs.workload.typical / step_seconds(inputs, ours.run.plan())
+        planned = BATCH * inputs.sizes.typical / step_seconds(inputs, ours.run.plan())
         has_liger = "liger_kernel" in ours.run.record().machine.kernels
         bench = Bench("gsm8k", ours.run, argparse.Namespace(steps=STEPS, threads=ours.run.plan().threads))
         peer = bench.run_peer("trl", {"liger": has_liger})

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ftlaunch.guards import replays
 from ftlaunch.recipes.sft import SftRecipe
-from ftlaunch.training import replays
 
 
 class PacedRecipe(SftRecipe):

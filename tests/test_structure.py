@@ -67,3 +67,24 @@ def test_each_child_task_declares_the_types_of_its_function():
         signature = inspect.signature(getattr(importlib.import_module(module), name))
         arguments = tuple(parameter.annotation for parameter in signature.parameters.values())
         assert get_args(task.__orig_class__) == (arguments, signature.return_annotation or type(None)), task.function
+
+
+def files_with(pattern, outside=()):
+    found = (name for name, file in FILES.items() if re.search(pattern, file.read_text(encoding="utf-8")))
+    return [name for name in found if package_of(name) not in outside]
+
+
+def test_few_files_ask_whether_a_task_generates_or_weights_are_sharded():
+    """Others read the task's `Workload`, or leave it to the `Mesh`."""
+    assert len(files_with(r"\.generates\b|task == .grpo.", outside=("planning", "config"))) <= 3
+    assert files_with(r"strategy [!=]= .fsdp.", outside=("planning", "parallel")) == []
+
+
+def test_only_the_migrations_know_of_earlier_releases():
+    assert [name for name in files_with(r"\b0\.[12]\.0\b") if ".migrations." not in name] == []
+
+
+def test_the_product_uses_no_tools_for_tests():
+    assert [
+        name for name, file in FILES.items() if any(map(re.compile("unittest|pytest").match, imports_of(file)))
+    ] == []

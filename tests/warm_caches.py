@@ -17,7 +17,7 @@ from ftlaunch.report import html
 from ftlaunch.run.folder import RunRecord
 from ftlaunch.run.result import Result
 from ftlaunch.supervisor.attempt import Ending
-from ftlaunch.training import result
+from ftlaunch.worker import samples
 from tests.tiny import CHATML
 
 for kind in (Config, Ending, Inspection, Node, Outcome, Plan, Reading, Result, RunRecord):
@@ -32,4 +32,4 @@ for name in html._environment().list_templates(["jinja"]):
 template._compiled(CHATML)
 for step in ("JSON arguments", "tool calls"):
     template._compiled_steps(frozenset([step]))
-result.SAMPLE_TOKENS = 8  # Forty would take as long as a tiny run's training.
+samples.SAMPLE_TOKENS = 8  # Forty would take as long as a tiny run's training.

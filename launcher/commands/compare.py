@@ -33,7 +33,7 @@ def main(argv: list[str]) -> int:
     runs[0].config(overrides)  # A mistake in them need not wait for torch.
 
     say_waiting("opening the runs")
-    from ftlaunch.inference.comparison import compare_runs
+    from ftlaunch.evaluation.comparison import compare_runs
 
     with redirect_stdout(sys.stderr):  # Users' rewards and metrics may print.
         comparison = with_settings(compare_runs(paths, overrides, arguments.by))

@@ -26,8 +26,8 @@ def main(argv: list[str]) -> int:
     run.config(arguments.overrides)  # A mistake in them need not wait for torch.
 
     say_waiting("loading the model")
-    from ftlaunch.inference.eval_rows import scoring_config
-    from ftlaunch.inference.evaluation import Evaluation  # These import torch.
+    from ftlaunch.evaluation.eval_rows import scoring_config
+    from ftlaunch.evaluation.evaluation import Evaluation  # These import torch.
 
     config = scoring_config(run, arguments.overrides)
     with redirect_stdout(sys.stderr):  # Users' rewards and metrics may print.

@@ -7,9 +7,9 @@ from ftlaunch.commands.options import Parser, require_generation
 from ftlaunch.common.outputs import locked
 from ftlaunch.common.system import on_stop_signals
 from ftlaunch.common.terminal import print_findings, say_labelled, say_waiting
+from ftlaunch.export.folder import check_folder, leftover_warnings
+from ftlaunch.export.llama_cpp import CONVERTED_TYPES, INSTALL, QUANTIZED_TYPES, find_llama_cpp
 from ftlaunch.findings import Exit, note
-from ftlaunch.inference.export_folder import check_folder, leftover_warnings
-from ftlaunch.inference.llama_cpp import CONVERTED_TYPES, INSTALL, QUANTIZED_TYPES, find_llama_cpp
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.protection import check_outside_runs
 
@@ -39,7 +39,7 @@ def main(argv: list[str]) -> int:
     llama_cpp = find_llama_cpp(arguments.llama_cpp, gguf_type) if arguments.gguf or arguments.gguf_type else None
 
     say_waiting("loading the model")
-    from ftlaunch.inference.export import export
+    from ftlaunch.export.export import export
     from ftlaunch.inference.models import TrainedRun  # These import torch.
 
     trained = TrainedRun.open(run, run.config(), arguments.step)

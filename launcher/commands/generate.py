@@ -41,9 +41,9 @@ def main(argv: list[str]) -> int:
     typed, tools = None if arguments.file else _typed_prompts(arguments), _read_tools(arguments.tools)
 
     say_waiting("loading the model")
-    from ftlaunch.compute.sampling import Sampling  # These import torch.
-    from ftlaunch.inference.chat import Chat
-    from ftlaunch.inference.prompt_files import prompts_in
+    from ftlaunch.generation.sampling import Sampling  # These import torch.
+    from ftlaunch.prediction.prompt_files import prompts_in
+    from ftlaunch.serving.chat import Chat
 
     trained = open_trained(run, run.config(), arguments.step)
     prompts = prompts_in(trained, arguments.file.expanduser()) if arguments.file else typed

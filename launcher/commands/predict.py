@@ -10,7 +10,7 @@ from ftlaunch.config.overrides import keys_set_by
 from ftlaunch.config.schema import SourceConfig
 from ftlaunch.data.readers.sources import would_read
 from ftlaunch.findings import Exit, note, refuse
-from ftlaunch.inference.tables.writing import ENDINGS
+from ftlaunch.prediction.tables.writing import ENDINGS
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.protection import check_outside_runs
 
@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
     output.check()
 
     say_waiting("reading the file")
-    from ftlaunch.inference.prediction import open_prediction  # It imports torch.
+    from ftlaunch.prediction.prediction import open_prediction  # It imports torch.
 
     trained = open_trained(run, config, arguments.step)
     with open_prediction(

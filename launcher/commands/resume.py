@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ftlaunch.backends.slurm_job import on_all_nodes
 from ftlaunch.commands.options import Parser
 from ftlaunch.common.terminal import print_findings
 from ftlaunch.config.storing import lost_secrets
@@ -9,7 +10,6 @@ from ftlaunch.findings import warning
 from ftlaunch.launch.command import resume_command
 from ftlaunch.launch.main import launch
 from ftlaunch.launch.mirroring import config_from_mirror
-from ftlaunch.launch.slurm_job import on_all_nodes
 from ftlaunch.run.folder import RunFolder
 
 

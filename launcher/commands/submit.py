@@ -5,23 +5,21 @@ With `-- COMMAND` at the end, it submits `ftlaunch run` for a command of your ow
 
 import argparse
 import re
-import shutil
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ftlaunch.cluster.sbatch import batch_script, check_signal, check_slurm
+from ftlaunch.backends.backend import Backend
+from ftlaunch.backends.slurm import Slurm
 from ftlaunch.commands.options import Parser, config_from, split_command
 from ftlaunch.common.files import atomic_write
-from ftlaunch.common.secrets import concealed_words, redacted, remember_secrets
+from ftlaunch.common.secrets import concealed_words, redacted
 from ftlaunch.common.terminal import command_line, print_findings, printable, say_labelled, say_waiting
 from ftlaunch.config.overrides import split_override
 from ftlaunch.config.paths import with_absolute_paths
-from ftlaunch.config.schema import Config
-from ftlaunch.findings import Exit, Refusal, error, has_errors, refuse
+from ftlaunch.findings import Exit, Refusal, error, has_errors
 from ftlaunch.integrations.mirror.location import with_checked_mirror
 from ftlaunch.launch import inspection
 from ftlaunch.launch.command import check_command
@@ -42,8 +40,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--multirun", "-m", action="store_true", help="one job for each combination")
     own, command = split_command(argv)
     arguments = parser.parse(own)
-    if not (arguments.dry_run or shutil.which("sbatch")):
-        raise refuse("slurm", "there is no sbatch on this machine", "submit from a login node, or add --dry-run")
+    if not arguments.dry_run:
+        Slurm.require_client()
     if "--" in argv:
         _submit_command(arguments, command)
         return Exit.DONE
@@ -62,21 +60,25 @@ def main(argv: list[str]) -> int:
 
 def _submit(arguments: argparse.Namespace, overrides: Sequence[str]) -> None:
     config = with_checked_mirror(with_absolute_paths(config_from(arguments, overrides)))
-    if findings := list(check_slurm(config.slurm)):
+    backend = Slurm(config)
+    findings = backend.check()
+    if findings:
         raise Refusal(*findings)
     say_waiting("checking the model and the data")
     with inspection.standby_for(config) as children:
         checked = inspection.Inspector(children, config).finish(None)
         if has_errors(checked.findings) or not (checked.model and checked.shape):
             raise Refusal(*checked.findings)
-        is_sharded, ranks = config.strategy == "fsdp", config.slurm.nodes * max(1, config.slurm.gpus)
+        strategy: str = config.strategy
+        ranks = backend.nodes * max(1, backend.gpus_per_node)
         if config.hardware.profile:
             machine, findings = inspection.examine_machine(children, config)
-            machine = replace(machine, nodes=config.slurm.nodes)
+            machine = replace(machine, nodes=backend.nodes)
             plan, _ = inspection.plan_after([], inspection.planner_inputs(config, machine, checked, findings))
-            is_sharded, ranks = plan.strategy == "fsdp", plan.processes
-        saving = save_seconds(config, checked.shape, ranks if is_sharded else 1)
-        print_findings([*checked.findings, *check_signal(config.slurm, saving)])
+            strategy = plan.strategy
+            ranks = plan.processes
+        saving = save_seconds(config, checked.shape, strategy, ranks)
+        print_findings([*checked.findings, *backend.check_stopping(saving)])
         if not arguments.dry_run:
             children.run(inspection.FETCH(config, checked.model))
 
@@ -89,15 +91,15 @@ def _submit(arguments: argparse.Namespace, overrides: Sequence[str]) -> None:
             continuation.check_settings(run, config)
             if checked.data and not config.run.dir:  # Here a new folder can still be chosen; in the job it cannot.
                 continuation.check_data(run, config, checked.data)
-        _queue(config, run, [*words, f"run.dir={run.path}"], arguments.dry_run, save_seconds=saving)
+        _queue(backend, run, [*words, f"run.dir={run.path}"], arguments.dry_run, save_seconds=saving)
 
     in_run_folder(config, queue, is_quiet=arguments.dry_run)
 
 
 def _submit_command(arguments: argparse.Namespace, command: list[str]) -> None:
     config = with_checked_mirror(config_from(arguments))
-    # With `slurm.setup`, the program may exist only inside the job.
-    findings = [*check_slurm(config.slurm), *check_command(config, command, None if config.slurm.setup else Path.cwd())]
+    backend = Slurm(config)
+    findings = [*backend.check(), *check_command(config, command, None if backend.has_own_environment else Path.cwd())]
     if arguments.multirun:
         findings.append(error("slurm", "a command of your own is submitted as one job", "leave out --multirun"))
     if findings:
@@ -105,7 +107,7 @@ def _submit_command(arguments: argparse.Namespace, command: list[str]) -> None:
     words = ["run", *_words_for_the_job(arguments, arguments.overrides)]
 
     def queue(run: RunFolder) -> None:
-        _queue(config, run, [*words, f"run.dir={run.path}", "--", *command], arguments.dry_run, is_command=True)
+        _queue(backend, run, [*words, f"run.dir={run.path}", "--", *command], arguments.dry_run, is_command=True)
 
     in_run_folder(config, queue, command=command, is_quiet=arguments.dry_run)
 
@@ -117,7 +119,7 @@ def _words_for_the_job(arguments: argparse.Namespace, overrides: Sequence[str]) 
 
 
 def _queue(
-    config: Config,
+    backend: Backend,
     run: RunFolder,
     words: list[str],
     dry_run: bool,
@@ -125,22 +127,15 @@ def _queue(
     save_seconds: float = 0,
     is_command: bool = False,
 ) -> None:
-    """Submits a job that runs `ftlaunch WORDS`, and keeps a copy of its script without the secrets."""
-    script = batch_script(config, words, save_seconds)
-    remember_secrets(config.slurm.setup)
-    # Once a word is quoted for the shell, its secret may no longer be recognized.
-    shareable = redacted(batch_script(config, concealed_words(words), save_seconds))
+    """Submits a job that runs `ftlaunch WORDS`, and keeps a copy of it without the secrets."""
+    job = backend.render(words, save_seconds)
+    # Once a word is quoted, its secret may no longer be recognized.
+    shareable = redacted(backend.render(concealed_words(words), save_seconds))
     if dry_run:
         sys.stdout.write(printable(shareable))
         return
+    file = run.path / backend.job_file
     with claimed(run, is_command=is_command):
-        atomic_write(run.path / "job.sbatch", shareable)
-    # SLURM keeps its own copy of the script, so one with secrets need not lie in the run folder.
-    file = [run.path / "job.sbatch"] if shareable == script else []
-    queued = subprocess.run(["sbatch", "--parsable", *file], input=script, capture_output=True, text=True)
-    if queued.returncode:
-        fix = "correct the slurm.* settings; `sinfo` lists what exists"
-        raise refuse("slurm", " ".join(queued.stderr.split()), fix)
-    job = queued.stdout.strip().partition(";")[0]
-    say_labelled("submitted", f"job {job}, which prints to ftlaunch-{job}.out")
+        atomic_write(file, shareable)
+    say_labelled("submitted", backend.submit(job, file if shareable == job else None))
     say_labelled("next", command_line("ftlaunch", "status", run.path))

@@ -41,8 +41,8 @@ def main(argv: list[str]) -> int:
 
 
 def _train(arguments: argparse.Namespace, argv: list[str]) -> int:
+    from ftlaunch.backends.slurm_job import on_all_nodes
     from ftlaunch.launch.main import launch  # --help should not wait for these.
-    from ftlaunch.launch.slurm_job import on_all_nodes
     from ftlaunch.launch.sweep import run_sweep
 
     if arguments.multirun:

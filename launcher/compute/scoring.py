@@ -58,7 +58,16 @@ def host_batch(sequences: Rows, labels: Rows) -> dict[str, Any]:
 
 
 def padded_batch(sequences: Rows, labels: Rows, device: Any) -> dict[str, Tensor]:
-    """Pads examples on the right. The mask goes by position, so the padding's token does not matter."""
+    """Pads examples on the right, for `model(**batch)`.
+
+    Args:
+        sequences: Each example's token ids.
+        labels: For each token of those, its id if it is learned, or -100. They are not shifted.
+        device: Where the tensors go.
+
+    Returns:
+        `input_ids`, `attention_mask` and `labels`, each (examples, longest), and the inputs of any images.
+    """
     return {name: upload(values, torch.device(device)) for name, values in host_batch(sequences, labels).items()}
 
 
@@ -72,6 +81,8 @@ def sequence_scores(model: Any, sequences: Sequence[Sequence[int]], pad_id: int)
 
 @dataclass
 class Scorer:
+    """Answers a model's calls with `fused_lm_head=True`. Its fields say which fast paths have proven themselves."""
+
     model: Any
     """The transformers model, inside any peft wrapper."""
     packed: bool = False

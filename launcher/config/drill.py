@@ -1,4 +1,4 @@
-"""`recovery.drill`: which faults to inject, and when. The worker's side is in `training/faults.py`."""
+"""`recovery.drill`: which faults to inject, and when. The worker's side is in `guards/drills.py`."""
 
 import re
 from dataclasses import dataclass

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from ftlaunch.config.tasks import TASKS, TaskSpec
+from ftlaunch.config.tasks import TASKS, TaskSpec, Workload
 
 T = TypeVar("T")
 Auto = Literal["auto"]
@@ -235,10 +235,22 @@ class Config:
         return TASKS[self.task]
 
     @property
+    def workload(self) -> Workload:
+        if not self.task_spec.generates:
+            return Workload()
+        return Workload(
+            default_batch_size=2 * self.grpo.num_generations,
+            group_size=self.grpo.num_generations,
+            generated_tokens=self.grpo.max_completion_length,
+            steps_per_batch=int(self.trainer_args.get("num_iterations", 1)),
+            has_only_full_batches=True,
+            rewards=self.grpo.rewards,
+        )
+
+    @property
     def reference_rewards(self) -> list[str]:
         """The built-in rewards in use that compare a completion with its row's answer."""
-        rewards = self.grpo.rewards if self.task_spec.generates else []
-        return [reward for reward in rewards if reward in ("correct_answer", "exact_match")]
+        return [reward for reward in self.workload.rewards if reward in ("correct_answer", "exact_match")]
 
     @property
     def all_trainer_args(self) -> dict[str, Any]:
@@ -251,9 +263,9 @@ class Config:
     @property
     def batch_size(self) -> int:
         """Examples (for GRPO, completions) per optimizer step."""
-        return self.train.batch_size or (2 * self.grpo.num_generations if self.task_spec.generates else 8)
+        return self.train.batch_size or self.workload.default_batch_size
 
     @property
     def rows_per_step(self) -> int:
         """Rows of the data that one step uses."""
-        return max(1, self.batch_size // self.grpo.num_generations) if self.task_spec.generates else self.batch_size
+        return max(1, self.batch_size // self.workload.group_size)

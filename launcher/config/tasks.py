@@ -1,10 +1,26 @@
 """What each `task` means to the code that runs before a recipe is imported: data, checks and planner."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 ExampleKind = Literal["responses", "pairs", "verdicts", "prompts"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """What the steps of a run do with their rows. The defaults are those of a task that learns from labels."""
+
+    default_batch_size: int = 8
+    group_size: int = 1
+    """The examples that one row becomes: GRPO's completions of one prompt."""
+    generated_tokens: int = 0
+    """The most tokens that a step adds to each example."""
+    steps_per_batch: int = 1
+    """The optimizer steps that are taken on one batch."""
+    has_only_full_batches: bool = False
+    """An epoch's last batch runs on into the next epoch, and every rank gets an equal share of each."""
+    rewards: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +37,10 @@ class TaskSpec:
     """The loss needs logits for the prompt's tokens too, whatever the labels say."""
     gives_scores: bool = False
     """The model gets a head that scores a sequence, in place of the one that predicts tokens."""
+    has_labels: bool = True
+    """Its examples say which tokens to learn, so a loss can be computed on them as they are."""
+    imports_bitsandbytes: bool = False
+    """Importing its recipe imports bitsandbytes, which takes memory, and starts CUDA where there is a driver."""
     needs_reference: Callable[[Mapping[str, Any]], bool] = lambda _trainer_args: False
     """Whether the loss also runs the starting weights."""
 
@@ -69,6 +89,8 @@ TASKS = {
         examples="prompts",
         example_file="sums.jsonl",
         decoder_only=True,
+        has_labels=False,
+        imports_bitsandbytes=True,
         needs_reference=lambda trainer_args: bool(trainer_args.get("beta")),
     ),
 }

@@ -14,15 +14,10 @@ SMALL_DATA = 1000
 PACKED_PADDING_ALLOWANCE = 1.5
 
 
-def steps_per_generation(config: Config) -> int:
-    """Optimizer steps on one batch: GRPO may take several on the same completions."""
-    return int(config.trainer_args.get("num_iterations", 1)) if config.task_spec.generates else 1
-
-
 def total_steps(config: Config, examples: int) -> int:
     epochs = config.train.epochs or (3 if examples < SMALL_DATA else 1)
     batches = math.ceil(epochs * math.ceil(examples / config.rows_per_step))
-    return config.train.max_steps or batches * steps_per_generation(config)
+    return config.train.max_steps or batches * config.workload.steps_per_batch
 
 
 @lru_cache(maxsize=2)
@@ -34,8 +29,8 @@ def _epoch_order(seed: int, epoch: int, examples: int) -> NDArray[np.int64]:
 def rows_of_step(config: Config, examples: int, step: int) -> list[int]:
     """The examples of a step, counted from 1. An epoch's last batch may be short; GRPO's runs on into the next."""
     size, seed = config.rows_per_step, config.train.seed
-    batch = (step - 1) // steps_per_generation(config)
-    if config.task_spec.generates:
+    batch = (step - 1) // config.workload.steps_per_batch
+    if config.workload.has_only_full_batches:
         places = (divmod(position, examples) for position in range(batch * size, (batch + 1) * size))
         return [int(_epoch_order(seed, epoch, examples)[place]) for epoch, place in places]
     epoch, place = divmod(batch, math.ceil(examples / size))

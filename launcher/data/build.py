@@ -66,7 +66,7 @@ def write_examples(
             for split, chunk in encoded.chunks.items():
                 writers[split].write(chunk)
     steps = {step for needed, _, _ in samples for step in needed}
-    write_samples(folder, steps, list(samples.values()))
+    write_samples(folder, list(samples.values()))
     return Written(writers, steps, pixels_per_token)
 
 

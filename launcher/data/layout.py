@@ -52,6 +52,14 @@ class Layout:
         }
         return ", ".join(f"{role} {field}" for role, field in fields.items() if field)
 
+    @property
+    def columns(self) -> list[str]:
+        """The columns that are read."""
+        fields = filter(None, (self.prompt, self.response, self.rejected, self.system))
+        winner = self.winner.column if self.winner else None
+        named = (self.context, winner, self.margin, self.system_column, self.history, self.tools, self.images)
+        return [*(name for field in fields for name in field.names), *filter(None, named)]
+
     def _described_answers(self) -> dict[str, Field | str | None]:
         if self.winner:
             return {"answers": f"{self.response} and {self.rejected}", "preferred": f'"{self.winner.column}"'}

@@ -28,8 +28,8 @@ def length_limit(config: Config, shape: ModelShape) -> LengthLimit:
     room = shape.max_positions
     reason = f"the model has {shape.max_positions:,} positions"
     otherwise = "choose a model with more positions"
-    if config.task_spec.generates and not shape.encoder_decoder:
-        completion = config.grpo.max_completion_length
+    completion = config.workload.generated_tokens
+    if completion and not shape.encoder_decoder:
         room -= completion
         reason += f" and grpo.max_completion_length takes {completion:,}"
         otherwise = "lower grpo.max_completion_length"

@@ -16,7 +16,6 @@ from ftlaunch.data.chat.adaptations import WRITTEN_AS_TEXT
 from ftlaunch.data.chat.saving import check_template, standalone_template
 from ftlaunch.data.chat.template import read_template
 from ftlaunch.data.encoder import Encoder
-from ftlaunch.data.first_formats import split_by_position, with_default_cut
 from ftlaunch.data.images import stamps
 from ftlaunch.data.images.placing import folder_of
 from ftlaunch.data.images.processor import ImageProcessor, copy_settings, load_processor, read_settings
@@ -25,7 +24,7 @@ from ftlaunch.data.prompts import prompt_format
 from ftlaunch.data.readers.sources import Source, find_source, training_settings
 from ftlaunch.data.row_keys import KnownRows
 from ftlaunch.data.scan import File, Scan
-from ftlaunch.data.splitting import HELD_OUT, split_rows
+from ftlaunch.data.splitting import HELD_OUT, Splitter, split_rows
 from ftlaunch.data.store import read_manifest, write_manifest
 from ftlaunch.data.summary import SEE_THE_DATA, DataSummary
 from ftlaunch.data.tally import Tally
@@ -43,17 +42,14 @@ def prepare_data(
     vocabulary: Vocabulary,
     shape: ModelShape,
     earlier: KnownRows | None = None,
-    stored: DataSummary | None = None,
+    split: Splitter = split_rows,
 ) -> tuple[DataSummary, list[Finding]]:
     """Prepares the run's data, or finds it in the cache. Raises `Refusal` with every finding if any is an error.
 
-    `earlier` has the rows that the starting model has met. `stored` describes the data of a run that has begun.
+    `earlier` has the rows that the starting model has met. `split` chooses the held-out rows.
     """
-    by_content = stored is None or stored.split_by_content
-    if not by_content:
-        config = with_default_cut(config, shape)
     sources, eval_source = _sources_of_run(config)
-    return _Job(config, tokenizer, vocabulary, shape, sources, eval_source, earlier or KnownRows(), by_content).result()
+    return _Job(config, tokenizer, vocabulary, shape, sources, eval_source, earlier or KnownRows(), split).result()
 
 
 def hash_inputs(config: Config, commits: dict[str, str]) -> str:
@@ -64,7 +60,7 @@ def hash_inputs(config: Config, commits: dict[str, str]) -> str:
 
     data = config.data
     sources = [replace(source, path=pinned(source.path)) for source in data.sources]
-    limit = data.limit if commits else None  # 0.1.0 noted no commits, and read whole splits.
+    limit = data.limit if commits else None  # Only a pinned data set is read in part.
     data = replace(data, path=pinned(data.path), eval_path=pinned(data.eval_path), sources=sources, limit=limit)
     config = replace(config, data=data)
     return _hash_inputs(config, *_sources_of_run(config))
@@ -169,7 +165,7 @@ class _Job:
     sources: list[Source]
     eval_source: Source | None
     earlier: KnownRows
-    split_by_content: bool = True
+    split: Splitter = split_rows
 
     def result(self) -> tuple[DataSummary, list[Finding]]:
         folders = _folders(self.sources, self.eval_source)
@@ -191,7 +187,7 @@ class _Job:
             config.task,
             config.reference_rewards,
             config.train.seed,
-            self.split_by_content,
+            self.split.__name__,
             asdict(config.data),
             asdict(config.tokenizer),
         ]
@@ -220,10 +216,7 @@ class _Job:
             return found
 
         checked()
-        if self.split_by_content:
-            split = split_rows(config, scan, self.sources, self.eval_source, self.earlier)
-        else:
-            split = split_by_position(config, scan, self.sources, self.eval_source)
+        split = self.split(config, scan, self.sources, self.eval_source, self.earlier)
         findings += split.findings
         checked()
         if self.sources:
@@ -247,11 +240,12 @@ class _Job:
             message = f"the chat template has no place for {missing}, so they are written into the messages as text"
             findings.append(note("chat_template", message, SEE_THE_DATA))
         if encoder.template:
-            check_template(
-                self.tokenizer, standalone_template(self.tokenizer, config, folder), encoder.template, folder
-            )
+            standalone = standalone_template(self.tokenizer, config, written.steps)
+            check_template(self.tokenizer, standalone, encoder.template, folder)
 
         longest = max(train.longest, held.longest)
+        described = [file for file in scan.files if not self.sources or file.source is not self.eval_source]
+        layouts = [file.layout for file in described if file.layout]
         summary = {
             "fingerprint": digest_of([train.hash.hexdigest(), held.hash.hexdigest()]),
             "inputs": _hash_inputs(config, self.sources, self.eval_source) if self.sources else "",
@@ -259,7 +253,7 @@ class _Job:
             "eval": held.count,
             "eval_rows": int(np.count_nonzero(split.uses == HELD_OUT)),
             "eval_seen": len(split.seen),
-            "split_by_content": self.split_by_content,
+            "split": self.split.__name__,
             "skipped": tally.skipped,
             "cut": tally.cut,
             "longest": longest,
@@ -267,9 +261,10 @@ class _Job:
             "images": scan.images,
             "pixels_per_token": written.pixels_per_token,
             "mean_length": main.tokens / max(1, main.count),
-            "description": _description(
-                [file for file in scan.files if not self.sources or file.source is not self.eval_source]
-            ),
+            "description": _description(described),
+            "columns": list(dict.fromkeys(name for layout in layouts for name in layout.columns)),
+            "has_tools": any(layout.tools for layout in layouts),
+            "template_steps": sorted(written.steps),
         }
         contents = {
             "findings": [asdict(finding) for finding in checked(encoded)],

@@ -5,6 +5,7 @@ from typing import Any
 from ftlaunch.config.schema import Config
 from ftlaunch.data.prepare import prepare_data
 from ftlaunch.data.row_keys import KnownRows
+from ftlaunch.data.splitting import Splitter, split_rows
 from ftlaunch.data.store import read_manifest
 from ftlaunch.data.summary import DataSummary
 from ftlaunch.data.tokenizer import prepare_tokenizer
@@ -19,15 +20,15 @@ def prepare_tokenizer_and_data(
     shape: ModelShape,
     stored: Vocabulary | None = None,
     earlier: KnownRows | None = None,
-    stored_data: DataSummary | None = None,
+    split: Splitter = split_rows,
 ) -> tuple[Any, Vocabulary, DataSummary, list[Finding]]:
     """Prepares both together, since only the prepared data shows that it is all raw text.
 
-    A run that has begun keeps its `stored` vocabulary, and the way in which `stored_data` was split.
+    A run that has begun keeps its `stored` vocabulary, and its way to `split` the rows.
     """
     tokenizer, vocabulary, findings = prepare_tokenizer(config, folder, shape)
     try:
-        data, data_findings = prepare_data(config, tokenizer, vocabulary, shape, earlier, stored_data)
+        data, data_findings = prepare_data(config, tokenizer, vocabulary, shape, earlier, split)
     except Refusal as refusal:
         raise Refusal(*findings, *refusal.findings) from None
     is_raw = config.task_spec.examples == "responses" and read_manifest(data.folder)["prompts"]["is_text"]
@@ -36,5 +37,5 @@ def prepare_tokenizer_and_data(
         if not stored or (stored.rows, stored.pad_id) == (plain[1].rows, plain[1].pad_id):
             tokenizer, vocabulary, findings = plain
             if any(finding.code == "data_special_tokens" for finding in data_findings):  # It may spell the pad token.
-                data, data_findings = prepare_data(config, tokenizer, vocabulary, shape, earlier, stored_data)
+                data, data_findings = prepare_data(config, tokenizer, vocabulary, shape, earlier, split)
     return tokenizer, vocabulary, data, findings + data_findings

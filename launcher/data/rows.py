@@ -37,8 +37,12 @@ class BadRow(Exception):
 
 
 class Record(NamedTuple):
+    """One row of a file."""
+
     line: int
+    """Where it begins, counted from 1. Messages name it."""
     columns: dict[str, Any] | BadRow
+    """Its cells by column, each a value that JSON could hold; or why it cannot be read."""
 
 
 class Number(float):

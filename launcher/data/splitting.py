@@ -1,5 +1,6 @@
 """Divides the checked rows into those that are trained on and those that are held out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +24,9 @@ class RowSplit:
     known: KnownRows
     """What a model has met once it is trained on this split."""
     findings: list[Finding] = field(default_factory=list)
+
+
+Splitter = Callable[[Config, Scan, list[Source], Source | None, KnownRows], RowSplit]
 
 
 def split_rows(

@@ -23,7 +23,6 @@ from ftlaunch.findings import refuse
 
 FORMAT = 3
 IGNORE_INDEX = -100
-IGNORED = IGNORE_INDEX  # its name in 0.1.0, which users' recipes import
 MANIFEST = "manifest.json"
 Split = Literal["train", "eval"]
 SPLITS: tuple[Split, Split] = ("train", "eval")
@@ -73,6 +72,8 @@ def images_of(ids: Sequence[int]) -> Sequence[bytes]:
 
 @dataclass(frozen=True)
 class Example:
+    """The tokens of one example. For a preference pair, `input_ids` and `labels` are those of the chosen answer."""
+
     input_ids: list[int]
     labels: list[int]
     """Aligned with `input_ids` and unshifted, -100 where nothing is learned; or an encoder-decoder's target."""
@@ -86,6 +87,8 @@ class Example:
 
 @dataclass(frozen=True)
 class Row:
+    """An example as a prompt to be answered."""
+
     messages: list[dict[str, Any]]
     """The conversation before the last answer; empty for raw text."""
     reference: str | None
@@ -121,6 +124,12 @@ def _mapped(path: Path, dtype: Any) -> NDArray[Any]:
 
 
 class Examples:
+    """One split of a run's tokens, read from disk as it is used. `len` counts its examples.
+
+    `examples[n]` is an `Example`, with token ids and labels. `examples.row(n)` is its `Row`, with the messages and
+    columns that it was made from, and `examples.origin(n)` names its file and line.
+    """
+
     def __init__(self, folder: str | Path, split: Split) -> None:
         self.folder, self.split = Path(folder), split
         manifest = read_manifest(folder)

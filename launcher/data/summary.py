@@ -1,6 +1,5 @@
 """What preparing the data found, in a form that travels between processes and is stored with the run."""
 
-import re
 from dataclasses import dataclass, field
 
 from ftlaunch.findings import Finding, warning
@@ -25,8 +24,8 @@ class DataSummary:
     """Fewer than `eval` where long text is split into several examples."""
     eval_seen: int = 0
     """The held-out rows whose prompts are trained on too, in this run or an earlier stage."""
-    split_by_content: bool = False
-    """False in runs of formats 1 and 2, which held rows out by their position."""
+    split: str = "split_rows"
+    """Names the function that chose the held-out rows."""
     skipped: int
     cut: int
     longest: int
@@ -39,15 +38,11 @@ class DataSummary:
     """The most pixel values that an example has for each of its tokens."""
     description: str
     """What was detected, in a line: `train.csv: prompt "text", response "category"`."""
-
-    # These read the description, since it is all that a run of 0.1.0 stored of its columns.
-    @property
-    def has_tools(self) -> bool:
-        return ', tools "' in self.description
-
-    @property
-    def columns(self) -> list[str]:
-        return re.findall(r'"([^"]+)"', self.description)
+    columns: list[str] = field(default_factory=list)
+    """Those that are read."""
+    has_tools: bool = False
+    template_steps: list[str] = field(default_factory=list)
+    """The steps of `chat/adaptations.py` that the rows needed."""
 
     def seen_findings(self) -> list[Finding]:
         """The warning that goes with every score on these held-out rows, if some were trained on."""

@@ -38,6 +38,7 @@ class Diagnosis:
     weight: int = Weight.ROOT
     fix: str = ""
     """Set where the message calls for something more exact than the cause's own fix."""
+    blames_device: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ def _suspect(line: Line, signature: Signature | None) -> _Suspect:
     evidence = shortened(line.text, LONGEST_EVIDENCE)
     if not signature:
         return _Suspect(Diagnosis("unknown", evidence, Weight.VAGUE), line)
-    return _Suspect(Diagnosis(signature.cause, evidence, signature.weight, signature.fix), line, signature.hides)
+    diagnosis = Diagnosis(signature.cause, evidence, signature.weight, signature.fix, signature.blames_device)
+    return _Suspect(diagnosis, line, signature.hides)
 
 
 def _displaces(new: _Suspect, old: _Suspect, is_chained: bool) -> bool:

@@ -30,6 +30,8 @@ class Signature:
     """Causes that can lie behind this message: a later line that names one of them decides."""
     fix: str = ""
     """Where there is a better one than the cause's own."""
+    blames_device: bool = False
+    """The rank that reports it has shown that its own device is at fault."""
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
@@ -79,7 +81,8 @@ SHARED_MEMORY_FRAME = re.compile(r"multiprocessing[/\\](synchronize|shared_memor
 # fmt: off
 SIGNATURES = [
     Signature("nondeterministic", ROOT, [r"Error: .{0,200}does not have a deterministic implementation"]),
-    Signature("silent_corruption", ROOT, [r"^[\w.]*\b(SilentCorruption|FaultyDevice)Error: "]),
+    Signature("silent_corruption", ROOT, [r"^[\w.]*\bSilentCorruptionError: "]),
+    Signature("silent_corruption", ROOT, [r"^[\w.]*\bFaultyDeviceError: "], blames_device=True),
     Signature("diverged", ROOT, [r"^error: diverged in step \d+"]),
     # The user's reward failed. Whatever it quotes, the run's own files and devices are fine.
     Signature("unknown", VAGUE, [r"^[\w.]*\bRewardError\b"]),

@@ -1,1 +1,1 @@
-"""Using a trained model: answers, scores and exports."""
+"""Loads a trained run for the commands that use it."""

@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -14,6 +15,8 @@ from ftlaunch.common.terminal import command_line
 from ftlaunch.config.schema import Config
 from ftlaunch.data.store import Examples
 from ftlaunch.findings import refuse
+from ftlaunch.generation.generator import BuiltInGenerator
+from ftlaunch.generation.text import to_text
 from ftlaunch.inference.placement import best_device, device_map_on_cuda
 from ftlaunch.model.embeddings import apply_vocabulary
 from ftlaunch.model.files import fetch_weights, relocate
@@ -76,7 +79,7 @@ class TrainedRun:
     def longest_answer(self) -> int:
         """How many tokens an answer to a new prompt may have. It only ends the answer of a model that never stops."""
         config = self.config
-        trained = config.grpo.max_completion_length if config.task_spec.generates else self.record.data.longest_labels
+        trained = config.workload.generated_tokens or self.record.data.longest_labels
         return config.eval.max_new_tokens or max(LEAST_ANSWER_ROOM, 4 * trained)
 
     @classmethod
@@ -93,13 +96,17 @@ class TrainedRun:
         tokenizer = AutoTokenizer.from_pretrained(run.tokenizer, trust_remote_code=config.model.trust_remote_code)
         return cls(run, config, record, tokenizer, result)
 
-    def record_for(self, side: Side) -> RunRecord:
-        """The record to generate with: the original may not answer with tokens that were added for training."""
+    def generator(self, side: Side, model: Any) -> BuiltInGenerator:
+        """Returns a generator for that side's model. The original may not answer with tokens added for training."""
         vocabulary = self.record.vocabulary
-        if side == "tuned":
-            return self.record
-        added = [token for token in vocabulary.new_ids if token >= vocabulary.model_rows]
-        return replace(self.record, vocabulary=replace(vocabulary, suppressed_ids=vocabulary.suppressed_ids + added))
+        if side == "original":
+            added = [token for token in vocabulary.new_ids if token >= vocabulary.model_rows]
+            vocabulary = replace(vocabulary, suppressed_ids=vocabulary.suppressed_ids + added)
+        return BuiltInGenerator(model, self.record.shape, vocabulary, self.config.eval.batch_size)
+
+    def to_text(self, ids: Sequence[int]) -> str:
+        """Decodes an answer, without its end token."""
+        return to_text(self.tokenizer, self.record.vocabulary, ids)
 
     def load(self, side: Side, *, export_as: torch.dtype | None = None) -> Any:
         """Loads one model, quantized if training was. For an export, it is on the CPU, and dequantized again."""

@@ -16,7 +16,7 @@ from ftlaunch.common.serialization import read_json, write_json
 from ftlaunch.common.terminal import reason_of
 from ftlaunch.config.keys import flatten
 from ftlaunch.findings import Finding, error, warning
-from ftlaunch.run.events import Event, EventReader
+from ftlaunch.run.events import Event, EventReader, first_voided_step
 from ftlaunch.run.folder import RunFolder
 
 FORMAT = 1
@@ -161,9 +161,10 @@ class _Feed:
         kind = event["event"]
         step = event["step"]
         is_repeated = step <= cursor.get(kind, -1)
-        if kind == "step" and is_repeated and self._updates.get(step, _update_of(event)) != _update_of(event):
-            sink.withdraw(step)  # The run went back, and takes another course from here.
-            cursor["eval"] = min(cursor.get("eval", -1), step - 1)
+        first_voided = first_voided_step(event) if is_repeated else None
+        if first_voided and self._updates.get(step, _update_of(event)) != _update_of(event):
+            sink.withdraw(first_voided)  # The run went back, and takes another course from here.
+            cursor["eval"] = min(cursor.get("eval", -1), first_voided - 1)
         elif is_repeated:
             return
         figures = {name: value for name, value in event.items() if name not in ("time", "event", "step")}

@@ -20,7 +20,7 @@ from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.source import ModelFiles
 from ftlaunch.model.vocabulary import Vocabulary
 from ftlaunch.planning.advice import check_batch, ways_to_fit
-from ftlaunch.planning.plan import Plan, PlannerInputs, with_batch_size, workload_of
+from ftlaunch.planning.plan import Plan, PlannerInputs, sizes_of, with_batch_size
 from ftlaunch.planning.planner import make_plan
 from ftlaunch.processes.child import Child
 from ftlaunch.processes.children import Children
@@ -61,10 +61,10 @@ IDENTIFY = ChildTask[[Config, ModelFiles, Identity | None], Identity](
 def standby_for(config: Config) -> Children:
     """Children that start with the libraries of this config's recipe already imported."""
     module = config.trainer.rpartition(":")[0]
-    # trl's GRPO imports bitsandbytes, which initializes CUDA, after which nothing can be forked.
-    touches_gpu = config.task_spec.generates and has_nvidia_driver()
+    # Once CUDA has started, nothing can be forked.
+    touches_gpu = config.task_spec.imports_bitsandbytes and has_nvidia_driver()
     built_in = [module] if module.startswith("ftlaunch.") and not touches_gpu else []
-    return Children(["ftlaunch.launch.preflight", "ftlaunch.training.session", *built_in])
+    return Children(["ftlaunch.launch.preflight", "ftlaunch.worker.session", *built_in])
 
 
 class Inspector:
@@ -131,10 +131,10 @@ def planner_inputs(
         raise Refusal(*findings)
     left = [replace(gpu, free_gib=max(0, gpu.free_gib - inspection.gpu_gib)) for gpu in machine.gpus]
     machine = replace(machine, gpus=left)
-    workload = workload_of(config, inspection.shape, inspection.data)
-    config = with_batch_size(config, workload)
+    sizes = sizes_of(config, inspection.shape, inspection.data)
+    config = with_batch_size(config, sizes)
     return PlannerInputs(
-        config=config, machine=machine, shape=inspection.shape, workload=workload, given_processes=given_processes
+        config=config, machine=machine, shape=inspection.shape, sizes=sizes, given_processes=given_processes
     )
 
 

@@ -66,6 +66,7 @@ def launch(config: Config, original: RunFolder | None = None) -> Exit:
 
 
 def _launch(config: Config, original: RunFolder | None, children: Children, group: Group, run: RunFolder) -> Exit:
+    """Claims the run folder, prepares and trains the run, and sends it to the trackers, the hub and the mirror."""
     with ExitStack() as stack:
 
         def claim() -> None:
@@ -79,19 +80,28 @@ def _launch(config: Config, original: RunFolder | None, children: Children, grou
         group.run_on_leader(type(None), lambda: mirror.catch_up(config))
         with mirror.checking():
             prepared = _prepare(run, config, original, children, group)
+
         status = Exit.DONE
         # A finished run comes through here too, to send what a tracker, the hub or the mirror missed.
         with tracking(children, run, config.track.to if group.is_leader else []):
             if prepared:
-                with Progress(run, prepared.total_steps, visible=group.is_leader) as progress:
-                    status = WorkerSupervisor(run, prepared, children, group, progress.show, progress.tick).supervise()
-                if group.is_leader:
-                    _conclude(run, status)
+                status = _train(run, prepared, children, group)
             on_stop_signals(_stop_early)
         if group.is_leader and status == Exit.DONE:
             push(children, run, config)
-        mirror.finish(has_trained=bool(prepared), must_requeue=status == Exit.STOPPED and group.placement.is_ended_soon)
+        must_requeue = status == Exit.STOPPED and group.placement.is_ended_soon
+        mirror.finish(has_trained=bool(prepared), must_requeue=must_requeue)
         return status
+
+
+def _train(run: RunFolder, prepared: PreparedRun, children: Children, group: Group) -> Exit:
+    """Supervises the workers behind a progress bar, and then says how it went."""
+    with Progress(run, prepared.total_steps, visible=group.is_leader) as progress:
+        supervisor = WorkerSupervisor(run, prepared, children, group, progress.show, progress.tick)
+        status = supervisor.supervise()
+    if group.is_leader:
+        _conclude(run, status)
+    return status
 
 
 def _prepare(
@@ -104,6 +114,7 @@ def _prepare(
     nodes, hardware_findings = examine_nodes(group, children, config, run)
 
     def check_and_store() -> list[tuple[RunRecord, Plan]]:
+        """Returns the run's record and plan; or an empty list, if it has finished."""
         assert inspector
         inspection = inspector.finish(nodes[0].machine)
         findings = hardware_findings + inspection.findings
@@ -123,7 +134,8 @@ def _prepare(
         say_labelled("run", str(run.path))
         return [(record, plan)]
 
-    if not (stored := group.run_on_leader(list[tuple[RunRecord, Plan]], check_and_store)):
+    stored = group.run_on_leader(list[tuple[RunRecord, Plan]], check_and_store)
+    if not stored:
         return None
     record, plan = stored[0]
 
@@ -141,6 +153,7 @@ def _prepare(
 
 
 def _conclude(run: RunFolder, status: Exit) -> None:
+    """Writes the report, and prints the result, or else how to go on."""
     with suppress(OSError):  # The disk may be full.
         write_report(run)
     if status == Exit.DONE:

@@ -14,6 +14,7 @@ from ftlaunch.config.schema import Config, LoraSettings
 from ftlaunch.data.images.processor import copy_settings
 from ftlaunch.data.prepare import has_other_images, hash_inputs
 from ftlaunch.data.raw_text import prepare_tokenizer_and_data
+from ftlaunch.data.splitting import split_rows
 from ftlaunch.data.summary import DataSummary
 from ftlaunch.data.tokenizer import has_tokenizer
 from ftlaunch.findings import Finding, Refusal, error, note, refuse, warning
@@ -32,6 +33,7 @@ from ftlaunch.run.continuation import names_same_model
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.integrity import damaged_tokens, same_model
 from ftlaunch.run.known_rows import rows_known_to_model
+from ftlaunch.run.migrations.data import as_first_prepared
 from ftlaunch.run.outcome import result_in
 from ftlaunch.run.result import RESULT_FILE, damage_of
 from ftlaunch.training.arguments import check_trainer_args
@@ -63,7 +65,7 @@ def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None) -> In
         checks.findings += check_recipe(recipe, config)
     files = checks.attempt(lambda: _model_of(run, config, checks) if run else _named_model(config))
     shape = files and checks.attempt(lambda: _describe(config, files, checks, is_new=not run))
-    if run and shape:  # 0.1.0 left experts unquantized, and its runs go on like that.
+    if run and shape:  # A run keeps its experts quantized, or not, as it began.
         shape = replace(shape, expert_parameters=run.record().shape.expert_parameters)
     if not (files and shape):
         return Inspection(findings=checks.findings)
@@ -96,9 +98,9 @@ def _prepare(
     """Prepares tokenizer and data, and holds out no row that the starting model was trained on."""
     earlier, notes = rows_known_to_model(files)
     stored = run.record().vocabulary if run else None
-    stored_data = run.record().data if run else None
+    config, split = as_first_prepared(config, shape, run.record().data) if run else (config, split_rows)
     tokenizer, vocabulary, data, findings = prepare_tokenizer_and_data(
-        config, files.tokenizer_folder, shape, stored, earlier, stored_data
+        config, files.tokenizer_folder, shape, stored, earlier, split
     )
     return tokenizer, vocabulary, data, findings + notes if data.eval else findings
 
@@ -114,10 +116,7 @@ def _named_model(config: Config) -> ModelFiles:
 
 def _model_of(run: RunFolder, config: Config, checks: _Collector) -> ModelFiles:
     record = run.record()
-    # 0.1.0 did not record its settings, so its config.yaml may have been edited to follow a model that has moved.
-    may_be_edited = not (record.settings or record.model.revision or Path(record.model.folder).exists())
-    is_same = names_same_model(run, config) and not may_be_edited
-    named = relocate(record.model, config.model) if is_same else locate_model(config.model)
+    named = relocate(record.model, config.model) if names_same_model(run, config) else locate_model(config.model)
     own = find_same(named, record.identity) or named
     if own != named:
         message = f"{config.model.name} has changed, so the run keeps to the earlier result that it began with"
@@ -140,13 +139,9 @@ def check_recipe(recipe: type[Recipe], config: Config) -> Iterator[Finding]:
         is_default = config.trainer == Config.trainer
         fix = f"use recipe={config.task}" if is_default else f"set task={recipe.task}, or declare `task` in the class"
         yield (warning if may_be_meant else error)("config", message, fix)
-    for name in {*dir(Trainer), "held_out"}.intersection(dir(recipe)).difference(dir(Recipe)):
+    for name in set(dir(Trainer)).intersection(dir(recipe)).difference(dir(Recipe)):
         if callable(getattr(recipe, name)):
-            fix = (
-                "write `evaluate`"
-                if name == "held_out"
-                else "move it to a subclass of Trainer, named as `trainer_class`"
-            )
+            fix = "move it to a subclass of Trainer, named as `trainer_class`"
             yield error("config", f"{config.trainer} defines {name}, which nothing would call", fix)
     yield from check_trainer_args(config, recipe.arguments_type)
 

@@ -63,9 +63,10 @@ def claimed(run: RunFolder, *, is_command: bool = False) -> Iterator[None]:
 
 
 def _moved(run: RunFolder) -> Refusal:
-    """The lock's file is still open, so the system knows where the folder is now."""
+    """Says where the run folder has gone. The system knows, since the lock's file is still open."""
     locks = (Path(file.path) for file in psutil.Process().open_files() if Path(file.path).name == ".lock")
-    if folder := next((lock.parent for lock in locks if RunFolder(lock.parent).exists()), None):
+    folder = next((lock.parent for lock in locks if RunFolder(lock.parent).exists()), None)
+    if folder:
         fix = f"`{command_line('ftlaunch', 'resume', folder)}` goes on from its last checkpoint"
         return refuse(RUN_MOVED, f"{run.path} was moved to {folder} while the run was using it", fix)
     fix = "if it was moved, `ftlaunch resume` with its new path goes on from its last checkpoint"
@@ -96,10 +97,11 @@ def set_up(
     if not any(Path(inspection.model.folder).glob("*.safetensors")) and inspection.model.revision:
         size = inputs.shape.parameters * inputs.shape.stored_bytes / GIB
         say_labelled("fetching", f"{inspection.model.name} ({size:.1f} GiB)")
+
     identity = _identity(run, config, children, inspection.model)
     record = RunRecord(
         model=inspection.model,
-        model_fingerprint=identity.sampled,
+        identity=identity,
         shape=inputs.shape,
         vocabulary=inspection.vocabulary,
         data=inspection.data,
@@ -108,26 +110,28 @@ def set_up(
         working_directory=stored.working_directory if stored else str(Path.cwd()),
         plan_key=key,
         versions=versions(),
-        model_identity=identity,
-        seeded_dropout=stored.seeded_dropout if stored else True,
         origin=(stored and stored.origin) or lineage_of(inspection.model),
         settings=without_secrets(replace(config, run=replace(config.run, dir=str(run.path.absolute())))),
     )
+
     if stored:
         continuation.check_contents(run, config, record)
         findings = [*findings, *repair(run, inspection, children)]
         if run.is_finished() and not continuation.asks_for_more(run, config, record.total_steps):
-            if not (damage := damage_of(run.model)):
+            damage = damage_of(run.model)
+            if not damage:
                 print_findings(each for each in findings if each.code in ("data_store", "run_changed"))
                 return None
             findings.append(warning("result_damaged", f"{run.model} is damaged ({damage}), so it is written again"))
         findings += lost_steps(run)
+        findings += [warning("run_upgraded", message) for message in stored.upgrade_notes]
     if not is_trial:
         _check_disk(run, inputs, record.needs_base(plan) and not run.base.exists())
     return _store(run, record, plan, findings, inspection), plan, findings
 
 
 def _identity(run: RunFolder, config: Config, children: Children, model: ModelFiles) -> Identity:
+    """Fetches the starting weights, and returns their checksums."""
     stored = run.record() if run.exists() else None
     if stored and continuation.names_same_model(run, config) and has_whole_base(run):
         return stored.identity  # The run holds its starting weights, whatever has become of their source.
@@ -135,9 +139,12 @@ def _identity(run: RunFolder, config: Config, children: Children, model: ModelFi
 
 
 def _check_disk(run: RunFolder, inputs: PlannerInputs, with_base: bool) -> None:
+    """Refuses a disk without room for the checkpoints and the result, and for `base/` if that is to be written."""
     needed = disk_gib(inputs.config, inputs.shape, len(saved_steps(run.checkpoints)))
-    needed += with_base * inputs.shape.parameters * 4 / GIB
-    if needed > (free := shutil.disk_usage(run.path).free / GIB):
+    if with_base:
+        needed += inputs.shape.parameters * 4 / GIB
+    free = shutil.disk_usage(run.path).free / GIB
+    if needed > free:
         message = f"checkpoints and the result need {needed:.2f} GiB, and {run.path} has {free:.2f} GiB free"
         raise refuse("disk_full", message, "free some space, choose another run.dir, or lower checkpoint.keep")
 

@@ -29,7 +29,7 @@ from ftlaunch.run.outcome import result_of
 OUTCOMES = {Exit.DONE: "finished", Exit.FAILED: "failed", Exit.REFUSED: "refused", Exit.STOPPED: "stopped"}
 Compose = Callable[[Sequence[str]], Config]
 COMPARE = ChildTask[[list[Path], list[str], str | None], dict[str, Any]](
-    "ftlaunch.inference.comparison:compare_runs", "comparing the runs", seconds=6 * 3600, idle_seconds=600
+    "ftlaunch.evaluation.comparison:compare_runs", "comparing the runs", seconds=6 * 3600, idle_seconds=600
 )
 
 
@@ -56,9 +56,8 @@ def members_of(words: Sequence[str], compose: Compose, stem: str | None = None) 
     shared = [word for word in combinations[0] if all(word in each for each in combinations)]
     try:
         parent, mirror = (config := compose(shared)).run.dir, config.checkpoint.mirror
-    except Refusal as refusal:
-        # A key that only a swept one makes valid is no mistake; an unknown one is a mistake in every run.
-        if any("there is no" in finding.message for finding in refusal.findings):
+    except Refusal:
+        if not _valid_configs(combinations, compose):  # Otherwise a swept key has made the shared ones valid.
             raise
         parent, mirror = map(dict(map(split_override, shared)).get, ("run.dir", "checkpoint.mirror"))
     stem, members = stem or _new_stem(words), []
@@ -73,11 +72,16 @@ def members_of(words: Sequence[str], compose: Compose, stem: str | None = None) 
 
 def _bookmark(words: Sequence[str], compose: Compose) -> Path:
     """The file that names this sweep's folders until it has come to its end."""
+    configs = _valid_configs(expand_sweeps(list(words)), compose)
+    return RUNS / f".sweep-{digest_of([asdict(comparable(config)) for config in configs])}"
+
+
+def _valid_configs(combinations: list[list[str]], compose: Compose) -> list[Config]:
     configs = []
-    for overrides in expand_sweeps(list(words)):
+    for overrides in combinations:
         with suppress(Refusal):
-            configs.append(asdict(comparable(compose(overrides))))
-    return RUNS / f".sweep-{digest_of(configs)}"
+            configs.append(compose(overrides))
+    return configs
 
 
 def run_sweep(words: Sequence[str], compose: Compose) -> Exit:
@@ -120,7 +124,7 @@ def _compare(runs: list[Path], stem: str) -> None:
     say_labelled("comparing", "the finished runs on their held-out rows; Ctrl-C skips it")
     on_stop_signals(signal.default_int_handler)
     try:
-        with Children(["ftlaunch.inference.comparison"]) as children:
+        with Children(["ftlaunch.evaluation.comparison"]) as children:
             comparison = with_settings(children.run(COMPARE(runs, [], None)))
     except Refusal as refusal:
         print_findings([warning("compare", f"the runs were not compared: {refusal}", f"{again} data.eval_path=FILE")])

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, GenerationConfig
+from transformers import GenerationConfig
 
 from ftlaunch.model.vocabulary import Vocabulary
 
@@ -42,15 +42,6 @@ def decoder_prompt(model: Any) -> list[int]:
     """Returns the tokens that come before an encoder-decoder's answer."""
     settings = model.generation_config
     return [token for token in (settings.decoder_start_token_id, settings.forced_bos_token_id) if token is not None]
-
-
-def can_cache(model: Any) -> bool:
-    """Whether transformers can lay out a cache for this model. Without one, generation is slower and as right."""
-    try:
-        DynamicCache(config=model.config)
-    except AttributeError:
-        return False
-    return True
 
 
 def decoder_inputs(model: Any, labels: Tensor) -> Tensor:

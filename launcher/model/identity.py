@@ -14,8 +14,9 @@ from ftlaunch.model.source import ModelFiles, weight_files
 @dataclass(frozen=True)
 class Identity:
     sampled: str
-    """A hash of the commit, or of samples of the files. It is all that 0.1.0 stored."""
+    """A hash of the commit, or of samples of the files."""
     whole: str = ""
+    """A hash of all of the files; empty until they have been read."""
     stamp: str = ""
     """Stands for the files' sizes and times. While they stay, very large files need not be read in full again."""
 

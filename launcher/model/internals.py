@@ -10,11 +10,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from importlib.util import find_spec
 from itertools import product
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+
+from ftlaunch.common.patching import do_nothing, replaced
 
 
 def transformers_model(model: Any) -> Any:
@@ -24,8 +25,14 @@ def transformers_model(model: Any) -> Any:
 def import_bitsandbytes() -> None:
     """Imports it without the hub: on a CPU with bf16 it asks for a kernel, which stalls a node that is offline."""
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # 8-bit layers also warn about a cast at every call.
-    with patch("kernels.get_kernel", side_effect=ImportError) if find_spec("kernels") else nullcontext():
+    with ExitStack() as stack:
+        if find_spec("kernels"):
+            stack.enter_context(replaced(importlib.import_module("kernels"), "get_kernel", _no_kernel))
         importlib.import_module("bitsandbytes")
+
+
+def _no_kernel(*_arguments: Any, **_options: Any) -> None:
+    raise ImportError
 
 
 @contextmanager
@@ -34,7 +41,8 @@ def adapting(model: Any) -> Iterator[None]:
     with ExitStack() as stack:
         if not getattr(model, "is_quantized", False):
             for module, name in product(("tuners.lora.model", "utils.quantization_utils"), ("bnb", "bnb_4bit")):
-                stack.enter_context(patch(f"peft.{module}.is_{name}_available", lambda: False))
+                owner = importlib.import_module(f"peft.{module}")
+                stack.enter_context(replaced(owner, f"is_{name}_available", lambda: False))
         yield
 
 
@@ -60,7 +68,7 @@ def peft_can_adapt(model: Any, names: Iterable[str]) -> set[str]:
 
 def sharding_on(device: str) -> AbstractContextManager[Any]:
     """Keeps shards on the CPU where the plan wants that. transformers takes the accelerator of torch's build."""
-    return patch("torch._C._get_accelerator", lambda *_: torch.device("cpu")) if device == "cpu" else nullcontext()
+    return replaced(torch._C, "_get_accelerator", lambda *_: torch.device("cpu")) if device == "cpu" else nullcontext()
 
 
 def move_shards_to_host(model: Any) -> None:
@@ -134,7 +142,7 @@ def prepare_trainer(trainer: Any) -> None:
     # Where `device_map` has put a whole model on one of several GPUs, the Trainer would copy it to the others.
     trainer.args._n_gpu = min(1, trainer.args.n_gpu)
     trainer.state.max_steps, trainer.state.epoch = trainer.args.max_steps, 0
-    with patch.object(trainer, "_inner_training_loop"):
+    with replaced(trainer, "_inner_training_loop", do_nothing):
         trainer.train()
     trainer._prepare_for_training(trainer.args.max_steps, None, None)
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
+from ftlaunch.common.patching import replaced
 from ftlaunch.failures.diagnosis import diagnose_exception
 from ftlaunch.findings import Refusal, refuse
 from ftlaunch.model.layers import linear_layers
@@ -57,7 +57,7 @@ def probe_model(model: Any, device: torch.device) -> Probe:
     dropping = [each for each in model.modules() if getattr(each, "layerdrop", 0)]
     with _rehearsal(model), ExitStack() as hooks:
         for module in dropping:
-            hooks.enter_context(patch.object(module, "layerdrop", 0.0))
+            hooks.enter_context(replaced(module, "layerdrop", 0.0))
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_hook(partial(_tap_layer, layer_taps, name)))
         for table in _token_tables(model):

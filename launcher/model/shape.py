@@ -39,7 +39,7 @@ class ModelShape:
     linear_parameters: int = 0
     """Parameters that bitsandbytes can quantize."""
     expert_parameters: int = 0
-    """Those of fused experts, which 4 bits quantize too. 0 in a run of 0.1.0, which keeps them unquantized."""
+    """Those of fused experts, which 4 bits quantize too."""
     experts_per_token: int = 0
     adapter_parameters: int = 0
     """With the modules that are trained whole beside it."""

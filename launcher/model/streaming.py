@@ -3,13 +3,13 @@
 It patches the loader: `tests/model/test_large_models.py` fails when an upgrade moves that.
 """
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 from transformers import core_model_loading, modeling_utils
+
+from ftlaunch.common.patching import do_nothing, environment_variable, replaced
 
 WeightAction = Callable[[Any, str], None]
 """Takes the model and a weight's name."""
@@ -28,9 +28,9 @@ def after_each_weight(actions: Sequence[WeightAction]) -> Iterator[None]:
             action(model, name)
 
     with (
-        patch.object(core_model_loading, "set_param_for_module", set_and_act),
-        patch.object(modeling_utils, "caching_allocator_warmup"),  # It reserves room for the whole model.
-        patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # Its threads would read far ahead.
+        replaced(core_model_loading, "set_param_for_module", set_and_act),
+        replaced(modeling_utils, "caching_allocator_warmup", do_nothing),  # It reserves room for the whole model.
+        environment_variable("HF_DEACTIVATE_ASYNC_LOAD", "1"),  # Its threads would read far ahead.
     ):
         yield
 

@@ -79,12 +79,12 @@ def _leaner_settings(inputs: PlannerInputs) -> Iterator[Change]:
 
 def _longest_sequence(inputs: PlannerInputs) -> int:
     task = inputs.config.task_spec
-    generated = inputs.config.grpo.max_completion_length * task.generates
-    return (inputs.workload.longest - generated) // task.sequences_per_example
+    generated = inputs.config.workload.generated_tokens
+    return (inputs.sizes.longest - generated) // task.sequences_per_example
 
 
 def _changed(inputs: PlannerInputs, change: Change) -> PlannerInputs:
-    config, shape, workload = inputs.config, inputs.shape, inputs.workload
+    config, shape, sizes = inputs.config, inputs.shape, inputs.sizes
     for key, value in change.items():
         section, _, name = key.rpartition(".")
         update = {section: replace(getattr(config, section), **{name: value})} if section else {name: value}
@@ -93,10 +93,10 @@ def _changed(inputs: PlannerInputs, change: Change) -> PlannerInputs:
         adapter = config.lora.r * shape.layers * (11 * shape.hidden + 3 * shape.intermediate)
         shape = replace(shape, adapter_parameters=adapter)
     if length := change.get("data.max_length"):
-        longest = workload.longest - (_longest_sequence(inputs) - length) * config.task_spec.sequences_per_example
-        labels, typical = min(workload.longest_labels, longest), min(workload.typical, longest)
-        workload = replace(workload, longest=longest, longest_labels=labels, typical=typical)
-    return replace(inputs, config=config, shape=shape, workload=workload)
+        longest = sizes.longest - (_longest_sequence(inputs) - length) * config.task_spec.sequences_per_example
+        labels, typical = min(sizes.longest_labels, longest), min(sizes.typical, longest)
+        sizes = replace(sizes, longest=longest, longest_labels=labels, typical=typical)
+    return replace(inputs, config=config, shape=shape, sizes=sizes)
 
 
 def _spelled(config: Config, change: Change) -> str:
@@ -124,20 +124,20 @@ def _machines_that_fit(inputs: PlannerInputs) -> list[str]:
 
 def check_batch(inputs: PlannerInputs, plan: Plan) -> list[Finding]:
     """Says so when the default batch leaves the GPUs waiting for the host, and the data has room for a larger one."""
-    config, workload = inputs.config, inputs.workload
+    config, sizes = inputs.config, inputs.sizes
     if plan.device != "cuda" or config.train.batch_size or config.task_spec.generates:
         return []
     gains, tokens = {}, 1024
     while (tokens := 2 * tokens) <= SATURATING_TOKENS["cuda"] * max(1, len(inputs.machine.gpus)):
         train = replace(config.train, batch_tokens=tokens, max_steps=None)
-        larger = replace(inputs, config=with_batch_size(replace(config, train=train), workload))
-        if total_steps(larger.config, workload.examples) >= FEWEST_STEPS and (other := _plan_if_it_fits(larger)):
+        larger = replace(inputs, config=with_batch_size(replace(config, train=train), sizes))
+        if total_steps(larger.config, sizes.examples) >= FEWEST_STEPS and (other := _plan_if_it_fits(larger)):
             gains[tokens] = _examples_per_second(larger, other) / _examples_per_second(inputs, plan)
     if (best := max(gains.values(), default=0)) < WORTHWHILE_GAIN:
         return []
     tokens = next(each for each, gain in gains.items() if gain >= 0.85 * best)
     message = (
-        f"the default batch has about {config.batch_size * workload.typical:,} tokens, too few to keep the GPUs busy; "
+        f"the default batch has about {config.batch_size * sizes.typical:,} tokens, too few to keep the GPUs busy; "
         f"a larger one would pass over the data an estimated {gains[tokens]:.1f} times as fast"
     )
     return [

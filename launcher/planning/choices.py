@@ -49,7 +49,7 @@ def choose_compile(inputs: PlannerInputs, plan: Plan) -> tuple[bool, str]:
         return config.train.compile, f"torch.compile is {'on' if config.train.compile else 'off'}, as asked."
     if plan.device != "cuda" or inputs.machine.os != "linux":
         return False, "No torch.compile: unless asked for, it is used only on GPUs under Linux."
-    if total_steps(config, inputs.workload.examples) * step_seconds(inputs, plan) < SECONDS_THAT_REPAY_COMPILING:
+    if total_steps(config, inputs.sizes.examples) * step_seconds(inputs, plan) < SECONDS_THAT_REPAY_COMPILING:
         return False, "No torch.compile: the run is too short to repay it."
     return True, "torch.compile for the token-wise kernels, since the run is long enough to repay it."
 

@@ -47,7 +47,7 @@ class Forecast:
 def forecast(inputs: PlannerInputs, plan: Plan, measured: Times | None = None) -> Forecast:
     """From the first step on, without failures or downloads."""
     config, times = inputs.config, measured or _estimated(inputs, plan)
-    steps = total_steps(config, inputs.workload.examples)
+    steps = total_steps(config, inputs.sizes.examples)
     evaluations = 1 + math.ceil(steps / (config.train.eval_every or steps))
     saving = checkpoint_gib(config, inputs.shape) * GIB / SLOW_DISK_BYTES_PER_SECOND
     seconds = times.start + steps * times.step + evaluations * times.evaluation + times.samples + saving
@@ -63,13 +63,13 @@ def forecast(inputs: PlannerInputs, plan: Plan, measured: Times | None = None) -
 
 
 def _estimated(inputs: PlannerInputs, plan: Plan) -> Times:
-    config, shape, held_out = inputs.config, inputs.shape, math.ceil(inputs.workload.held_out / plan.processes)
+    config, shape, held_out = inputs.config, inputs.shape, math.ceil(inputs.sizes.held_out / plan.processes)
     step = speed.step_seconds(inputs, plan)
     passes = 1 + config.task_spec.needs_reference(config.trainer_args)
     scoring = passes * speed.forward_seconds(inputs, plan, held_out)
     return Times(
         start=STARTING_SECONDS + shape.parameters * shape.stored_bytes / LOADING_BYTES_PER_SECOND,
         step=step,
-        evaluation=step * inputs.workload.held_out / config.batch_size if config.task_spec.generates else scoring,
+        evaluation=step * inputs.sizes.held_out / config.batch_size if config.task_spec.generates else scoring,
         samples=SAMPLED_TOKENS * speed.token_seconds(inputs, plan) if held_out else 0,
     )

@@ -85,10 +85,10 @@ def estimate(inputs: PlannerInputs, plan: Plan) -> Estimate:
     runtime = RUNTIME_BYTES[plan.device] + NCCL_BYTES * (plan.backend == "nccl")
     if plan.quantization != "none":
         runtime += BITSANDBYTES_IN_USE_BYTES
-    elif config.task_spec.generates:  # trl's GRPO imports it.
+    elif config.task_spec.imports_bitsandbytes:
         runtime += BITSANDBYTES_IMPORTED_BYTES
     # The host's heap also fragments, the more so as passes differ in size.
-    unevenness = 1 - inputs.workload.typical / inputs.workload.longest
+    unevenness = 1 - inputs.sizes.typical / inputs.sizes.longest
     slack = ALLOCATOR_SLACK + UNEVEN_HEAP_SLACK * unevenness * (plan.device == "cpu")
     return Estimate(weights, training, working * slack, runtime)
 
@@ -129,7 +129,7 @@ def offloaded_bytes(inputs: PlannerInputs, plan: Plan) -> float:
 
 
 def tokens_per_pass(inputs: PlannerInputs, plan: Plan) -> int:
-    longest = inputs.workload.longest
+    longest = inputs.sizes.longest
     return max(longest, min(plan.token_budget, plan.micro_batch_size * longest))
 
 
@@ -193,7 +193,7 @@ def _saved_by_layer(inputs: PlannerInputs, plan: Plan) -> float:
     saved = norms + plan.width * (_saved_by_attention(inputs, plan) + feed_forward)
     # MPS trains through SDPA's plain form, which keeps all scores too.
     if plan.attention == "eager" or plan.device == "mps" or (shape.dropout and plan.device == "cpu"):
-        saved += shape.heads * inputs.workload.longest * (4 + plan.width * (2 if shape.dropout else 0.5))
+        saved += shape.heads * inputs.sizes.longest * (4 + plan.width * (2 if shape.dropout else 0.5))
     if shape.dropout:
         saved += 2 * shape.hidden * plan.width
     if lora.enabled and (lora.dropout or lora.use_dora) and kernels.LORA not in used:
@@ -211,8 +211,8 @@ def _saved_by_attention(inputs: PlannerInputs, plan: Plan) -> float:
     shape, used = inputs.shape, kernels.kernels_of(inputs, plan)
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     if kernels.BLOCKS in used:
-        kept = min(inputs.workload.longest, MOST_KEPT_KEYS)
-        return 2 * queries + 2 * keys + shape.heads * kept * (kept + BLOCK_QUERIES) / 2 / inputs.workload.longest
+        kept = min(inputs.sizes.longest, MOST_KEPT_KEYS)
+        return 2 * queries + 2 * keys + shape.heads * kept * (kept + BLOCK_QUERIES) / 2 / inputs.sizes.longest
     if kernels.VARLEN in used and not shape.dropout:
         takes_grouped_keys = version_of(inputs.machine.torch.version) >= (2, 13)
         return 2 * queries + 2 * (keys if takes_grouped_keys else queries)
@@ -220,12 +220,12 @@ def _saved_by_attention(inputs: PlannerInputs, plan: Plan) -> float:
 
 
 def _logits(inputs: PlannerInputs, plan: Plan) -> float:
-    shape, workload = inputs.shape, inputs.workload
+    shape, sizes = inputs.shape, inputs.sizes
     if inputs.config.task_spec.gives_scores:
         return 0
     is_trained = not inputs.config.lora.enabled or shape.saves_head
     tokens = tokens_per_pass(inputs, plan)
-    labels = min(tokens, workload.longest_labels * min(plan.micro_batch_size, math.ceil(tokens / workload.typical)))
+    labels = min(tokens, sizes.longest_labels * min(plan.micro_batch_size, math.ceil(tokens / sizes.typical)))
     head_gradient = 4 * shape.vocab_size * shape.hidden * is_trained
     if kernels.HEAD not in kernels.kernels_of(inputs, plan):
         return labels * shape.vocab_size * (8 + plan.width) + head_gradient
@@ -237,7 +237,7 @@ def _generation(inputs: PlannerInputs, plan: Plan) -> float:
     if not inputs.config.task_spec.generates:
         return 0
     shape, sequences = inputs.shape, generation_batch(inputs.config.batch_size, plan)
-    cache = 2 * (shape.layers + 2) * shape.kv_heads * shape.head_dim * plan.width * inputs.workload.longest
+    cache = 2 * (shape.layers + 2) * shape.kv_heads * shape.head_dim * plan.width * inputs.sizes.longest
     return sequences * (cache + 16 * shape.vocab_size)
 
 

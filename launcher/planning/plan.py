@@ -55,13 +55,18 @@ class Plan:
     reasons: list[str] = field(default_factory=list)
 
     @property
+    def can_resize_weights(self) -> bool:
+        """Whether an embedding can grow once it is loaded. A sharded one cannot."""
+        return self.strategy != "fsdp"
+
+    @property
     def width(self) -> int:
         """Bytes of a number in this precision."""
         return 4 if self.precision == "fp32" else 2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workload:
+class ExampleSizes:
     """The examples, and their sizes in tokens. A preference pair is one; so is a prompt with one completion."""
 
     longest: int
@@ -78,12 +83,12 @@ class PlannerInputs:
     config: Config
     machine: Machine
     shape: ModelShape
-    workload: Workload
+    sizes: ExampleSizes
     given_processes: int | None = None
     """Ranks per node that torchrun or SLURM started, which the plan must adopt."""
 
 
-def workload_of(config: Config, shape: ModelShape, data: DataSummary | None) -> Workload:
+def sizes_of(config: Config, shape: ModelShape, data: DataSummary | None) -> ExampleSizes:
     """Sizes the examples. Without data, each is taken to be as long as it may be."""
     task = config.task_spec
     limit = config.data.max_length or min(shape.max_positions or 2048, 512 if task.generates else 2048)
@@ -91,16 +96,16 @@ def workload_of(config: Config, shape: ModelShape, data: DataSummary | None) -> 
     longest, labels = task.sequences_per_example * longest, task.sequences_per_example * labels
     typical = data.mean_length if data else longest
     if task.generates:
-        labels = config.grpo.max_completion_length
+        labels = config.workload.generated_tokens
         longest, typical = longest + labels, typical + labels
-    sizes = Workload(longest=longest, longest_labels=labels, typical=math.ceil(min(typical, longest)))
+    sizes = ExampleSizes(longest=longest, longest_labels=labels, typical=math.ceil(min(typical, longest)))
     return replace(sizes, examples=data.train, held_out=data.eval) if data else sizes
 
 
-def with_batch_size(config: Config, workload: Workload) -> Config:
+def with_batch_size(config: Config, sizes: ExampleSizes) -> Config:
     """Turns `train.batch_tokens` into a number of examples; for GRPO, of whole groups."""
     if not config.train.batch_tokens:
         return config
-    group = config.grpo.num_generations if config.task_spec.generates else 1
-    size = group * max(1, round(config.train.batch_tokens / workload.typical / group))
+    group = config.workload.group_size
+    size = group * max(1, round(config.train.batch_tokens / sizes.typical / group))
     return replace(config, train=replace(config.train, batch_size=size))

@@ -73,8 +73,10 @@ def _may_fit(inputs: PlannerInputs, plan: Plan) -> bool:
     return plan.device == "cuda" and estimate(inputs, plan).least_gib <= plan.memory.available_gib
 
 
-def hopeful_plans(inputs: PlannerInputs, plan: Plan) -> list[Plan]:
-    """Faster plans for the same workers, which were passed over but may fit. The fastest comes first."""
+def faster_candidates(inputs: PlannerInputs, plan: Plan) -> list[Plan]:
+    """Returns faster plans for the same workers, which were passed over but may fit. The fastest comes first."""
+    if plan.strategy == "fsdp":  # If one of its ranks ran out of memory in a trial, the others would wait for ever.
+        return []
     hopeful = []
     for each in _sized(inputs, plan):
         if (each.gradient_checkpointing, -each.token_budget) >= (plan.gradient_checkpointing, -plan.token_budget):
@@ -119,7 +121,7 @@ def _layouts(inputs: PlannerInputs) -> list[tuple[Strategy, int]]:
     most = (requested or max(1, len(machine.gpus))) * machine.nodes
     busy = most
     if not requested and machine.nodes == 1:
-        is_even = config.task_spec.generates  # Every rank samples the same number of completions.
+        is_even = config.workload.has_only_full_batches
         busy = max(n for n in range(1, min(most, config.batch_size) + 1) if not is_even or config.batch_size % n == 0)
     fewest = (requested or 1) * machine.nodes
     if config.strategy != "auto":
@@ -184,16 +186,16 @@ def _base_plan(inputs: PlannerInputs, strategy: Strategy, processes: int) -> Pla
 
 def _micro_batches(inputs: PlannerInputs, plan: Plan) -> Iterator[tuple[int, int]]:
     """Examples and tokens per pass, halving down to one example."""
-    workload, wanted = inputs.workload, inputs.config.train.micro_batch_size
+    sizes, wanted = inputs.sizes, inputs.config.train.micro_batch_size
     most = min(share_of_batch(inputs, plan), 10**9 if wanted == "auto" else wanted)
-    budget = most * workload.longest
+    budget = most * sizes.longest
     if wanted == "auto":
         budget = min(budget, SATURATING_TOKENS[plan.device])
     while True:
-        yield min(most, math.ceil(budget / workload.typical)), budget
-        if budget <= workload.longest:
+        yield min(most, math.ceil(budget / sizes.typical)), budget
+        if budget <= sizes.longest:
             return
-        budget = max(budget // 2, min(workload.longest, workload.typical))
+        budget = max(budget // 2, min(sizes.longest, sizes.typical))
 
 
 def _nothing_fits(leanest: Plan) -> Finding:

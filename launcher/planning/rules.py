@@ -66,8 +66,8 @@ def check_strategy(inputs: PlannerInputs, strategy: Strategy, processes: int) ->
     if strategy in ("single", "device_map") and processes > 1:
         message = f"strategy={strategy} runs in one process, but there are {processes}"
         yield error("device_mismatch" if strategy == "device_map" else "strategy", message, "use strategy=auto")
-    if config.task_spec.generates and config.batch_size % processes:
-        size = config.grpo.num_generations
+    if config.workload.has_only_full_batches and config.batch_size % processes:
+        size = config.workload.group_size
         fitting = next(batch for batch in range(config.batch_size, 10**9, size) if batch % processes == 0)
         message = f"GRPO cannot share {config.batch_size} completions evenly between {processes} processes"
         yield error("config", message, f"use train.batch_size={fitting}")

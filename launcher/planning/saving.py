@@ -14,9 +14,10 @@ def checkpoint_gib(config: Config, shape: ModelShape) -> float:
     return trainable_parameters(config, shape) * (4 + optimizer_bytes(config)) / GIB
 
 
-def save_seconds(config: Config, shape: ModelShape, shards: int) -> float:
-    """A cautious estimate. FSDP's ranks each write a shard, except of adapters, which are never sharded."""
-    return checkpoint_gib(config, shape) * GIB / (1 if config.lora.enabled else shards) / SLOW_DISK_BYTES_PER_SECOND
+def save_seconds(config: Config, shape: ModelShape, strategy: str, ranks: int) -> float:
+    """Estimates a save, cautiously. FSDP's ranks each write a shard, except of adapters, which are never sharded."""
+    writers = ranks if strategy == "fsdp" and not config.lora.enabled else 1
+    return checkpoint_gib(config, shape) * GIB / writers / SLOW_DISK_BYTES_PER_SECOND
 
 
 def disk_gib(config: Config, shape: ModelShape, saved: int = 0) -> float:

@@ -64,14 +64,14 @@ def step_seconds(inputs: PlannerInputs, plan: Plan) -> float:
 
 def forward_seconds(inputs: PlannerInputs, plan: Plan, examples: int) -> float:
     """For so many typical examples on one rank: the device's time, the host's or the links', whichever is longest."""
-    shape, workload, rates = inputs.shape, inputs.workload, rates_of(inputs, plan)
+    shape, sizes, rates = inputs.shape, inputs.sizes, rates_of(inputs, plan)
     passes = math.ceil(examples / plan.micro_batch_size)
-    tokens = examples * workload.typical * (1 if plan.packing or plan.micro_batch_size == 1 else PADDING)
+    tokens = examples * sizes.typical * (1 if plan.packing or plan.micro_batch_size == 1 else PADDING)
     layers = shape.layers * (0.6 if shape.encoder_decoder else 1)
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     weights = shape.hidden * (2 * queries + 2 * keys + (3 if shape.gated else 2) * shape.intermediate)
-    attended = workload.typical / inputs.config.task_spec.sequences_per_example
-    head = shape.vocab_size * workload.longest_labels / workload.longest
+    attended = sizes.typical / inputs.config.task_spec.sequences_per_example
+    head = shape.vocab_size * sizes.longest_labels / sizes.longest
     flops = 2 * tokens * (layers * (weights + 2 * attended * queries) + head * shape.hidden)
     # Norms, activations, rotations and adapters compute little, but read and write each token's states.
     moved = tokens * plan.width * (layers * (40 * shape.hidden + 10 * shape.intermediate) + 4 * head)
@@ -95,5 +95,5 @@ def _sampling(inputs: PlannerInputs, plan: Plan, completions: int) -> float:
     if not inputs.config.task_spec.generates:
         return 0
     rounds = math.ceil(completions / generation_batch(inputs.config.batch_size, plan))
-    one_by_one = rounds * inputs.config.grpo.max_completion_length * token_seconds(inputs, plan)
+    one_by_one = rounds * inputs.config.workload.generated_tokens * token_seconds(inputs, plan)
     return one_by_one + forward_seconds(inputs, plan, completions)

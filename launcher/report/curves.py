@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ftlaunch.run.events import EventReader, is_number, objects_in
+from ftlaunch.run.events import EventReader, first_voided_step, is_number, objects_in
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import History
 
@@ -37,10 +37,10 @@ def _rows(block: bytes) -> NDArray[np.float64]:
     """A row for each step, with NaN for what it lacks. An attempt is a row with only the first step that it voids."""
     rows = []
     for event in objects_in(block):
-        if event.get("event") == "step":
-            rows.append([*map(event.get, NAMES)])
-        elif event.get("event") == "attempt" and isinstance(event.get("from_step"), int):
-            rows.append([event["from_step"] + 1, *[None] * (len(NAMES) - 1)])
+        first_voided = first_voided_step(event)
+        if first_voided is not None:
+            figures = event if event["event"] == "step" else {}
+            rows.append([first_voided, *map(figures.get, NAMES[1:])])
     try:
         return np.array(rows, np.float64).reshape(-1, len(NAMES))
     except (TypeError, ValueError):

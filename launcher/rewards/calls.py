@@ -74,13 +74,6 @@ class Reward:
             raise RewardError(f"the reward {self.spec} raised {type(problem).__name__}: {problem}") from problem
         return self._checked(scores, len(rows))
 
-    def for_trl(self, decode: Callable[[list[int]], str]) -> Callable[..., Scores]:
-        def reward(row: list[Row], completion_ids: list[list[int]], **extra: Any) -> Scores:
-            return self(row, [decode(ids) for ids in completion_ids], completion_ids, **extra)
-
-        reward.__name__ = self.name
-        return reward
-
     def _call(self, rows: Sequence[Row], texts: Sequence[str], extra: dict[str, Any], as_messages: bool) -> Any:
         columns = {name: [row.columns.get(name) for row in rows] for row in rows for name in row.columns}
         references = {"reference": [row.reference for row in rows]}
@@ -113,14 +106,14 @@ class Reward:
 
 
 def load_rewards(config: Config, tokenizer: Any) -> list[Reward]:
-    rewards = [Reward(spec, config, tokenizer) for spec in config.grpo.rewards]
+    rewards = [Reward(spec, config, tokenizer) for spec in config.workload.rewards]
     for place, reward in enumerate(rewards):
         if any(other.name == reward.name for other in rewards[:place]):
             reward.name += f"_{place + 1}"
     return rewards
 
 
-def weighted_totals(config: Config, scores: Sequence[Scores]) -> list[float]:
+def weighted_totals(config: Config, scores: Sequence[Sequence[float | None]]) -> list[float]:
     """One total for each completion, from one list of scores for each reward."""
     weights = config.grpo.reward_weights or [1.0] * len(scores)
     return [sum(w * (score or 0) for w, score in zip(weights, each, strict=True)) for each in zip(*scores, strict=True)]

@@ -11,7 +11,7 @@ from ftlaunch.config.keys import flatten
 from ftlaunch.config.schema import TRAINER_NAMES, Config
 from ftlaunch.config.storing import comparable
 from ftlaunch.data.summary import DataSummary
-from ftlaunch.findings import Finding, Refusal, refuse, warning
+from ftlaunch.findings import Finding, Refusal, error, refuse, warning
 from ftlaunch.hardware.machine import Machine
 from ftlaunch.run.checkpoints import last_step
 from ftlaunch.run.folder import RunFolder, RunRecord
@@ -53,9 +53,13 @@ def changes_between(old: Config, new: Config) -> dict[str, str]:
     return {key: f"{key} was {before.get(key)!r}, is now {after.get(key)!r}" for key in changed}
 
 
-def _different_run(run: RunFolder, difference: str) -> Refusal:
-    fix = f"choose another run.dir; or continue it as it was, with `ftlaunch resume {run.path}`"
-    return refuse("run_changed", f"{run.path} holds a different run: {difference}", fix)
+class DifferentRun(Refusal):
+    """The folder holds a run that learns something else. `difference` says what."""
+
+    def __init__(self, run: RunFolder, difference: str) -> None:
+        fix = f"choose another run.dir; or continue it as it was, with `ftlaunch resume {run.path}`"
+        super().__init__(error("run_changed", f"{run.path} holds a different run: {difference}", fix))
+        self.difference = difference
 
 
 def _learning_changes(run: RunFolder, config: Config) -> str:
@@ -73,7 +77,7 @@ def check_stored_settings(run: RunFolder) -> None:
 def check_settings(run: RunFolder, config: Config) -> None:
     if learning := _learning_changes(run, config):
         check_stored_settings(run)
-        raise _different_run(run, learning)
+        raise DifferentRun(run, learning)
 
 
 def asks_for_more(run: RunFolder, config: Config, total_steps: int) -> bool:
@@ -93,7 +97,7 @@ def _other_data(run: RunFolder, config: Config, data: DataSummary) -> Refusal:
     changes = changes_between(run.settings(), config)
     moved = "".join(f"; {changes[key]}" for key in LOCATION_KEYS[2:] if key in changes)
     counts = f"{run.record().data.train:,} training rows then, {data.train:,} now"
-    return _different_run(run, f"the data has changed ({data.description}; {counts}){moved}")
+    return DifferentRun(run, f"the data has changed ({data.description}; {counts}){moved}")
 
 
 def _is_same_data(old: DataSummary, new: DataSummary) -> bool:
@@ -111,12 +115,12 @@ def check_contents(run: RunFolder, config: Config, new: RunRecord) -> None:
     old, changes = run.record(), changes_between(run.settings(), config)
     if old.identity.sampled != new.identity.sampled or old.identity.whole not in ("", new.identity.whole):
         named = changes.get("model.name") or changes.get("model.revision")
-        raise _different_run(run, named or f"the model's files in {new.model.name} have changed")
+        raise DifferentRun(run, named or f"the model's files in {new.model.name} have changed")
     if old.data.fingerprint != new.data.fingerprint:
         raise _other_data(run, config, new.data)
     reached = last_step(run.checkpoints)
     if new.total_steps < reached:
-        raise _different_run(run, f"it has reached step {reached}, and train.max_steps would be {new.total_steps}")
+        raise DifferentRun(run, f"it has reached step {reached}, and train.max_steps would be {new.total_steps}")
 
 
 def changes_since(original: RunFolder, config: Config, new: RunRecord) -> Iterator[Finding]:
@@ -140,7 +144,7 @@ def plan_key(config: Config, machine: Machine, given_processes: int | None) -> s
     """Hashes what a plan was made for. Free memory is left out: it never is the same twice."""
     settings = {key: value for key, value in _settings(config).items() if key.startswith(PLANNING_KEYS)}
     del settings["hardware.price_per_hour"], settings["train.compile"]
-    for name in ("deterministic", "compile"):  # Left out at their defaults, so that the keys of 0.1.0 still match.
+    for name in ("deterministic", "compile"):  # Stored runs hold this key, which has these only where they are set.
         if (value := getattr(config.train, name)) != "auto":
             settings[f"train.{name}"] = value
     gpus = [(gpu.name, gpu.memory_gib) for gpu in machine.gpus]

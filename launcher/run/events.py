@@ -113,10 +113,13 @@ class EventReader:
         return [event for block in blocks for event in events_in(block)]
 
 
-def of_kind(events: list[Event], kind: str) -> list[Event]:
-    return [event for event in events if event["event"] == kind]
+def first_voided_step(event: Event) -> int | None:
+    """Returns the step from which on all earlier events no longer count, if this event takes the run back there.
 
-
-def by_step(events: list[Event], kind: str) -> dict[int, Event]:
-    """The last event of this kind for each step: steps repeat after a rollback."""
-    return dict(sorted({event["step"]: event for event in of_kind(events, kind)}.items()))
+    An attempt voids what follows its checkpoint. A step voids any earlier try of itself, and what followed that.
+    """
+    if event.get("event") == "attempt" and is_number(event.get("from_step")):
+        return int(event["from_step"]) + 1
+    if event.get("event") == "step" and is_number(event.get("step")):
+        return int(event["step"])
+    return None

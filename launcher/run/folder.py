@@ -18,10 +18,11 @@ from ftlaunch.model.identity import Identity
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.source import ModelFiles
 from ftlaunch.model.vocabulary import Vocabulary
-from ftlaunch.planning.plan import Plan, PlannerInputs, with_batch_size, workload_of
+from ftlaunch.planning.plan import Plan, PlannerInputs, sizes_of, with_batch_size
 from ftlaunch.run.checkpoints import last_step
 from ftlaunch.run.command import CommandRecord, upgraded
 from ftlaunch.run.events import Event, EventReader, append_event
+from ftlaunch.run.migrations.records import upgrade_record
 from ftlaunch.run.result import Lineage, read_result
 
 T = TypeVar("T", "RunRecord", Plan, CommandRecord)
@@ -39,7 +40,7 @@ class RunRecord:
 
     format: int = FORMAT
     model: ModelFiles
-    model_fingerprint: str
+    identity: Identity
     shape: ModelShape
     vocabulary: Vocabulary
     data: DataSummary
@@ -49,30 +50,25 @@ class RunRecord:
     plan_key: str = ""
     """Stands for the machine and the settings that `plan.json` was made for."""
     versions: dict[str, str] = field(default_factory=dict)
-    # Format 1 has none of the following.
-    model_identity: Identity | None = None
     origin: Lineage | None = None
     """How the starting weights were made."""
     settings: Config | None = None
     """What the last launch ran with, without secrets. Users may edit `config.yaml`."""
     token_checksums: dict[str, str] = field(default_factory=dict)
-    seeded_dropout: bool = False
-    """The adapter's masks are those of `compute/dropout.py`, not torch's."""
-
-    @property
-    def identity(self) -> Identity:
-        return self.model_identity or Identity(self.model_fingerprint)
+    upgrade_notes: list[str] = field(default_factory=list)
+    """What has changed for this run with an upgrade of its format. Its next launch says so."""
 
     def planner_inputs(self, config: Config, given_processes: int | None = None) -> PlannerInputs:
-        workload = workload_of(config, self.shape, self.data)
-        config = with_batch_size(config, workload)
+        sizes = sizes_of(config, self.shape, self.data)
+        config = with_batch_size(config, sizes)
         return PlannerInputs(
-            config=config, machine=self.machine, shape=self.shape, workload=workload, given_processes=given_processes
+            config=config, machine=self.machine, shape=self.shape, sizes=sizes, given_processes=given_processes
         )
 
     def needs_base(self, plan: Plan) -> bool:
-        shards_embeddings = plan.strategy == "fsdp" and not self.shape.adapter_parameters
-        return bool(self.model.adapter) or (shards_embeddings and self.vocabulary.grows)
+        """Says whether the starting weights must first be written to `base/`."""
+        is_full_training = not self.shape.adapter_parameters
+        return bool(self.model.adapter) or (is_full_training and self.vocabulary.grows and not plan.can_resize_weights)
 
 
 def plan_json(plan: Plan, findings: Sequence[Finding]) -> dict[str, Any]:
@@ -88,7 +84,7 @@ class RunFolder:
         self.logs, self.checkpoints = self.path / "logs", self.path / "checkpoints"
         self.data, self.tokenizer, self.model = self.path / "data", self.path / "tokenizer", self.path / "model"
         self.base = self.path / "base"
-        """The starting weights, where they differ from the named model's: see `training/base_copy.py`."""
+        """The starting weights, where they differ from the named model's: see `worker/base_copy.py`."""
         self.samples_file = self.path / "samples.json"
         """A list of `{"prompt", "reference", "original", "tuned"}`."""
         self.eval_file, self.code_file = self.path / "eval.json", self.path / "code.json"
@@ -160,7 +156,8 @@ class RunFolder:
                 raise refuse("run", f"{self.path} was written by a newer ftlaunch", "upgrade ftlaunch")
             if kind is CommandRecord:
                 stored = upgraded(stored)
-            # Otherwise later formats only added fields, whose defaults say what the earlier ones meant.
+            if kind is RunRecord:
+                stored = upgrade_record(stored, self.path)
             return from_json(kind, stored | {"format": kind.format})
         except FileNotFoundError:
             raise self.missing(name) from None

@@ -11,7 +11,7 @@ import yaml
 from ftlaunch.common.serialization import read_json
 from ftlaunch.common.terminal import command_line
 from ftlaunch.config.keys import flatten
-from ftlaunch.run.events import Event, EventReader, events_in, is_number, lines_of_kind
+from ftlaunch.run.events import Event, EventReader, events_in, first_voided_step, is_number, lines_of_kind
 from ftlaunch.run.folder import RunFolder
 
 INTERRUPTED = "interrupted"
@@ -90,6 +90,7 @@ class History:
         if kind == "failure":
             self._add_failure(event)
         self._count_time(event)
+        self._void_from(first_voided_step(event))
         if kind == "attempt":
             self._add_attempt(event)
         elif kind == "step":
@@ -121,10 +122,15 @@ class History:
                 self._add_failure({"time": event["time"], "cause": INTERRUPTED, "action": "retry", "message": message})
         self._cause, self.ending, self.step = None, None, event["from_step"]
         self.attempts, self.earlier_remarks = self.attempts + 1, len(self.remarks)
-        self.checkpoints = {step for step in self.checkpoints if step <= self.step}
+
+    def _void_from(self, first: int | None) -> None:
+        """Forgets the steps, evaluations and checkpoints that the run has gone back on."""
+        if first is None:
+            return
+        self.checkpoints = {step for step in self.checkpoints if step < first}
         for events in (self.steps, self.evaluations):
-            for step in [step for step in events if step > self.step]:
-                del events[step]
+            while events and next(reversed(events)) >= first:
+                events.popitem()
 
     def _count_time(self, event: Event) -> None:
         was_down = self.ending or (event["event"] == "attempt" and not self._cause)

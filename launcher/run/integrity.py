@@ -20,7 +20,7 @@ def token_checksums(run: RunFolder) -> dict[str, str]:
 
 
 def damaged_tokens(run: RunFolder) -> str | None:
-    """What is wrong with `data/` or `tokenizer/`. Of a run of 0.1.0, only the tokens' sizes are known."""
+    """Says what is wrong with `data/` or `tokenizer/`. Until checksums are recorded, only sizes are compared."""
     if expected := run.record().token_checksums:
         return first_difference(run.path, expected)
     try:
@@ -37,7 +37,7 @@ def require_whole_tokens(run: RunFolder) -> None:
 
 
 def stored_identity(folder: Path) -> Identity | None:
-    """That of `base/`, or of the model under the adapter that is merged into it. 0.1.0 stored neither."""
+    """Returns that of `base/`, or of the model under the adapter that is merged into it, if it is recorded."""
     known = stored(folder / BASE_IDENTITY)
     return from_json(Identity, known) if "sampled" in known else None
 

@@ -22,14 +22,14 @@ OF_THE_RUN = ("lower_lr", "diverged", "code_changed")
 
 
 def result_of(run: RunFolder) -> Result | None:
-    """The record of `model/`. 0.1.0 wrote none, so the history up to its end stands in."""
+    """Returns the record of `model/`. Where that has none, the history up to its end stands in."""
     if (result := read_result(run.model)) or not run.model.exists():
         return result
     ends = [event for event in run.events("end") if event["status"] == "finished"]
     if not ends:
         return None
     record = run.record()
-    base = None if run.base.exists() or record.model.revision else Identity(record.model_fingerprint)
+    base = None if run.base.exists() or record.model.revision else Identity(record.identity.sampled)
     return replace(describe_result(run, history_of(run, until=ends[-1]["time"])), base=base)
 
 
@@ -51,7 +51,7 @@ def describe_checkpoint(run: RunFolder, step: int) -> Result:
 
 def _describe(run: RunFolder, history: History, step: int) -> Result:
     config, record = run.settings(), run.record()
-    rewards = [Path(reward).name for reward in config.grpo.rewards] if config.task_spec.generates else []
+    rewards = [Path(reward).name for reward in config.workload.rewards]
     stage = Stage(recipe=config.recipe, data=redacted(record.data.description), steps=step, rewards=rewards)
     origin = record.origin or lineage_of(record.model)
     # An earlier result remembers what a lost history does not.

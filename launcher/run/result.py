@@ -66,7 +66,7 @@ class Result:
 
     @property
     def weights(self) -> str:
-        """Stands for these weights; empty for those of 0.1.0."""
+        """Stands for these weights; empty if they have no checksums."""
         return digest_of(self.checksums) if self.checksums else ""
 
 

@@ -1,1 +1,1 @@
-"""`ftlaunch serve`: a run's model behind OpenAI's API."""
+"""`generate` and `serve`: a run's model in a terminal, and behind OpenAI's API."""

@@ -1,5 +1,6 @@
 """From a checked request to the pieces of its answers, in no endpoint's particular form."""
 
+import random
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from ftlaunch.common.terminal import print_findings
 from ftlaunch.data.prompts import encode_prompt
 from ftlaunch.data.store import read_manifest
 from ftlaunch.findings import Refusal, warning
+from ftlaunch.generation import generator
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.inference.responses import response_template
 from ftlaunch.serving.engine import Engine
@@ -94,11 +96,11 @@ class Answerer:
         stops: StopFilter,
         one_call_only: bool = False,
     ) -> Answer:
-        seed = None if request.seed is None else _seed_of(request.seed, choice)
+        asked = generator.Request(prompt, _seed_of(request.seed, choice))
         count = 0
         has_called = False
         has_ended = False
-        async with aclosing(self._engine.tokens(prompt, request.sampling(max_tokens), seed)) as tokens:
+        async with aclosing(self._engine.tokens(asked, request.sampling(max_tokens))) as tokens:
             async for token in tokens:
                 count += 1
                 for piece in _up_to_stop(reader.feed(token), stops):
@@ -137,6 +139,8 @@ def _up_to_stop(pieces: list[Piece], stops: StopFilter) -> list[Piece]:
     return kept
 
 
-def _seed_of(seed: int, choice: int) -> int:
+def _seed_of(seed: int | None, choice: int) -> int:
     """Mixes a request's seed with a choice's number, so that no two of them draw alike."""
+    if seed is None:
+        return random.getrandbits(32)
     return xxhash.xxh32_intdigest(f"{seed}/{choice}".encode())

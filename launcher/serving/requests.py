@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from ftlaunch.compute.sampling import Sampling
+from ftlaunch.generation.sampling import Sampling
 
 GREEDY_BELOW = 1e-5
 """Dividing logits by a smaller temperature could overflow, and would choose the likeliest token anyway."""

@@ -17,7 +17,7 @@ from ftlaunch.processes.task import ChildTask
 from ftlaunch.run.job import ExitReason, Job
 from ftlaunch.supervisor.policy import Failure
 
-TRAIN = ChildTask[[Job], ExitReason]("ftlaunch.training.worker:train", "training", seconds=math.inf)
+TRAIN = ChildTask[[Job], ExitReason]("ftlaunch.worker.main:train", "training", seconds=math.inf)
 """The `Watchdog` sets its deadline."""
 CHECK_SECONDS = 0.2
 GRACE_SECONDS = 1.0
@@ -30,6 +30,8 @@ CONNECTION_FIX = (
 
 @dataclass(frozen=True)
 class Ending:
+    """How an attempt ended for one supervisor."""
+
     exit_reasons: list[ExitReason] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     stop_requested: bool = False
@@ -45,6 +47,8 @@ class StopRequest:
 
 
 class Attempt:
+    """Starts a worker for each job."""
+
     def __init__(self, children: Children, jobs: list[Job], environment: dict[str, str], logs: list[Path]) -> None:
         self._workers = [
             (job, children.start(TRAIN(job), environment=environment, log=log))
@@ -64,22 +68,28 @@ class Attempt:
                 child.kill()
 
     def _wait_for_trouble(self, group: Group, stop: StopRequest, on_tick: Callable[[Phase], None]) -> list[Failure]:
+        """Returns the workers' failures; none if they have ended in order, or were stopped with nothing to save."""
         first_job = self._workers[0][0]
         limit = first_job.config.recovery.hang_seconds
         ranks_spin = first_job.plan.backend == "nccl"
         watchdog = Watchdog(None if limit == "auto" else limit, ranks_spin=ranks_spin)
         checked = time.monotonic()
         while any(child.poll() is None for _, child in self._workers) and not stop.at_once:
-            if failures := self._failures():
-                return self._after_grace() if all(f.weight <= Weight.FOLLOWS for f in failures) else failures
+            failures = self._failures()
+            if any(failure.weight > Weight.FOLLOWS for failure in failures):
+                return failures
+            if failures:
+                return self._after_grace()
             time.sleep(POLL_SECONDS)
             if stop.asked:
                 first_job.stop_file.touch()
-            if (now := time.monotonic()) - checked < CHECK_SECONDS:
+            now = time.monotonic()
+            if now - checked < CHECK_SECONDS:
                 continue
             if now - checked > SUSPENDED_SECONDS:  # The whole job was suspended, and us with it.
                 watchdog.last_beat = watchdog.last_progress = now
             checked = now
+
             beats = [read_beat(job.heartbeat_file) for job, _ in self._workers]
             on_tick(Phase(beats[0].phase))
             if stop.asked and all(beat.phase in (Phase.LOADING, Phase.CONNECTING) for beat in beats):
@@ -96,6 +106,7 @@ class Attempt:
         return self._failures()
 
     def _work_done(self, beats: list[Beat], ranks_spin: bool) -> float:
+        """Returns a number that grows while the workers compute, read or write. Spinning in NCCL does not count."""
         may_spin = [ranks_spin and beat.may_wait_for_others for beat in beats]
         return sum(map(work_done, self.pids, may_spin)) + (data_sent() if any(may_spin) else 0)
 
@@ -110,12 +121,14 @@ class Attempt:
         return [_failure(job, child, child.diagnose()) for job, child in self._workers if child.has_failed()]
 
     def _dump_stacks(self) -> None:
+        """Has every living worker print its threads' stacks to its log."""
         for job, child in self._workers:
             if child.poll() is None and read_beat(job.heartbeat_file).count:
                 request_stacks(child.pid, job.stacks_file)
         time.sleep(0.3)
 
     def _hang(self, seconds: float) -> Failure:
+        """Blames the rank with the fewest heartbeats, for which the others wait."""
         job, child = min(self._workers, key=lambda worker: read_beat(worker[0].heartbeat_file).count)
         phase = Phase(read_beat(job.heartbeat_file).phase)
         doing = phase.name.lower().replace("_", " ")
@@ -127,7 +140,10 @@ class Attempt:
 
 
 def keeps_a_pace(beat: Beat, has_fixed_limit: bool) -> bool:
-    """Whether being busy excuses no silence. An evaluation beats as steps do, once it is known how long those take."""
+    """Says whether a worker must send heartbeats even while it is busy.
+
+    It must in training; and in an evaluation, once it is known how long a step takes.
+    """
     return beat.phase == Phase.TRAINING or (beat.phase == Phase.EVALUATING and (beat.step > 0 or has_fixed_limit))
 
 

@@ -47,7 +47,7 @@ class Supervisor(ABC, Generic[P]):
 
     @abstractmethod
     def _decide(self, failure: Failure, earlier: Sequence[Failure]) -> Decision[P] | None:
-        """None goes on at once, with no failure recorded."""
+        """Decides what follows a failure. With None, the next attempt starts at once, and no failure is recorded."""
 
     @abstractmethod
     def _adopt(self, plan: P) -> None:
@@ -55,9 +55,10 @@ class Supervisor(ABC, Generic[P]):
 
     @abstractmethod
     def _last_step(self, status: str) -> int:
-        """The step of the `end` event."""
+        """Returns the step that the `end` event records."""
 
     def _rows_of(self, step: int) -> list[str]:
+        """Returns where a step's rows are in the data's files, if that is known."""
         return []
 
     def _has_progressed(self) -> bool:
@@ -87,11 +88,14 @@ class Supervisor(ABC, Generic[P]):
         return EXITS[status]
 
     def _on_signal(self, number: int, _frame: object) -> None:
-        self._stop.at_once |= self._stop.asked and number == signal.SIGINT
+        """Asks the workers to save and stop. A second Ctrl-C ends them at once."""
+        if self._stop.asked and number == signal.SIGINT:
+            self._stop.at_once = True
         self._stop.asked, self._stop.signal = True, number
         self.group.shorten_timeout()
 
     def _attempt_until_over(self) -> str:
+        """Returns the status of the `end` event."""
         earlier: list[Failure] = []
         decision = None
         while True:
@@ -110,20 +114,27 @@ class Supervisor(ABC, Generic[P]):
                 continue  # The workers saved, and asked for a fresh start: their memory was creeping up.
 
             failure = first_cause(failures)
-            if not (decision := self._decide(failure, earlier)):
+            decision = self._decide(failure, earlier)
+            if not decision:
                 continue
             self._announce(failure, decision)
             if decision.action == "stop":
                 return "failed"
             earlier.append(failure)
             self._adopt(decision.plan)
-            deadline = time.monotonic() + decision.delay
-            while time.monotonic() < deadline and not self._stop.asked:
-                time.sleep(0.05)
+            self._back_off(decision.delay)
+
+    def _back_off(self, seconds: float) -> None:
+        """Waits, unless a stop is asked for meanwhile."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not self._stop.asked:
+            time.sleep(0.05)
 
     def _read_events(self) -> None:
-        for event in self._reader.read() if self.group.is_leader else []:
-            self._take(event)
+        """Takes in the events that have been written since the last call."""
+        if self.group.is_leader:
+            for event in self._reader.read():
+                self._take(event)
 
     def _take(self, event: Event) -> None:
         self._history.add(event)
@@ -138,6 +149,7 @@ class Supervisor(ABC, Generic[P]):
         self._log("warning", code="checkpoint_damaged", message=message, step=step)
 
     def _announce(self, failure: Failure, decision: Decision[P], everyone: bool = False) -> None:
+        """Records a failure and its decision. If that cannot be written, the leader or `everyone` still shows it."""
         if decision.action == "stop" and self.group.is_leader:
             self._reserve.unlink(missing_ok=True)
             checkpoints.remove_unfinished(self.run.checkpoints)
@@ -157,6 +169,7 @@ class Supervisor(ABC, Generic[P]):
         self._read_events()
 
     def _log(self, event: str, **fields: Any) -> bool:
+        """Appends an event if this is the leader and the disk has room. Says whether it did."""
         if self.group.is_leader:
             with suppress(OSError):
                 self.run.log_event(event, **fields)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from ftlaunch.failures.causes import CAUSES, Action, FaultyDeviceError
+from ftlaunch.failures.causes import CAUSES, Action
 from ftlaunch.failures.diagnosis import Diagnosis
 from ftlaunch.findings import Refusal
 from ftlaunch.planning.fallbacks import plan_again, raise_precision, shrink
@@ -16,6 +16,8 @@ LONGEST_BACK_OFF_SECONDS = 60
 
 @dataclass(frozen=True, kw_only=True)
 class Failure(Diagnosis):
+    """A diagnosis, with when and where it happened."""
+
     time: float
     step: int
     """The step that was being worked on; 0 before the first."""
@@ -27,20 +29,23 @@ class Failure(Diagnosis):
     is_final: bool = False
     """The worker itself refused to go on."""
 
-    @property
-    def blames_device(self) -> bool:
-        return self.cause == "silent_corruption" and FaultyDeviceError.__name__ in self.evidence
-
 
 @dataclass(frozen=True, kw_only=True)
 class Decision(Generic[P]):
+    """What follows a failure. `P` is the type of the plan."""
+
     action: Action
     plan: P
+    """For the next attempt."""
     remark: str = ""
+    """Tells the user what is changed, or why the run stops."""
     fix: str = ""
     delay: float = 0
+    """Seconds to wait before the next attempt."""
     show_rows: bool = False
+    """The step's rows may be the cause, so the message names them."""
     launch_blocking: bool = False
+    """The next attempt runs with CUDA_LAUNCH_BLOCKING=1, so that its traceback names the kernel."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,12 +61,12 @@ class Remedies(Generic[P]):
 
 
 def first_cause(failures: Sequence[Failure]) -> Failure:
-    """The first real error on any rank, not the time-outs and resets that follow it."""
+    """Returns the first real error on any rank, not the time-outs and resets that follow it."""
     return min(failures, key=lambda failure: (-failure.weight, failure.time))
 
 
 def decide(inputs: PlannerInputs, plan: Plan, failure: Failure, earlier: Sequence[Failure]) -> Decision[Plan]:
-    """`choose`, for one of our recipes."""
+    """Calls `choose` with the remedies that one of our recipes has."""
     remedies = Remedies(
         plan=plan,
         max_restarts=inputs.config.recovery.max_restarts,
@@ -89,15 +94,16 @@ def choose(remedies: Remedies[P], failure: Failure, earlier: Sequence[Failure]) 
         return stop(f"{len(earlier)} restart(s) in a row brought no progress (recovery.max_restarts)")
     if cause.action == "shrink":
         fallback = remedies.smaller()
-        return (
-            Decision(action="shrink", plan=fallback[0], remark=fallback[1])
-            if fallback
-            else stop(remedies.why_not_smaller)
-        )
+        if not fallback:
+            return stop(remedies.why_not_smaller)
+        smaller, remark = fallback
+        return Decision(action="shrink", plan=smaller, remark=remark)
     if failure.cause == "nonfinite" and alike:
-        if safer := remedies.wider():
-            return Decision(action="retry", plan=safer[0], remark=f"now in {safer[1]}")
-        return stop(*remedies.why_nonfinite())
+        fallback = remedies.wider()
+        if not fallback:
+            return stop(*remedies.why_nonfinite())
+        wider, precision = fallback
+        return Decision(action="retry", plan=wider, remark=f"now in {precision}")
     if failure.cause == "communication" and repeats and not any(each.step for each in (failure, *earlier)):
         return stop("the processes have never reached each other")
     if failure.cause == "unknown" and repeats:
@@ -111,7 +117,7 @@ def choose(remedies: Remedies[P], failure: Failure, earlier: Sequence[Failure]) 
 
 
 def without_determinism(inputs: PlannerInputs, plan: Plan, failure: Failure) -> tuple[Plan, str] | None:
-    """Under `train.deterministic=auto`, the plan to go on with when an operator has no deterministic form, and why."""
+    """Returns the plan to go on with when an operator has no deterministic form, and why; None if none is allowed."""
     is_allowed = inputs.config.train.deterministic == "auto" and plan.deterministic
     if failure.cause != "nondeterministic" or not is_allowed:
         return None
@@ -141,6 +147,7 @@ def without_gpu(
 
 
 def _why_nonfinite(inputs: PlannerInputs, plan: Plan, failure: Failure) -> tuple[str, str]:
+    """Returns the likely cause of a NaN that keeps coming back, and its fix."""
     lr = inputs.config.train.lr
     if failure.step <= 1:
         remark = "it happens before any update, so the model's own weights are the likely cause"

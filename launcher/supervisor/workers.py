@@ -29,7 +29,7 @@ from ftlaunch.supervisor.policy import Decision, Failure, decide, first_cause, w
 
 VANISHED = ChildTask[[list[str]], list[str]]("ftlaunch.hardware.nvml:vanished", "asking NVML", seconds=30)
 WRITE_BASE = ChildTask[[RunFolder], None](
-    "ftlaunch.training.base_copy:write_base", "writing the starting weights", seconds=6 * 3600, idle_seconds=600
+    "ftlaunch.worker.base_copy:write_base", "writing the starting weights", seconds=6 * 3600, idle_seconds=600
 )
 
 
@@ -58,6 +58,8 @@ class PreparedRun:
 
 
 class WorkerSupervisor(Supervisor[Plan]):
+    """Starts a worker for each of this supervisor's ranks. `on_tick` gets their phase a few times a second."""
+
     def __init__(
         self,
         run: RunFolder,
@@ -73,9 +75,11 @@ class WorkerSupervisor(Supervisor[Plan]):
         self._wrong_results: Counter[int] = Counter()
 
     def _decide(self, failure: Failure, earlier: Sequence[Failure]) -> Decision[Plan] | None:
-        if relaxed := without_determinism(self.inputs, self.plan, failure):
-            self._log("note", message=relaxed[1], code=failure.cause)
-            self._adopt(relaxed[0])
+        relaxed = without_determinism(self.inputs, self.plan, failure)
+        if relaxed:
+            plan, why = relaxed
+            self._log("note", message=why, code=failure.cause)
+            self._adopt(plan)
             return None
         decision = decide(self.inputs, self.plan, failure, earlier)
         is_lost = failure.cause == "gpu_lost" and self.plan.device == "cuda"
@@ -109,25 +113,19 @@ class WorkerSupervisor(Supervisor[Plan]):
         self._attempt = start.attempt
         self.group.begin_round(self._attempt)
         jobs = self._jobs(start)
-        environment = unless_set_by_user(self.plan.environment)
-        gpus = self.plan.gpus or None if self.plan.strategy == "device_map" else jobs[0].local_processes
-        used = self.gpu_ids[:gpus] if self.plan.device == "cuda" else []
-        if launch_blocking:
-            environment["CUDA_LAUNCH_BLOCKING"] = "1"
-        if self.plan.device == "cpu":
-            environment["CUDA_VISIBLE_DEVICES"] = "-1"
-        elif used:
-            is_rocm = self.inputs.machine.torch.hip  # There, HIP's own variable wins.
-            environment["HIP_VISIBLE_DEVICES" if is_rocm else "CUDA_VISIBLE_DEVICES"] = ",".join(used)
+        used = self._used_gpus(jobs[0].local_processes)
+        environment = self._environment(used, launch_blocking)
         self.run.logs.mkdir(exist_ok=True)
         logs = [self.run.logs / f"attempt-{self._attempt}-rank-{job.rank}.log" for job in jobs]
         attempt = Attempt(self.children, jobs, environment, logs)
+
         host = socket.gethostname()
         everyone = self.group.all_gather(tuple[str, list[int]], (host, attempt.pids))
         pids = [pid for each, theirs in everyone if each == host for pid in theirs]
         self._log("attempt", attempt=self._attempt, pids=pids, from_step=start.from_step)
         for job in jobs:
             job.go_file.touch()
+
         ending = attempt.watch(self.group, self._stop, self._tick)
         if used and ending.failures:
             ending.failures.extend(self._vanished_gpus(used, jobs, first_cause(ending.failures)))
@@ -135,6 +133,26 @@ class WorkerSupervisor(Supervisor[Plan]):
         self._read_events()
         self.plan = self.group.all_gather(Plan, self.plan)[0]  # Only the leader reads what the workers made of it.
         return endings
+
+    def _used_gpus(self, local_processes: int) -> list[str]:
+        """Returns the ids of this node's GPUs that the plan uses."""
+        if self.plan.device != "cuda":
+            return []
+        if self.plan.strategy == "device_map":
+            return self.gpu_ids[: self.plan.gpus or None]
+        return self.gpu_ids[:local_processes]
+
+    def _environment(self, gpus: list[str], launch_blocking: bool) -> dict[str, str]:
+        """Returns the variables that the workers get."""
+        environment = unless_set_by_user(self.plan.environment)
+        if launch_blocking:
+            environment["CUDA_LAUNCH_BLOCKING"] = "1"
+        if self.plan.device == "cpu":
+            environment["CUDA_VISIBLE_DEVICES"] = "-1"
+        elif gpus:
+            is_rocm = self.inputs.machine.torch.hip  # There, HIP's own variable wins.
+            environment["HIP_VISIBLE_DEVICES" if is_rocm else "CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        return environment
 
     def _vanished_gpus(self, used: list[str], jobs: list[Job], seen: Failure) -> list[Failure]:
         """Asks NVML which GPUs fell off the bus. To a worker that is a launch failure or a hang like any other."""
@@ -151,6 +169,7 @@ class WorkerSupervisor(Supervisor[Plan]):
         ]
 
     def _next_start(self) -> Start:
+        """Finds the checkpoint to start from, and writes the starting weights if the plan needs its own."""
         self._set_aside_damaged()
         if not self.run.base.exists() and self.run.record().needs_base(self.plan):
             self.children.run(WRITE_BASE(self.run))
@@ -158,6 +177,7 @@ class WorkerSupervisor(Supervisor[Plan]):
         return Start(self._attempt + 1, checkpoints.last_step(self.run.checkpoints), port, self.run.base.exists())
 
     def _jobs(self, start: Start) -> list[Job]:
+        """Returns a job for each of this supervisor's ranks."""
         place, count = self.group.placement, self.plan.processes // self.group.size
         scratch = Path(tempfile.mkdtemp(dir=self.children.scratch))
         return [

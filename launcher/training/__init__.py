@@ -1,1 +1,1 @@
-"""What runs inside a worker."""
+"""The step, the loop and the checkpoints, and the base classes of recipes and guards."""

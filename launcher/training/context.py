@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from typing import Any, Final, TypeVar
 
 import torch
-import torch.distributed as dist
 from transformers import AutoTokenizer
 
 from ftlaunch.data.store import Examples
+from ftlaunch.findings import Finding
+from ftlaunch.parallel.mesh import mesh_type
 from ftlaunch.processes.heartbeat import HeartbeatWriter
 from ftlaunch.run.job import Job
 
@@ -19,23 +20,42 @@ log = logging.getLogger(__name__)
 
 
 class Context:
-    def __init__(self, job: Job, heartbeat: HeartbeatWriter, device: torch.device) -> None:
-        self.job, self.heartbeat, self.device = job, heartbeat, device
-        self.config, self.rank, self.world = job.config, job.rank, job.plan.processes
+    """One worker's view of its run.
+
+    Attributes:
+        config: The run's settings.
+        plan: How the run is computed, as the attempt began. `Recipe.plan` also follows what running out of memory
+            has changed since.
+        record: What the checks before training established: the model's shape, the vocabulary, the total steps.
+        run: The run folder.
+        mesh: The ranks. `rank` is this one's number, `world` their count, and `device` this one's device.
+        train_rows: The training split, as tokens.
+        eval_rows: The held-out split, which may be empty.
+        tokenizer: The one that made those tokens.
+        heartbeat: Tells the supervisor's watchdog that this worker is alive, and what it is doing.
+    """
+
+    def __init__(self, job: Job, heartbeat: HeartbeatWriter) -> None:
+        self.job = job
+        self.heartbeat = heartbeat
+        self.config = job.config
         self.plan: Final = job.plan
-        """As the attempt began. `Recipe.plan` also follows what running out of memory has changed since."""
-        self.run, self._events_lock = job.run, threading.Lock()
-        self.host_group: Any = None
-        """For small objects, where the default group would send them through the GPUs and wait for those."""
+        self.mesh = mesh_type(job.plan)(job.plan, job.rank, job.local_rank, job.local_processes, heartbeat)
+        self.rank = self.mesh.rank
+        self.world = self.mesh.world
+        self.device = self.mesh.device
+        self.run = job.run
         self.record = self.run.record()
         self.planner_inputs = self.record.planner_inputs(self.config)
-        self.train_rows, self.eval_rows = Examples(self.run.data, "train"), Examples(self.run.data, "eval")
+        self.train_rows = Examples(self.run.data, "train")
+        self.eval_rows = Examples(self.run.data, "eval")
         trust = self.config.model.trust_remote_code
         self.tokenizer = AutoTokenizer.from_pretrained(self.run.tokenizer, trust_remote_code=trust)
+        self._events_lock = threading.Lock()
 
     @property
     def device_name(self) -> str:
-        """Enough to find this rank's device in a rack."""
+        """Names this rank's device well enough to find it in a rack."""
         name = "the CPU" if self.device.type == "cpu" else "the GPU"
         if self.device.type == "cuda" and self.plan.strategy != "device_map":
             gpu = torch.cuda.get_device_properties(self.device)
@@ -43,18 +63,12 @@ class Context:
         return f"rank {self.rank} ({name} of {socket.gethostname()})"
 
     def local_rows(self, examples: Examples, rows: Iterable[int]) -> list[int]:
-        """This rank's share of `rows`. They are dealt out by length, so that ranks finish together."""
+        """Returns this rank's share of `rows`. They are dealt out by length, so that ranks finish together."""
         return sorted(rows, key=lambda row: -examples.lengths[row])[self.rank :: self.world]
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's value, in order of rank."""
-        values = [value] * self.world
-        if self.world > 1:
-            with self.heartbeat.waiting():
-                dist.all_gather_object(values, value, self.host_group)
-        return values
-
-    gather = all_gather  # its name in 0.1.0
+        """Returns every rank's value, in order of rank. Every rank must call it."""
+        return self.mesh.all_gather(value)
 
     def event(self, event: str, **fields: Any) -> None:
         """Adds an event to the run's history. Only the first rank's counts."""
@@ -62,3 +76,7 @@ class Context:
             with self._events_lock:  # The thread that saves has events too.
                 self.run.log_event(event, **fields)
         log.info("%s %s", event, "" if "plan" in fields else fields)
+
+    def warn(self, step: int, finding: Finding) -> None:
+        """Adds a warning about a step to the run's history, from where the terminal and the report show it."""
+        self.event("warning", code=finding.code, message=finding.message, fix=finding.fix, step=step)

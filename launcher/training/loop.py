@@ -2,21 +2,15 @@
 
 import math
 import time
-from collections.abc import Iterable
-from dataclasses import asdict
 
-from ftlaunch.common.serialization import from_json
-from ftlaunch.data.batches import steps_per_generation
 from ftlaunch.failures.causes import NonFiniteError
-from ftlaunch.findings import Finding, refuse
+from ftlaunch.findings import refuse, warning
 from ftlaunch.processes.heartbeat import Phase
 from ftlaunch.run import checkpoints
-from ftlaunch.run.events import by_step
+from ftlaunch.run.history import history_of
 from ftlaunch.run.job import ExitReason
-from ftlaunch.training.divergence import Divergence, LearningState, LearningWatch
-from ftlaunch.training.gauges import Gauges
+from ftlaunch.training.hooks import Divergence, Refresh
 from ftlaunch.training.lr_cuts import Cut
-from ftlaunch.training.replays import RecentSteps
 from ftlaunch.training.saving import Saver
 from ftlaunch.training.step_runner import StepRunner
 
@@ -31,105 +25,125 @@ class StopTraining(Exception):
 
 
 class TrainingLoop:
+    """Takes a run from its last checkpoint to its end."""
+
     def __init__(self, runner: StepRunner) -> None:
-        self._runner, self._context = runner, runner.context
-        self._gauges, self._saver = Gauges(self._context), Saver(runner)
-        self._growth: tuple[str, str] | None = None
-        self._watch = LearningWatch(runner, LearningState())
+        self._runner = runner
+        self._context = runner.context
+        self._hooks = runner.hooks
+        self._saver = Saver(runner)
+        self._refresh: Refresh | None = None
 
     def run(self) -> ExitReason:
         """Trains from the job's checkpoint. Once `finished`, the model holds the weights of the result."""
-        context, step = self._context, self._context.job.from_step
+        step = self._context.job.from_step
         if step:
             self._restore(step)
         else:
-            context.heartbeat.beat(Phase.EVALUATING)
-            self._watch.before_training()
-            if 0 in by_step(context.run.events(), "eval"):
-                self._saver.state.evaluated_step = 0
+            self._begin()
         try:
-            while not self._after(step):
+            while not self._between_steps(step):
                 step += 1
                 self._step(step)
         except StopTraining as stop:
             return stop.reason
-        self._save(step)
-        if context.config.train.keep_best:
-            self._saver.restore_best()
-        kept = self._saver.state.best_step if context.config.train.keep_best else None
-        context.heartbeat.beat(Phase.EVALUATING)
-        self._warn(step, self._watch.final_concerns(step, kept or step))
+        self._finish(step)
         return "finished"
+
+    def _begin(self) -> None:
+        self._context.heartbeat.beat(Phase.EVALUATING)
+        for hook in self._hooks:
+            hook.before_training()
+        if 0 in history_of(self._context.run).evaluations:  # An earlier attempt got that far.
+            self._saver.state.evaluated_step = 0
 
     def _restore(self, step: int) -> None:
         context = self._context
+        context.heartbeat.step = step
         self._saver.restore(step)
-        state, context.heartbeat.step = self._saver.state, step
-        self._watch.state = from_json(LearningState, state.recent.get("learning", {}))
-        self._runner.replays.recent = from_json(RecentSteps, state.recent.get("steps", {}))
+        state = self._saver.state
+        for hook in self._hooks:
+            if hook.state_name:
+                hook.load_state_dict(state.recent.get(hook.state_name, {}))
         is_gone = state.best_step and not checkpoints.folder_of(context.run.checkpoints, state.best_step).exists()
         if context.config.train.keep_best and context.all_gather(is_gone)[0]:
-            message = (
-                f"step {state.best_step} had the best evaluation but has no checkpoint; keeping the best from here on"
-            )
-            context.event("note", message=message)
-            state.best_step = state.best_loss = None
+            lost = f"step {state.best_step} had the best evaluation but has no checkpoint"
+            context.event("note", message=f"{lost}; keeping the best from here on")
+            state.best_step = None
+            state.best_loss = None
 
-    def _save(self, step: int, in_background: bool = False) -> None:
-        self._runner.check_weights()  # No checkpoint is written after a flipped bit.
-        state = self._saver.state
-        state.recent = {"learning": asdict(self._watch.state), "steps": asdict(self._runner.replays.recent)}
-        state.sound_step = self._watch.state.sound_step(step)
-        self._saver.save(step, in_background=in_background)
+    def _finish(self, step: int) -> None:
+        """Saves the last step, and leaves the weights of the result in the model."""
+        self._save(step)
+        kept_step = step
+        if self._context.config.train.keep_best:
+            self._saver.restore_best()
+            kept_step = self._saver.state.best_step or step
+        self._context.heartbeat.beat(Phase.EVALUATING)
+        for hook in self._hooks:
+            hook.after_training(step, kept_step)
 
     def _step(self, step: int) -> None:
-        began, lr = time.perf_counter(), self._runner.trainer.lr_scheduler.get_last_lr()[0]
-        lr *= self._runner.lr_cuts.share_at(step)
+        """Takes a step, records it, and acts on the guards' verdicts."""
+        began = time.perf_counter()
+        lr = self._runner.trainer.lr_scheduler.get_last_lr()[0] * self._runner.lr_cuts.share_at(step)
         result = self._runner.step(step)
-        self._growth = self._gauges.read() or self._growth
         figures = {name: value for name, value in result.values.items() if math.isfinite(value)}
-        seconds, gib = round(time.perf_counter() - began, 5), round(self._gauges.gib, 3)
-        self._context.event("step", step=step, **figures, tokens=result.tokens, seconds=seconds, lr=lr, memory_gib=gib)
-        if divergence := self._watch.after_step(step, result.values):
-            self._diverged(step, divergence)
-        self._warn(step, self._watch.early_concerns(step))
+        for hook in self._hooks:
+            figures |= hook.step_figures()
+        seconds = round(time.perf_counter() - began, 5)
+        self._context.event("step", step=step, **figures, tokens=result.tokens, seconds=seconds, lr=lr)
 
-    def _warn(self, step: int, findings: Iterable[Finding]) -> None:
-        for each in findings:
-            self._context.event("warning", code=each.code, message=each.message, fix=each.fix, step=step)
+        for hook in self._hooks:
+            verdict = hook.after_step(step, result)
+            if isinstance(verdict, Divergence):
+                self._on_divergence(step, verdict)
+            elif isinstance(verdict, Refresh):
+                self._refresh = verdict
 
-    def _diverged(self, step: int, found: Divergence) -> None:
-        """Warns; or takes back the steps after the last sound one, and then stops or asks for a fresh worker."""
-        context, cuts = self._context, self._runner.lr_cuts
+    def _on_divergence(self, step: int, divergence: Divergence) -> None:
+        """Warns; or takes back the steps after the last good one, and then stops or asks for a fresh worker."""
+        context = self._context
         self._runner.check_weights()  # A flipped bit can ruin a model too.
         choice = context.config.recovery.on_divergence
         if choice == "warn":
-            context.event("warning", code="diverged", message=found.message, fix=found.fix, step=step)
+            context.warn(step, warning("diverged", divergence.message, divergence.fix))
             return
-        goes_on = choice == "lower_lr" and len(cuts.cuts) < MOST_LR_CUTS
+
+        good_step = divergence.last_good_step
         self._saver.wait()  # A checkpoint that is still being written is withdrawn too.
         if context.rank == 0:
-            checkpoints.discard_after(context.run.checkpoints, found.sound_step)
+            checkpoints.discard_after(context.run.checkpoints, good_step)
         context.all_gather(None)
-        if not (goes_on and found.safer_lr):
-            raise refuse("diverged", found.message, found.fix)
+        lr_cuts = self._runner.lr_cuts
+        if choice != "lower_lr" or len(lr_cuts.cuts) >= MOST_LR_CUTS or not divergence.safer_lr:
+            raise refuse("diverged", divergence.message, divergence.fix)
+
         if context.rank == 0:
-            cuts.add(Cut(found.sound_step, found.safer_lr / context.config.train.lr))
-        remark = f"the learning rate is lowered to {found.safer_lr:g} after step {found.sound_step}"
-        context.event("failure", cause="diverged", action="retry", message=found.message, step=step, remark=remark)
-        context.event("note", code="lower_lr", message=f"{remark}, because the run diverged", step=found.sound_step)
+            lr_cuts.add(Cut(good_step, divergence.safer_lr / context.config.train.lr))
+        remark = f"the learning rate is lowered to {divergence.safer_lr:g} after step {good_step}"
+        context.event("failure", cause="diverged", action="retry", message=divergence.message, step=step, remark=remark)
+        context.event("note", code="lower_lr", message=f"{remark}, because the run diverged", step=good_step)
         raise StopTraining("refresh")
 
-    def _after(self, step: int) -> bool:
-        """Evaluates and saves as is due, and says whether training is over. A restart does here what was not done."""
-        context, state, train = self._context, self._saver.state, self._context.config.train
+    def _between_steps(self, step: int) -> bool:
+        """Evaluates and saves as is due after `step`, and says whether training is over.
+
+        A restart begins here, and so does what its last attempt left undone.
+        """
+        context = self._context
+        train = context.config.train
+        state = self._saver.state
+        steps_per_batch = context.config.workload.steps_per_batch
         is_last = step >= context.record.total_steps
-        if step % steps_per_generation(context.config) and not is_last:
+        if step % steps_per_batch and not is_last:
             return False  # The completions in use are not part of a checkpoint.
-        is_periodic = bool(train.eval_every) and step % (train.eval_every or 1) < steps_per_generation(context.config)
         if is_last:
             self._save(step)  # An evaluation that fails must not cost the last steps.
-        if len(context.eval_rows) and state.evaluated_step != step and (step == 0 or is_last or is_periodic):
+
+        is_periodic = step % train.eval_every < steps_per_batch if train.eval_every else False
+        is_due = step == 0 or is_last or is_periodic
+        if is_due and len(context.eval_rows) and state.evaluated_step != step:
             self._evaluate(step)
         if is_last:
             return True
@@ -137,31 +151,51 @@ class TrainingLoop:
             message = f"stopping early: no better evaluation since step {state.best_step}"
             context.event("note", code="stopped_early", message=message)
             return True
-        self._save_or_stop(step, (train.keep_best and state.best_step == step) or self._saver.is_due(step))
+
+        is_best = train.keep_best and state.best_step == step
+        self._save_or_stop(step, wants_save=is_best or self._saver.is_due(step))
         return False
 
     def _save_or_stop(self, step: int, wants_save: bool = False) -> None:
+        """Does what any rank wants: saves, stops on request, or asks for fresh workers."""
         context = self._context
-        wishes = context.all_gather((context.job.stop_file.exists(), self._growth, wants_save))
-        stops, growths, saves = zip(*wishes, strict=True)
-        growth = next((each for each in growths if each), None)
-        if any(stops) or growth or any(saves):
-            self._save(step, in_background=not (any(stops) or growth))
+        wishes = context.all_gather((context.job.stop_file.exists(), self._refresh, wants_save))
+        stops, refreshes, saves = zip(*wishes, strict=True)
+        refresh = next(filter(None, refreshes), None)
+        is_ending = any(stops) or refresh is not None
+        if is_ending or any(saves):
+            self._save(step, in_background=not is_ending)
         if any(stops):
             raise StopTraining("stopped")
-        if growth:
-            context.event("refresh", step=step, cause=growth[0], message=growth[1])
+        if refresh:
+            context.event("refresh", step=step, cause=refresh.cause, message=refresh.message)
             raise StopTraining("refresh")
 
+    def _save(self, step: int, in_background: bool = False) -> None:
+        self._runner.check_weights()  # No checkpoint is written after a flipped bit.
+        state = self._saver.state
+        state.recent = {hook.state_name: hook.state_dict() for hook in self._hooks if hook.state_name}
+        good_steps = [hook.last_good_step(step) for hook in self._hooks]
+        state.sound_step = min((each for each in good_steps if each is not None), default=None)
+        self._saver.save(step, in_background=in_background)
+
     def _evaluate(self, step: int) -> None:
-        context, state = self._context, self._saver.state
+        """Scores the held-out rows, and notes whether this step is the best so far."""
+        context = self._context
+        state = self._saver.state
         context.heartbeat.beat(Phase.EVALUATING)
-        figures = self._runner.evaluate(between_batches=lambda: self._save_or_stop(step))
-        if not math.isfinite(loss := figures["loss"]):
+        rows = range(len(context.eval_rows))
+        figures = self._runner.evaluate_rows(context.eval_rows, rows, lambda: self._save_or_stop(step))
+        loss = figures["loss"]
+        if not math.isfinite(loss):
             raise NonFiniteError(f"the held-out loss is {loss} at step {step}")
         context.event("eval", step=step, **figures)
         state.evaluated_step = step
-        if step and (state.best_loss is None or loss < state.best_loss):
-            state.best_step, state.best_loss, state.evaluations_since_best = step, loss, 0
-        elif step:
+        if step == 0:
+            return
+        if state.best_loss is None or loss < state.best_loss:
+            state.best_step = step
+            state.best_loss = loss
+            state.evaluations_since_best = 0
+        else:
             state.evaluations_since_best += 1

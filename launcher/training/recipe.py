@@ -1,4 +1,4 @@
-"""The base of every recipe: its kind of data, its loss and its evaluation. docs/recipes.md describes the interface."""
+"""The base of every recipe: its kind of data, its loss and its evaluation. docs/recipes.md has examples."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,7 +32,9 @@ class Item:
     """One example, ready for `Recipe.loss`."""
 
     value: Any
+    """What `loss` gets for it."""
     tokens: int
+    """Its length, by which micro-batches are sized."""
     weight: float
     """What it counts for in the mean: its label tokens for SFT, 1 for a preference pair."""
 
@@ -43,45 +45,87 @@ class Parts:
 
     context: Context
     model: Any
+    """The model that is trained, inside peft's wrapper if it has an adapter."""
     scorer: Scorer
+    """Answers the model's calls with `fused_lm_head=True`."""
     load_reference: Callable[[], Scorer]
     """Loads a frozen copy of the starting weights, for recipes that need one and have no adapter to switch off."""
 
 
 @dataclass
 class StepResult:
-    """Means over the global batch, for the `step` event."""
+    """A step's figures, for its `step` event."""
 
     tokens: int = 0
+    """In the global batch, without padding."""
     values: dict[str, float] = field(default_factory=dict)
+    """`loss`, `grad_norm`, the means of the recipe's `sums`, and whatever the recipe or a guard adds."""
 
 
 class Recipe:
-    """Subclasses write `loss`. `args`, `model`, `state` and `optimizer` are those of `self.trainer`."""
+    """Says what is learned. A subclass must write `loss`; the step runner does the rest.
+
+    A restart must not change the result. So keep no state between steps, and let no item's loss depend on the others
+    in its micro-batch.
+
+    Attributes:
+        context: The run's settings, data and ranks.
+        plan: The current plan.
+        sums: Figures that `loss` and `evaluate` add up. Their means go into the `step` or `eval` event.
+        step_result: Its `values` go into the `step` event as they are.
+        trainer: Supplies the optimizer, the schedule and mixed precision. Its own loop never runs.
+    """
 
     task: ClassVar[str | None] = None
     """The `task` whose examples it takes; None for any."""
     arguments_type: ClassVar[Any] = TrainingArguments
+    """The class whose fields `trainer_args.*` may set."""
     trainer_class: ClassVar[Any] = Trainer
-    """Supplies the optimizer, the schedule and mixed precision. Its own loop never runs."""
+    is_pure: ClassVar[bool] = False
+    """Declares that `loss` gives the same result each time, and that only the optimizer writes to the weights.
+
+    The guards then blame the hardware for any difference, and the rehearsal may call `loss`. It is not inherited.
+    """
+    gradient_may_vanish: ClassVar[bool] = False
+    """Whether a healthy step may have almost no gradient, as when all of GRPO's samples get the same reward."""
 
     def __init__(self, parts: Parts, arguments: dict[str, Any]) -> None:
-        self.context, self.scorer = parts.context, parts.scorer
+        self.context = parts.context
+        self.scorer = parts.scorer
         self.plan = parts.context.plan
-        self.sums, self.step_result = Sums(), StepResult()
+        self.sums = Sums()
+        self.step_result = StepResult()
         self.trainer = self.create_trainer(parts, arguments)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "trainer"), name)
-
     def __init_subclass__(cls) -> None:
-        # `share_of_step` is 0.1.0's name for `local_batch`. A recipe may define or call either.
-        if method := vars(cls).get("local_batch") or vars(cls).get("share_of_step"):
+        cls.is_pure = vars(cls).get("is_pure", False)
+        # A recipe may define or call `local_batch` under either of its names.
+        method = vars(cls).get("local_batch") or vars(cls).get("share_of_step")
+        if method:
             cls.local_batch = cls.share_of_step = method  # type: ignore[method-assign]
+
+    @property
+    def args(self) -> Any:
+        """The instance of `arguments_type`."""
+        return self.trainer.args
+
+    @property
+    def model(self) -> Any:
+        """The model that is trained, without DDP's wrapper."""
+        return self.trainer.model
+
+    @property
+    def state(self) -> Any:
+        """transformers' `TrainerState`. Its `global_step` counts the steps that are done."""
+        return self.trainer.state
+
+    @property
+    def optimizer(self) -> Any:
+        return self.trainer.optimizer
 
     @classmethod
     def check(cls, config: Config, data: Path) -> list[Finding]:
-        """Checks the settings and the data before any weights load. `data` opens with `Examples`."""
+        """Checks the settings and the data before any weights load. `Examples(data, "train")` opens the tokens."""
         return []
 
     @classmethod
@@ -90,14 +134,24 @@ class Recipe:
         return cls(parts, arguments)
 
     def create_trainer(self, parts: Parts, arguments: dict[str, Any]) -> Any:
+        """Returns the `Trainer` that becomes `self.trainer`."""
         return self.trainer_class(model=parts.model, args=self.arguments_type(**arguments))
 
     def items(self, examples: Examples, rows: list[int]) -> list[Item]:
-        """Makes the items for these row numbers of a split. By default, each example counts once."""
+        """Makes an item for each of these row numbers of a split. By default, each example counts once."""
         return [Item(examples[row], int(examples.lengths[row]), weight=1) for row in rows]
 
     def loss(self, model: Any, values: list[Any]) -> torch.Tensor:
-        """Sums the loss over the `value`s of a micro-batch: not a mean. Add sums of other figures to `self.sums`."""
+        """Computes the loss of one micro-batch.
+
+        Args:
+            model: The model, inside DDP's wrapper if there is one. `model(**batch, fused_lm_head=True).log_probs`
+                is (examples, positions), with 0 where there is no label.
+            values: The `value` of each item in the micro-batch.
+
+        Returns:
+            A scalar: the sum over the values, not their mean. The runner divides by the weight of the global batch.
+        """
         raise NotImplementedError
 
     def evaluate(self, model: Any, values: list[Any]) -> torch.Tensor:
@@ -105,23 +159,25 @@ class Recipe:
         return self.loss(model, values)
 
     def local_batch(self, step: int, rows: list[int]) -> list[Item]:
-        """Makes this rank's items of a step, whose global batch is `rows`."""
-        return self.items(self.context.train_rows, self.context.local_rows(self.context.train_rows, rows))
+        """Makes this rank's items of a step, counted from 1. `rows` are the row numbers of the global batch."""
+        examples = self.context.train_rows
+        return self.items(examples, self.context.local_rows(examples, rows))
 
     share_of_step = local_batch
 
+    def micro_batches(self, items: Sequence[Item]) -> list[Sequence[Item]]:
+        """Splits this rank's items into passes that fit the plan."""
+        plan = self.plan
+        lengths = [item.tokens for item in items]
+        pads = self.scorer.attention != "varlen"
+        split = split_by_budget(lengths, plan.micro_batch_size, plan.token_budget, plan.packing, pads)
+        return [[items[position] for position in positions] for positions in split]
 
-def is_built_in(recipe: Recipe) -> bool:
-    """Ours keep no state between steps, and users' may."""
-    return type(recipe).__module__.startswith("ftlaunch.")
-
-
-def micro_batches_of(recipe: Recipe, items: Sequence[Item]) -> list[Sequence[Item]]:
-    plan, lengths, pads = recipe.plan, [item.tokens for item in items], recipe.scorer.attention != "varlen"
-    split = split_by_budget(lengths, plan.micro_batch_size, plan.token_budget, plan.packing, pads)
-    return [[items[position] for position in positions] for positions in split]
+    def evaluation_batches(self, items: Sequence[Item]) -> list[Sequence[Item]]:
+        """Like `micro_batches`, for `evaluate`."""
+        return self.micro_batches(items)
 
 
 def spare_item(recipe: Recipe, items: Sequence[Item]) -> Item:
-    """The cheapest item, for a pass that a rank makes only because the others need it in their collectives."""
+    """Returns the cheapest item, for a pass that a rank makes only because the others need it in their collectives."""
     return min(items or recipe.items(recipe.context.train_rows, [0]), key=lambda item: item.tokens)

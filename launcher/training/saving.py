@@ -37,7 +37,7 @@ class TrainingState:
     best_loss: float | None = None
     evaluations_since_best: int = 0
     recent: dict[str, Any] = field(default_factory=dict)
-    """The range of recent steps, so that a restart judges each step as the first attempt would have."""
+    """Each guard's `state_dict`, so that a restart judges each step as the first attempt would have."""
     sound_step: int | None = None
     """While the loss is out of its range: the last step before that."""
 
@@ -46,7 +46,9 @@ class Saver:
     """A thread writes each checkpoint, one at a time: from a copy while training goes on, or else while it waits."""
 
     def __init__(self, runner: StepRunner) -> None:
-        self._trainer, self._context, self._faults = runner.trainer, runner.context, runner.faults
+        self._trainer = runner.trainer
+        self._context = runner.context
+        self._hooks = runner.hooks
         self._clock = Clock(time.monotonic())
         self.state = TrainingState()
         self._saved_step = self._context.job.from_step
@@ -58,7 +60,10 @@ class Saver:
         self._pieces_written, self._write_seconds = 0, 0.0
 
     def is_due(self, step: int) -> bool:
-        """Called on every rank. It also raises what went wrong in the background, and readies the next copy."""
+        """Says whether a checkpoint is due. Every rank must call it.
+
+        It also raises what went wrong in the background, and takes the memory for the next copy in good time.
+        """
         if self._writing and self._writing.done():
             self._join()
         context, now = self._context, time.monotonic()
@@ -103,7 +108,7 @@ class Saver:
         return tensors.share_of_rank(self._trainer.model, self._trainer.optimizer.optimizer, self._context.rank)
 
     def _start_writing(self, step: int, may_copy: bool) -> bool:
-        """Says whether the thread has a copy of its own, so that training may go on."""
+        """Hands this rank's tensors to the thread. Says whether they are a copy, so that training may go on."""
         trainer, began = self._trainer, time.monotonic()
         share, scalars = self._share()
         scaler = trainer.accelerator.scaler
@@ -118,11 +123,10 @@ class Saver:
         return is_copied
 
     def _is_worth_a_copy(self, size: int) -> bool:
-        """A small checkpoint on a sound disk is written at once. Others may have taken the room that the plan saw."""
+        """Says whether to write from a copy: the checkpoint is large or the disk slow, and memory is still free."""
         if not self._context.plan.background_saves:
             return False
-        writers = self._context.job.local_processes if self._context.plan.strategy == "fsdp" else 1
-        room = available_memory() / writers
+        room = available_memory() / self._context.mesh.checkpoint_writers_on_node()
         if limit := own_memory_limit():
             room = min(room, limit - psutil.Process().memory_info().data)
         return (size > PIECE_BYTES or self._write_seconds > SLOW_WRITE_SECONDS) and size * SPARE_MEMORY < room
@@ -135,7 +139,8 @@ class Saver:
         tensors.require_finite(share)
         sealed = {name: write_file(staging / name, share, self._count_piece)} if share else {}
         share.clear()
-        self._faults.in_save(step)
+        for hook in self._hooks:
+            hook.during_save(step)
         if context.rank:
             checkpoints.hand_in(staging, context.rank, sealed)
         else:
@@ -154,11 +159,13 @@ class Saver:
         if not writing:
             return
         while wait([writing], timeout=1).not_done:
-            if seen != (seen := self._pieces_written):
+            if seen != self._pieces_written:
+                seen = self._pieces_written
                 self._context.heartbeat.beat()
         writing.result()
 
     def restore(self, step: int) -> None:
+        """Loads a checkpoint's weights, optimizer, scaler and schedule."""
         trainer, root = self._trainer, self._context.run.checkpoints
         self.state = from_json(TrainingState, checkpoints.read_state(root, step))
         optimizer = trainer.optimizer.optimizer
@@ -172,6 +179,7 @@ class Saver:
         trainer.state.global_step = step
 
     def restore_best(self) -> None:
+        """Loads the weights of the best evaluation, if its checkpoint is whole."""
         context, best = self._context, self.state.best_step
         if best is None or best == self._saved_step:
             return

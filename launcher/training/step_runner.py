@@ -6,6 +6,7 @@ batch. So micro-batch size, strategy and number of processes may change between 
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from typing import Any, TypeVar
@@ -21,86 +22,82 @@ from ftlaunch.failures.diagnosis import diagnose_exception
 from ftlaunch.model import internals
 from ftlaunch.model.loading import free_memory
 from ftlaunch.planning.fallbacks import shrink
-from ftlaunch.planning.memory import generation_batch
 from ftlaunch.planning.plan import Plan
 from ftlaunch.processes.heartbeat import Phase
-from ftlaunch.training.checksums import WeightCheck
-from ftlaunch.training.faults import Faults
+from ftlaunch.training.hooks import Gradient, MicroBatch, StepHook
 from ftlaunch.training.lr_cuts import LrCuts
 from ftlaunch.training.random_state import random_state
-from ftlaunch.training.recipe import Item, Recipe, StepResult, Sums, is_built_in, micro_batches_of, spare_item
-from ftlaunch.training.replays import Reading, Replays, Witness
-from ftlaunch.training.stragglers import StragglerWatch
+from ftlaunch.training.recipe import Item, Recipe, StepResult, Sums, spare_item
 
 T = TypeVar("T")
 EVAL_BATCH = 32
+"""Held-out rows for each rank between two chances to save or stop."""
 
 
 class StepRunner:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.context, self.trainer = recipe, recipe.context, recipe.trainer
-        self.faults, self.lr_cuts = Faults(self.context, self.trainer.model), LrCuts(self.context.run)
+    """Owns micro-batches, gradient accumulation, retries after running out of memory, and the update."""
+
+    def __init__(self, recipe: Recipe, hook_types: Sequence[type[StepHook]] = ()) -> None:
+        self.recipe = recipe
+        self.context = recipe.context
+        self.trainer = recipe.trainer
+        self.lr_cuts = LrCuts(self.context.run)
         self._use_plan(recipe.plan)
         with self.context.heartbeat.waiting():  # DDP begins by broadcasting the weights.
             internals.prepare_trainer(self.trainer)
-        self._notify("on_train_begin")
-        # For vLLM, trl merges the adapter into the frozen weights and out again.
-        is_pure = is_built_in(recipe) and not getattr(self.trainer.args, "use_vllm", False)
-        self.check_weights = WeightCheck(self.context, self.trainer, is_pure)
-        self.replays = Replays(self.context, is_pure, self.check_weights)
-        self._witness = Witness(self.context, self.trainer.model)
-        self._stragglers = StragglerWatch(self.context, self.trainer)
+        self._notify_callbacks("on_train_begin")
+        self.hooks = [kind(self) for kind in hook_types if kind.applies_to(recipe)]
 
     def step(self, step: int) -> StepResult:
         """Computes the gradient of a step's global batch, and updates the weights."""
         heartbeat = self.context.heartbeat
         heartbeat.step = step
         heartbeat.beat(Phase.WARMING_UP if step == self.context.job.from_step + 1 else Phase.TRAINING)
-        self._notify("on_step_begin")
-        result, replay = self._retry_on_oom(partial(self._first_try, step))
-        if not math.isfinite(loss := result.values["loss"]):
+        self._notify_callbacks("on_step_begin")
+
+        result, recompute = self._retry_on_oom(partial(self._accumulate_gradient, step))
+        loss = result.values["loss"]
+        if not math.isfinite(loss):
             raise NonFiniteError(f"the loss is {loss} at step {step}")
-        trainer, accelerator, reading = self.trainer, self.trainer.accelerator, self._clip(loss)
-        if math.isfinite(reading.norm):
-            result.values["grad_norm"] = reading.norm
-        elif accelerator.scaler is None or accelerator.scaler.get_scale() < 1:
-            raise NonFiniteError(f"the gradient's norm is {reading.norm} at step {step}")
-        self.replays.check(step, reading, replay)
-        with self.lr_cuts.applied(trainer.optimizer, step):
-            trainer.optimizer.step()
-        if not accelerator.optimizer_step_was_skipped:  # In fp16, an overflow skips the step and halves the scale.
-            trainer.lr_scheduler.step()
-        trainer.model.zero_grad()
-        trainer.state.global_step, trainer.state.epoch = step, step / trainer.state.max_steps
-        self._notify("on_step_end")
-        self._stragglers.after_step(step)
+        gradient = Gradient(loss, internals.clip_gradients(self.trainer))
+        scaler = self.trainer.accelerator.scaler
+        if math.isfinite(gradient.norm):
+            result.values["grad_norm"] = gradient.norm
+        elif scaler is None or scaler.get_scale() < 1:
+            raise NonFiniteError(f"the gradient's norm is {gradient.norm} at step {step}")
+
+        for hook in self.hooks:
+            hook.before_update(step, gradient, recompute)
+        self._update(step)
+        self._notify_callbacks("on_step_end")
         return result
 
-    def evaluate(self, between_batches: Callable[[], None]) -> dict[str, float]:
-        """Returns means over the held-out rows: `loss`, and whatever the recipe adds to its `sums`."""
-        return self.evaluate_rows(self.context.eval_rows, range(len(self.context.eval_rows)), between_batches)
-
-    def loss_now(self, step: int) -> float:
-        """The loss that the present weights have on the rows of an earlier step."""
-        examples = self.context.train_rows
-        rows = rows_of_step(self.context.config, len(examples), step)
-        return self.evaluate_rows(examples, rows, lambda: None)["loss"]
-
-    def evaluate_rows(self, examples: Examples, rows: Sequence[int], between: Callable[[], None]) -> dict[str, float]:
-        context, totals = self.context, Sums()
+    def evaluate_rows(
+        self, examples: Examples, rows: Sequence[int], between_batches: Callable[[], None] = lambda: None
+    ) -> dict[str, float]:
+        """Returns means over these rows of a split: `loss`, and whatever the recipe adds to its `sums`."""
+        context = self.context
         set_seed(seed_of(context.config.train.seed))
         self.trainer.model_wrapped.eval()
+        totals = Sums()
         size = EVAL_BATCH * context.world
         for start in range(0, len(rows), size):
-            between()
+            between_batches()
             items = self.recipe.items(examples, context.local_rows(examples, rows[start : start + size]))
             totals.add(self._retry_on_oom(partial(self._forward_backward, self.trainer.model, items, step=None)))
         internals.reshard(self.trainer.model)
         return _means(totals)
 
-    def _first_try(self, step: int) -> tuple[StepResult, Callable[[], Reading | None]]:
-        """Accumulates the step's gradient. Also returns how to do that again, without sampling or asking rewards."""
-        context, recipe, model = self.context, self.recipe, self.trainer.model_wrapped
+    def check_weights(self) -> None:
+        """Lets every guard check that the weights are not corrupt."""
+        for hook in self.hooks:
+            hook.check_weights()
+
+    def _accumulate_gradient(self, step: int) -> tuple[StepResult, Callable[[], Gradient | None]]:
+        """Computes the step's gradient. Also returns how to do that again, without sampling or asking rewards."""
+        context = self.context
+        recipe = self.recipe
+        model = self.trainer.model_wrapped
         set_seed(seed_of(context.config.train.seed, step, context.rank))
         if recipe.scorer.dropout_seed is not None:
             recipe.scorer.dropout_seed = seed_of(context.config.train.seed, step)
@@ -109,92 +106,130 @@ class StepRunner:
         self._allocate_gradients()
         recipe.step_result = StepResult()
         items = recipe.local_batch(step, rows_of_step(context.config, len(context.train_rows), step))
-        replay = partial(self._replay, step, items, recipe.plan, random_state(context))
+        recompute = partial(self._recompute_gradient, step, items, recipe.plan, random_state(context))
         totals = self._forward_backward(model, items, step)
-        return StepResult(int(totals["tokens"]), recipe.step_result.values | _means(totals)), replay
+        return StepResult(int(totals["tokens"]), recipe.step_result.values | _means(totals)), recompute
 
-    def _replay(self, step: int, items: list[Item], plan: Plan, restore_random: Callable[[], None]) -> Reading | None:
-        def work() -> Sums:
-            restore_random()
+    def _recompute_gradient(
+        self, step: int, items: list[Item], first_plan: Plan, restore_random_state: Callable[[], None]
+    ) -> Gradient | None:
+        def replay() -> Sums:
+            restore_random_state()
             self._allocate_gradients()
             return self._forward_backward(self.trainer.model_wrapped, items, step, is_replay=True)
 
         self.trainer.model.zero_grad()
-        if scaler := self.trainer.accelerator.scaler:
+        scaler = self.trainer.accelerator.scaler
+        if scaler:
             scaler.update(scaler.get_scale())  # It forgets the first try's unscaling, and keeps its scale.
-        reading = self._clip(_means(self._retry_on_oom(work))["loss"])
-        return reading if self.recipe.plan == plan else None
+        loss = _means(self._retry_on_oom(replay))["loss"]
+        gradient = Gradient(loss, internals.clip_gradients(self.trainer))
+        return gradient if self.recipe.plan == first_plan else None
+
+    def _update(self, step: int) -> None:
+        trainer = self.trainer
+        with self.lr_cuts.applied(trainer.optimizer, step):
+            trainer.optimizer.step()
+        if not trainer.accelerator.optimizer_step_was_skipped:  # In fp16, an overflow skips it and halves the scale.
+            trainer.lr_scheduler.step()
+        trainer.model.zero_grad()
+        trainer.state.global_step = step
+        trainer.state.epoch = step / trainer.state.max_steps
 
     def _allocate_gradients(self) -> None:
-        """Made during the backward pass, an adapter's small gradients would land all over the heap and split it."""
+        """Allocates an adapter's small gradients together. Made during the backward pass, they would split the heap."""
         if self.context.plan.device == "cpu" and self.context.config.lora.enabled:
             for group in self.trainer.optimizer.param_groups:
                 for weight in group["params"]:
                     weight.grad = torch.zeros_like(weight)
 
-    def _clip(self, loss: float) -> Reading:
-        return Reading(loss, internals.clip_gradients(self.trainer), self._witness.take())
-
     def _forward_backward(self, model: Any, items: Sequence[Item], step: int | None, is_replay: bool = False) -> Sums:
         """Passes over this rank's items, and returns sums over all ranks. Without a `step`, it only evaluates."""
-        context, recipe, accelerator = self.context, self.recipe, self.trainer.accelerator
-        micro_batches = self._micro_batches(items, is_training=bool(step))
+        context = self.context
+        recipe = self.recipe
+        micro_batches = recipe.micro_batches(items) if step else recipe.evaluation_batches(items)
         weight = sum(item.weight for item in items)
         weights, counts = zip(*context.all_gather((weight, len(micro_batches))), strict=True)
-        # DDP needs every rank in a step's last pass, and FSDP in every pass. One with too few runs a spare.
-        passes = max(counts) if recipe.plan.strategy == "fsdp" else max(len(micro_batches), 1 if step else 0)
-        spare = [spare_item(recipe, items)]
+        passes = context.mesh.forward_passes(counts, has_backward=bool(step))
+
         sums = Sums(weight=weight, tokens=sum(item.tokens for item in items))
         total = torch.zeros((), device=context.device)
         for number in range(passes):
-            is_real = number < len(micro_batches)
-            chosen, recipe.sums = (micro_batches[number], sums) if is_real else (spare, Sums())
+            # A rank with too few micro-batches runs a spare one, which counts for nothing.
+            is_spare = number >= len(micro_batches)
+            chosen = [spare_item(recipe, items)] if is_spare else micro_batches[number]
+            recipe.sums = Sums() if is_spare else sums
             values = [item.value for item in chosen]
             context.heartbeat.micro_batch_size = len(values)
             context.heartbeat.beat()
-            with internals.gradient_sync(self.trainer, model, number == passes - 1), torch.set_grad_enabled(bool(step)):
-                with accelerator.autocast(), self._stragglers.timing(sum(item.tokens for item in chosen)):
-                    loss = (recipe.loss if step else recipe.evaluate)(model, values) * is_real
+            with internals.gradient_sync(self.trainer, model, enabled=number == passes - 1):
                 if step:
-                    loss = self.faults.in_backward(step, loss, is_first=number == 0 and not is_replay)
-                    self._witness.add(loss)
+                    micro_batch = MicroBatch(step, number, sum(item.tokens for item in chosen), is_replay)
                     # Ranks average their gradients, and the mean is over the global batch.
-                    accelerator.backward(loss * (context.world / sum(weights)))
-            total += loss.detach().to(context.device)
-            sums = recipe.sums if is_real else sums
+                    loss = self._train_on(model, values, micro_batch, is_spare, context.world / sum(weights))
+                else:
+                    with torch.no_grad(), self.trainer.accelerator.autocast():
+                        loss = recipe.evaluate(model, values)
+            if not is_spare:
+                total += loss.detach().to(context.device)
+                sums = recipe.sums
+
         totals = Sums()
-        for each in context.all_gather(_as_numbers({**sums, "loss": total}, context.device)):
-            totals.add(each)
+        for of_rank in context.all_gather(_as_numbers({**sums, "loss": total}, context.device)):
+            totals.add(of_rank)
         return totals
 
-    def _micro_batches(self, items: Sequence[Item], is_training: bool) -> list[Sequence[Item]]:
-        plan = self.recipe.plan
-        if self.context.config.task_spec.generates and not is_training:
-            size = generation_batch(EVAL_BATCH * plan.processes, plan)
-            return [items[start : start + size] for start in range(0, len(items), size)]
-        return micro_batches_of(self.recipe, items)
+    def _train_on(
+        self, model: Any, values: list[Any], micro_batch: MicroBatch, is_spare: bool, scale: float
+    ) -> torch.Tensor:
+        """Adds one micro-batch's gradient, times `scale`, and returns its summed loss."""
+        accelerator = self.trainer.accelerator
+        with accelerator.autocast(), ExitStack() as hooks:
+            for hook in self.hooks:
+                hooks.enter_context(hook.around_forward(micro_batch))
+            loss = self.recipe.loss(model, values)
+        if is_spare:
+            loss = loss * 0
+        for hook in self.hooks:
+            loss = hook.before_backward(micro_batch, loss)
+        accelerator.backward(loss * scale)
+        return loss
 
     def _retry_on_oom(self, work: Callable[[], T]) -> T:
-        """Does `work` again under a smaller plan. Several ranks cannot agree on that, and leave it to a restart."""
+        """Does `work`, and again under a smaller plan if memory runs out.
+
+        Several ranks cannot agree on that in the middle of a step, and leave it to a restart.
+        """
         context = self.context
         while True:
             try:
                 return work()
             except (RuntimeError, MemoryError) as problem:
-                found, size = diagnose_exception(problem), context.heartbeat.micro_batch_size
-                can_shrink = context.world == 1 and CAUSES[found.cause].action == "shrink"
-                if not (smaller := can_shrink and shrink(context.planner_inputs, self.recipe.plan, size, found.cause)):
+                diagnosis = diagnose_exception(problem)
+                if context.world > 1 or CAUSES[diagnosis.cause].action != "shrink":
+                    raise
+                size = context.heartbeat.micro_batch_size
+                smaller = shrink(context.planner_inputs, self.recipe.plan, size, diagnosis.cause)
+                if not smaller:
                     raise
             # Outside the handler, whose traceback holds the activations.
             self.trainer.model.zero_grad()
             free_memory()
             plan, remark = smaller
-            fields = {"message": found.evidence, "step": context.heartbeat.step, "remark": remark, "plan": asdict(plan)}
-            context.event("failure", cause=found.cause, action="shrink", **fields)
+            context.event(
+                "failure",
+                cause=diagnosis.cause,
+                action="shrink",
+                message=diagnosis.evidence,
+                step=context.heartbeat.step,
+                remark=remark,
+                plan=asdict(plan),
+            )
             self._use_plan(plan)
 
-    def _notify(self, event: str) -> None:
-        self.trainer.callback_handler.call_event(event, self.trainer.args, self.trainer.state, self.trainer.control)
+    def _notify_callbacks(self, event: str) -> None:
+        trainer = self.trainer
+        trainer.callback_handler.call_event(event, trainer.args, trainer.state, trainer.control)
 
     def _use_plan(self, plan: Plan) -> None:
         self.recipe.plan = plan
@@ -203,7 +238,7 @@ class StepRunner:
 
 
 def _as_numbers(sums: dict[str, Any], device: torch.device) -> dict[str, float]:
-    """Reads all that are tensors at once: each read waits for the device."""
+    """Reads all sums that are tensors at once, since each read waits for the device."""
     tensors = {name: value for name, value in sums.items() if isinstance(value, torch.Tensor)}
     values = torch.stack([value.detach().to(device, torch.float32).reshape(()) for value in tensors.values()])
     return sums | dict(zip(tensors, values.tolist(), strict=True))

@@ -5,7 +5,7 @@ import pytest
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import Refusal
 from ftlaunch.run.folder import RunFolder
-from ftlaunch.training import loading
+from ftlaunch.worker import loading
 from tests.architectures.shrinking import save_tiny_model
 from tests.architectures.trial import launch, try_model
 from tests.driving import events, failures, train, weights

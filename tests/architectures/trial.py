@@ -11,11 +11,10 @@ import transformers
 from peft import PeftModel
 from safetensors.torch import load_file
 
-from ftlaunch.compute.sampling import Sampling
 from ftlaunch.config.compose import load_config
 from ftlaunch.data.store import IGNORE_INDEX, Examples
+from ftlaunch.generation.sampling import Sampling
 from ftlaunch.hardware.machine import Machine, TorchBuild
-from ftlaunch.inference.answers import generate_ids
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.launch import preflight
 from ftlaunch.launch.setup import set_up
@@ -23,8 +22,9 @@ from ftlaunch.processes.heartbeat import HeartbeatWriter
 from ftlaunch.run import checkpoints
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.job import Job
-from ftlaunch.training.session import run_session
+from ftlaunch.worker.session import run_session
 from tests.driving import losses
+from tests.generation.helpers import tokens_of
 
 MACHINE = Machine(os="linux", host_memory_gib=16, torch=TorchBuild(version=torch.__version__))
 # They differ in length, two begin alike, and all are longer than the tiny models' windows.
@@ -87,7 +87,7 @@ def try_model(model: Path, folder: Path, extra_words: list[str] = ()) -> None:
     if not abs(_plain_loss(reloaded, examples) - after) <= LOSS_TOLERANCE * max(1, after / 10):
         raise Mismatch("the reloaded checkpoint does not give the plain model's loss")
     prompts = [examples[0].input_ids[:20], examples[2].input_ids[:12]]
-    generate_ids(reloaded, trained.record, prompts, Sampling(max_new_tokens=3))
+    tokens_of(trained.generator("tuned", reloaded), prompts, Sampling(max_new_tokens=3))
 
 
 def _plain_model(model: Path, adapter: Path):

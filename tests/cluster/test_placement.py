@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from ftlaunch.backends.sbatch import batch_script, check_slurm, time_limit_seconds
 from ftlaunch.cluster.placement import detect_placement, needs_srun
-from ftlaunch.cluster.sbatch import batch_script, check_slurm, time_limit_seconds
 from ftlaunch.config.compose import load_config
 from ftlaunch.findings import Refusal
 from tests.driving import events, ftlaunch

@@ -150,7 +150,7 @@ def test_train_on_chooses_the_learned_tokens(chats):
 
 def saved(prepared, folder):
     prepared.tokenizer.save_pretrained(folder)
-    save_chat_template(folder, prepared.config, Path(prepared.summary.folder))
+    save_chat_template(folder, prepared.config, Path(prepared.summary.folder), prepared.summary.template_steps)
     return AutoTokenizer.from_pretrained(folder)
 
 
@@ -198,7 +198,7 @@ def test_tokens_that_the_first_release_prepared_get_their_template_too(chats, tm
     (folder / "manifest.json").write_text(json.dumps(manifest))
     (folder / "template_rows.json").unlink()
     prepared.tokenizer.save_pretrained(tmp_path / "model")
-    save_chat_template(tmp_path / "model", prepared.config, folder)
+    save_chat_template(tmp_path / "model", prepared.config, folder, prepared.summary.template_steps)
     plain = AutoTokenizer.from_pretrained(tmp_path / "model")
     whole = plain.apply_chat_template([user("q"), calling(1), result("2"), assistant("a")], TOOLS)["input_ids"]
     assert whole[:-1] == Examples(folder, "train")[0].input_ids

@@ -9,8 +9,8 @@ from transformers import AutoTokenizer
 from ftlaunch.commands import generate
 from ftlaunch.data.prompts import encode_prompt
 from ftlaunch.data.store import Examples
-from ftlaunch.inference import chat
 from ftlaunch.run.folder import RunFolder
+from ftlaunch.serving import chat
 from tests.data.helpers import assistant, calling, result, user, write_jsonl
 from tests.data.templating import IMITATED
 from tests.driving import ftlaunch, train
@@ -32,8 +32,8 @@ def test_the_result_the_export_and_generate_all_prompt_with_tools_and_arguments(
         assert plain.apply_chat_template(HISTORY, TOOLS, add_generation_prompt=True)["input_ids"] == trained
     assert "Finds a box." in plain.decode(trained) and plain.decode(trained).endswith("<think></think>")
 
-    sent, generate_ids = [], chat.generate_ids
-    monkeypatch.setattr(chat, "generate_ids", lambda *given: sent.extend(given[2]) or generate_ids(*given))
+    sent, request = [], chat.Request
+    monkeypatch.setattr(chat, "Request", lambda prompt, seed: sent.append(prompt) or request(prompt, seed))
     prompts = write_jsonl(tmp_path / "b.jsonl", [{"messages": HISTORY, "tools": TOOLS}])
     generate.main([str(run), "--file", str(prompts), "--json", "--max-new-tokens=1"])
     assert sent == [trained] and json.loads(capsys.readouterr().out)[0]["prompt"] == HISTORY

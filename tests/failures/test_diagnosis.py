@@ -125,7 +125,7 @@ LINES = {
         "{'loss': '0', 'grad_norm': 'nan', 'epoch': '0.2'}",
         "2025-01-01 10:00:00,123 INFO step 40 | loss: NaN",
         " 12%|#   | 12/100 [00:10<01:20,  1.1it/s, loss=inf]",
-        "ftlaunch.compute.sampling.NonFiniteError: the loss is nan",
+        "ftlaunch.generation.sampling.NonFiniteError: the loss is nan",
         "Exception: Current loss scale already at minimum - cannot decrease scale anymore. Exiting run.",
     ],
     "kernel_mismatch": [

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ftlaunch.inference.measures import Measure
+from ftlaunch.evaluation.measures import Measure
 from tests.driving import ftlaunch, ftlaunch_json, train
 
 

@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
-from ftlaunch.inference.classes import class_table, confusions, macro_f1
+from ftlaunch.evaluation.classes import class_table, confusions, macro_f1
+from ftlaunch.evaluation.tool_calls import call_measures
 from ftlaunch.inference.responses import _tagged
-from ftlaunch.inference.tool_calls import call_measures
 from tests.driving import ftlaunch, ftlaunch_json, train
 from tests.inference.tasks import INPUTS, SWAPPED, TEAMS, read_lines, write_lines
 

@@ -8,7 +8,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from ftlaunch.data.store import Examples
-from ftlaunch.inference import export
+from ftlaunch.export import export
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.model import merging
 from ftlaunch.model.rounding import round_stochastically

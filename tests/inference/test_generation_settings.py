@@ -7,14 +7,14 @@ import pytest
 import torch
 import transformers
 
-from ftlaunch.compute.sampling import Sampling
 from ftlaunch.data.store import Examples
-from ftlaunch.inference.answers import generate_ids
-from ftlaunch.inference.chat import Chat
-from ftlaunch.inference.export import export
+from ftlaunch.export.export import export
+from ftlaunch.generation.sampling import Sampling
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.run.folder import RunFolder
+from ftlaunch.serving.chat import Chat
 from tests.architectures.trial import launch
+from tests.generation.helpers import tokens_of
 from tests.tiny import tiny_tokenizer
 
 OWN_SETTINGS = {"min_length": 30, "no_repeat_ngram_size": 1, "num_beams": 3, "repetition_penalty": 5.0}
@@ -74,6 +74,8 @@ def test_a_decoder_takes_its_likeliest_tokens_and_its_result_holds_only_tokens(j
     add_settings(model, **OWN_SETTINGS, do_sample=True, bad_words_ids=[expected[:1]], forced_eos_token_id=9)
     launch(run, [*job, f"model.name={model}", "train.max_steps=1"])
     trained = TrainedRun.open(run, run.config())
-    assert generate_ids(trained.load("original"), trained.record, [prompt], Sampling(max_new_tokens=9)) == [expected]
+    assert tokens_of(trained.generator("tuned", trained.load("original")), [prompt], Sampling(max_new_tokens=9)) == [
+        expected
+    ]
     saved = json.loads((run.model / "generation_config.json").read_text())
     assert saved.keys() == {"eos_token_id", "pad_token_id", "transformers_version"}

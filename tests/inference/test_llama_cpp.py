@@ -10,9 +10,9 @@ import pytest
 from transformers import AutoModelForCausalLM, LlamaTokenizer
 
 from ftlaunch.data.store import Examples
+from ftlaunch.export.check import Reference, predictions, probes_of
+from ftlaunch.export.gguf_check import _serving, check_gguf
 from ftlaunch.findings import Refusal
-from ftlaunch.inference.export_check import Reference, predictions, probes_of
-from ftlaunch.inference.gguf_check import _serving, check_gguf
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.run.folder import RunFolder
 from tests.driving import ftlaunch, ftlaunch_json, train

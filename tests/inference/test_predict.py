@@ -6,9 +6,9 @@ import pytest
 
 from ftlaunch.api import Run
 from ftlaunch.common.outputs import Output
-from ftlaunch.inference.journal import Journal
 from ftlaunch.inference.models import TrainedRun
-from ftlaunch.inference.prediction import open_prediction
+from ftlaunch.prediction.journal import Journal
+from ftlaunch.prediction.prediction import open_prediction
 from ftlaunch.run.folder import RunFolder
 from tests.driving import finish, ftlaunch, ftlaunch_json, started, train, wait_for
 from tests.inference.tasks import INPUTS, TEAMS, TICKETS, TOOLS, read_lines, write_lines

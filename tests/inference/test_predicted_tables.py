@@ -17,7 +17,7 @@ from ftlaunch.common.outputs import Output
 from ftlaunch.config.overrides import keys_set_by
 from ftlaunch.findings import Refusal
 from ftlaunch.inference.models import TrainedRun
-from ftlaunch.inference.prediction import Prediction, open_prediction
+from ftlaunch.prediction.prediction import Prediction, open_prediction
 from ftlaunch.run.folder import RunFolder
 from tests.inference.tasks import TICKETS, read_lines, write_lines
 

@@ -1,15 +1,11 @@
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 from rouge_score.rouge_scorer import RougeScorer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ftlaunch.compute.sampling import Sampling
-from ftlaunch.inference.answers import generate_ids
-from ftlaunch.inference.measures import Measure, text_measures
-from ftlaunch.run.folder import RunFolder
+from ftlaunch.evaluation.measures import Measure, text_measures
 from tests.driving import ROOT, events, ftlaunch, ftlaunch_json, train
 
 DECISIVE = {"initializer_range": 0.15}  # With the usual tiny head, an adapter cannot make any token likely.
@@ -112,16 +108,6 @@ def test_gguf_goes_through_the_users_converter_and_gets_a_modelfile(run, tmp_pat
     assert modelfile.startswith("FROM ./model.gguf\n") and 'PARAMETER stop "<|im_end|>"' in modelfile
     assert r'{{ else }}{{ "<|im_start|>user\n" }}{{ end }}' in modelfile
     assert r'{{ .Content }}{{ "<|im_end|>\n<|im_start|>assistant\n" }}' in modelfile
-
-
-def test_a_long_prompt_does_not_cut_its_neighbours_answers(tiny):
-    model = AutoModelForCausalLM.from_pretrained(tiny("gpt2", n_positions=32))
-    record = RunFolder(ROOT / "tests" / "run" / "format_1" / "run").record()
-    record = replace(record, shape=replace(record.shape, max_positions=32))
-    prompts, sampling = [[5, 6], [7] * 30, [8, 9, 10]], Sampling(max_new_tokens=20)
-    answers = generate_ids(model, record, prompts, sampling)
-    assert answers == [generate_ids(model, record, [prompt], sampling)[0] for prompt in prompts]
-    assert list(map(len, answers)) == [20, 2, 20]
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from ftlaunch.hardware.machine import Gpu
 from ftlaunch.hardware.profile import read_profile
 from ftlaunch.launch.inspection import plan_after
 from ftlaunch.planning.forecast import forecast
-from ftlaunch.planning.plan import Workload, with_batch_size
-from ftlaunch.planning.planner import fits, hopeful_plans, make_plan, still_holds
+from ftlaunch.planning.plan import ExampleSizes, with_batch_size
+from ftlaunch.planning.planner import faster_candidates, fits, make_plan, still_holds
 from tests.driving import ftlaunch, ftlaunch_json
 from tests.field import inputs, write_model
 
@@ -21,8 +21,8 @@ SHORT = "data.max_length=512"
 
 
 def with_rows(case, examples, tokens):
-    workload = Workload(longest=2 * tokens, longest_labels=tokens, typical=tokens, examples=examples, held_out=100)
-    return replace(case, workload=workload, config=with_batch_size(case.config, workload))
+    sizes = ExampleSizes(longest=2 * tokens, longest_labels=tokens, typical=tokens, examples=examples, held_out=100)
+    return replace(case, sizes=sizes, config=with_batch_size(case.config, sizes))
 
 
 def expected(case):
@@ -112,7 +112,7 @@ def test_only_a_long_run_compiles(machine, words, examples, compiles):
 @pytest.mark.parametrize(("words", "size"), [([], 41), (["recipe=grpo", "grpo.num_generations=6"], 42)])
 def test_batch_tokens_give_the_batch_size(words, size):
     config = load_config(["train.batch_tokens=4096", *words])
-    assert with_batch_size(config, Workload(longest=300, longest_labels=9, typical=100)).batch_size == size
+    assert with_batch_size(config, ExampleSizes(longest=300, longest_labels=9, typical=100)).batch_size == size
 
 
 def test_a_default_batch_that_starves_the_gpus_gets_the_setting_to_use():
@@ -168,8 +168,8 @@ def test_a_faster_plan_that_may_fit_is_left_to_the_rehearsal():
     roomy = make_plan(case)[0]
     tight = with_free(case, roomy.memory.estimate_gib)
     plan = make_plan(tight)[0]
-    assert plan.gradient_checkpointing and hopeful_plans(case, roomy) == []
-    (hopeful,) = hopeful_plans(tight, plan)
+    assert plan.gradient_checkpointing and faster_candidates(case, roomy) == []
+    (hopeful,) = faster_candidates(tight, plan)
     assert not (hopeful.gradient_checkpointing or still_holds(tight, hopeful))
     assert still_holds(tight, replace(hopeful, memory=replace(hopeful.memory, measured_gib=15)))
 

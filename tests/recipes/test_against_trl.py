@@ -78,7 +78,11 @@ def test_dpo(job, tmp_path, adapter, options):
 @pytest.mark.filterwarnings("ignore:.*rollout_func")
 @pytest.mark.parametrize(
     ("adapter", "options"),
-    [(True, {}), (False, {"loss_type": "grpo", "beta": 0.1}), (True, {"loss_type": "dr_grpo", "temperature": 0.7})],
+    [
+        (True, {}),
+        (False, {"loss_type": "grpo", "beta": 0.1}),
+        (True, {"loss_type": "dr_grpo", "temperature": 0.7, "beta": 0.1, "scale_rewards": "batch"}),
+    ],
 )
 def test_grpo(job, tmp_path, adapter, options):
     """trl is given the completions that we sampled, and computes advantages, losses and updates by itself."""

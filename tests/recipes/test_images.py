@@ -12,9 +12,9 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 from ftlaunch.common.outputs import Output
 from ftlaunch.data.images.processor import load_processor
 from ftlaunch.data.store import Examples, images_of
-from ftlaunch.inference.decoding import _cache_is_right, _Pictured
+from ftlaunch.generation.sequences import Unpadded
 from ftlaunch.inference.models import TrainedRun
-from ftlaunch.inference.prediction import open_prediction
+from ftlaunch.prediction.prediction import open_prediction
 from ftlaunch.run.folder import RunFolder
 from tests.driving import (
     assert_same_to_rounding,
@@ -27,6 +27,7 @@ from tests.driving import (
     train,
     weights,
 )
+from tests.generation.helpers import generator_for
 from tests.tiny_vision import VISION_MODELS, picture, picture_rows
 
 
@@ -76,7 +77,8 @@ def test_the_plain_loss_through_a_kill_and_under_ddp(image_job, vision, pictures
     sums, counts = plain_losses(model, vision(architecture), pictures)
     assert losses(plain)[0] == pytest.approx(float(sums.sum() / counts.sum()), abs=2e-6)
     prompt = Examples(plain / "data", "train")[2].input_ids
-    assert len(images_of(prompt)) == 2 and _cache_is_right(model, _Pictured, [prompt])
+    with (generator := generator_for(model, [1])).running():
+        assert len(images_of(prompt)) == 2 and type(generator.start([prompt], 4)) is Unpadded
     assert not any("vis" in name for name in weights(plain))
     killed = train(tmp_path / "killed", *words, "recovery.drill=crash@3")
     assert len(failures(killed)) == 1

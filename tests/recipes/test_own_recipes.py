@@ -8,7 +8,7 @@ SOURCE = """
 import torch
 from transformers import Trainer, TrainerCallback
 from ftlaunch.compute.scoring import padded_batch
-from ftlaunch.data.store import IGNORED
+from ftlaunch.data.store import IGNORE_INDEX
 from ftlaunch.recipes.dpo import DpoRecipe
 from ftlaunch.recipes.sft import SftRecipe
 from ftlaunch.training.recipe import Item, Recipe
@@ -43,7 +43,7 @@ class AsIn010(Recipe):
     def build(cls, parts, arguments):
         recipe = super().build(parts, arguments)
         recipe.scale = 3
-        recipe.add_callback(Counting(recipe))
+        recipe.trainer.add_callback(Counting(recipe))
         return recipe
 
     def items(self, examples, rows):
@@ -54,7 +54,7 @@ class AsIn010(Recipe):
         return super().share_of_step(step, rows)
 
     def loss(self, model, values):
-        assert all(IGNORED in each.labels for each in values)
+        assert all(IGNORE_INDEX in each.labels for each in values)
         self.sums["scale"] += self.scale * len(values)
         batch = padded_batch([each.input_ids for each in values], [each.labels for each in values], self.args.device)
         return -model(**batch, fused_lm_head=True).log_probs.sum()

@@ -20,10 +20,10 @@ from ftlaunch.common.terminal import findings_json
 from ftlaunch.config.compose import load_config
 from ftlaunch.data.cache import cached
 from ftlaunch.data.store import write_manifest
+from ftlaunch.evaluation import evaluation
+from ftlaunch.export.export import export
 from ftlaunch.failures.diagnosis import refusal_from
 from ftlaunch.findings import Refusal
-from ftlaunch.inference import evaluation
-from ftlaunch.inference.export import export
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.launch.preflight import identify_model, inspect
 from ftlaunch.model.files import locate_model

@@ -23,18 +23,29 @@ def test_a_stored_run_opens_and_resumes_where_it_was_moved_to(stored):
     assert events(run, "attempt")[-1]["from_step"] == 4
     torch.testing.assert_close(weights(run), load_file(stored / "undisturbed.safetensors"), rtol=0, atol=1e-4)
     migrated = [json.loads((run / name).read_text()) for name in ("run.json", "plan.json")]
-    assert [each["format"] for each in migrated] == [3, 2] and not migrated[0]["seeded_dropout"]
+    assert [each["format"] for each in migrated] == [3, 2]
 
 
-@pytest.mark.parametrize("name", ["dpo", "grpo", "fsdp", "focal", "dropout"])
+@pytest.mark.parametrize("name", ["dpo", "grpo", "fsdp", "focal"])
 def test_each_kind_of_stored_run_resumes_to_its_undisturbed_weights(stored, name):
-    """`focal` is the recipe from the docs of 0.1.0, word for word. `dropout` goes on with the masks of 0.1.0."""
+    """`focal` is the recipe from the docs of 0.1.0, word for word."""
     run = stored / name / "run"
     config = run / "config.yaml"
     config.write_text(config.read_text().replace("/tmp/stored-run", str(stored)))
     ftlaunch("resume", run)
     assert events(run, "attempt")[-1]["from_step"] == 4
     torch.testing.assert_close(weights(run), load_file(stored / name / "undisturbed.safetensors"), rtol=0, atol=1e-4)
+
+
+def test_a_run_whose_dropout_masks_change_says_so_once(stored):
+    run = stored / "dropout" / "run"
+    config = run / "config.yaml"
+    config.write_text(config.read_text().replace("/tmp/stored-run", str(stored)))
+    assert "other dropout masks" in " ".join(ftlaunch("resume", run).stderr.split())
+    assert events(run, "attempt")[-1]["from_step"] == 4
+    undisturbed = load_file(stored / "dropout" / "undisturbed.safetensors")
+    torch.testing.assert_close(weights(run), undisturbed, rtol=0, atol=0.01)
+    assert "dropout" not in ftlaunch("resume", run, "train.max_steps=9").stderr
 
 
 @pytest.mark.parametrize("is_data_gone", [False, True])

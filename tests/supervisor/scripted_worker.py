@@ -5,7 +5,6 @@ from dataclasses import asdict, replace
 
 from ftlaunch.config.drill import MESSAGES
 from ftlaunch.processes.heartbeat import HeartbeatWriter
-from ftlaunch.run.events import of_kind
 from ftlaunch.run.job import Job
 
 
@@ -13,7 +12,7 @@ def train(job: Job):
     run, heartbeat = job.run, HeartbeatWriter(job.heartbeat_file)
     while not job.go_file.exists():
         time.sleep(0.005)
-    ending, _, step = job.config.recovery.drill.split()[len(of_kind(run.events(), "attempt")) - 1].partition("@")
+    ending, _, step = job.config.recovery.drill.split()[len(run.events("attempt")) - 1].partition("@")
     heartbeat.step = int(step)
     heartbeat.beat()
     run.log_event("step", step=int(step) - 1, seconds=0, micro_batch_size=job.plan.micro_batch_size)

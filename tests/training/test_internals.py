@@ -16,9 +16,11 @@ from trl import DPOTrainer, GRPOTrainer
         (Trainer._prepare_for_training, ["max_steps", "train_dataloader", "resume_from_checkpoint"]),
         (Trainer._clip_grad_norm, ["model"]),
         (Trainer._get_grad_norm, ["model", "grad_norm"]),
-        (GRPOTrainer._generate_and_score_completions, ["inputs"]),
-        (GRPOTrainer._tokenize_prompts, ["prompts"]),
-        (GRPOTrainer._generate_single_turn, ["prompt_ids"]),
+        (GRPOTrainer._generate_single_turn, ["prompt_ids", "images", "multimodal_fields", "num_generations"]),
+        (
+            GRPOTrainer._get_per_token_logps_and_entropies,
+            ["model", "input_ids", "attention_mask", "logits_to_keep", "batch_size"],
+        ),
         (GRPOTrainer._compute_loss, ["model", "inputs"]),
         (DPOTrainer._compute_loss, ["model", "inputs", "return_outputs"]),
     ],
@@ -32,12 +34,10 @@ def test_the_trainer_prepares_itself_before_its_loop_and_inside_it_only_as_we_do
     assert "self._prepare_for_training(" in inspect.getsource(Trainer._inner_training_loop)
 
 
-@pytest.mark.parametrize("trainer", [DPOTrainer, GRPOTrainer])
-def test_trl_switches_checkpointing_off_through_the_function_that_we_replace(trainer):
-    module = sys.modules[trainer.__module__]
-    assert module.__name__ in ("trl.trainer.dpo_trainer", "trl.trainer.grpo_trainer")
-    assert callable(module.disable_gradient_checkpointing)
-    assert re.search(r"\sdisable_gradient_checkpointing\(", inspect.getsource(trainer))
+def test_trl_switches_checkpointing_off_through_the_function_that_we_replace():
+    assert DPOTrainer.__module__ == "trl.trainer.dpo_trainer"
+    assert re.search(r"\sdisable_gradient_checkpointing\(", inspect.getsource(DPOTrainer._compute_loss))
+    assert "disable_gradient_checkpointing" not in inspect.getsource(GRPOTrainer._compute_loss)
 
 
 def test_private_attributes_of_models(tiny):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from ftlaunch.cluster.sbatch import batch_script, check_signal
+from ftlaunch.backends.sbatch import batch_script, check_signal
 from ftlaunch.common.files import checksum
 from ftlaunch.model import tensor_files
 from ftlaunch.planning.planner import make_plan

@@ -1,13 +1,14 @@
 """Saves the chat template that renders the training format by itself, and proves that on rows of the data."""
 
 import json
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ftlaunch.common.serialization import read_json
 from ftlaunch.config.schema import Config
-from ftlaunch.data.chat.adaptations import WRITTEN_AS_TEXT, adapted
+from ftlaunch.data.chat.adaptations import adapted
 from ftlaunch.data.chat.messages import Message, Tools
 from ftlaunch.data.chat.template import ChatTemplate
 from ftlaunch.data.store import read_manifest
@@ -18,27 +19,25 @@ Sample = tuple[list[Message], Tools]
 """A row's prompt."""
 
 
-def write_samples(folder: Path, steps: set[str], samples: list[Sample]) -> None:
-    """Keeps with the tokens which steps of `adaptations.STEPS` the rows needed, and prompts to try them on."""
-    (folder / _FILE).write_text(json.dumps({"steps": sorted(steps), "samples": samples}), encoding="utf-8")
+def write_samples(folder: Path, samples: list[Sample]) -> None:
+    """Keeps, with the tokens, prompts on which the saved template is tried."""
+    (folder / _FILE).write_text(json.dumps({"samples": samples}), encoding="utf-8")
 
 
-def _read_samples(folder: Path) -> tuple[set[str], list[Sample]]:
-    if (folder / _FILE).exists():
-        stored = read_json(folder / _FILE)
-        return set(stored["steps"]), stored["samples"]
-    # 0.1.0 named them only in its note.
-    notes = "".join(each["message"] for each in read_manifest(folder)["findings"] if each["code"] == "chat_template")
-    return {step for step in WRITTEN_AS_TEXT if step in notes}, []
+def _read_samples(folder: Path) -> list[Sample]:
+    return read_json(folder / _FILE)["samples"] if (folder / _FILE).exists() else []
 
 
-def standalone_template(tokenizer: Any, config: Config, data_folder: Path) -> str | dict[str, str]:
-    """The tokenizer's template with what training added to it: its arguments, and the formats that it lacked."""
-    source, arguments = tokenizer.chat_template, config.tokenizer.template_args
-    steps, _ = _read_samples(data_folder)
+def standalone_template(tokenizer: Any, config: Config, steps: Iterable[str]) -> str | dict[str, str]:
+    """Returns the tokenizer's template with what training added to it: its arguments, and the formats that it lacked.
+
+    `steps` are those of `adaptations.STEPS` that the rows needed.
+    """
+    source = tokenizer.chat_template
+    arguments = config.tokenizer.template_args
     if isinstance(source, dict):
-        return {name: adapted(each, steps, arguments) for name, each in source.items()}
-    return adapted(source, steps, arguments)
+        return {name: adapted(each, set(steps), arguments) for name, each in source.items()}
+    return adapted(source, set(steps), arguments)
 
 
 def check_template(saved: Any, source: Any, template: ChatTemplate, data_folder: Path) -> None:
@@ -46,7 +45,7 @@ def check_template(saved: Any, source: Any, template: ChatTemplate, data_folder:
 
     `source` is Jinja, several named templates, or None for the tokenizer's own.
     """
-    for messages, tools in _read_samples(data_folder)[1]:
+    for messages, tools in _read_samples(data_folder):
         own = (
             source.get("tool_use" if tools and "tool_use" in source else "default")
             if isinstance(source, dict)
@@ -64,7 +63,7 @@ def check_template(saved: Any, source: Any, template: ChatTemplate, data_folder:
             raise refuse("chat_template", message, "give another template with tokenizer.chat_template")
 
 
-def save_chat_template(folder: Path, config: Config, data_folder: Path) -> None:
+def save_chat_template(folder: Path, config: Config, data_folder: Path, steps: Iterable[str]) -> None:
     """Gives the copy of the run's tokenizer in `folder` the standalone template, and checks it as others load it."""
     from transformers import AutoTokenizer
 
@@ -74,7 +73,7 @@ def save_chat_template(folder: Path, config: Config, data_folder: Path) -> None:
         return
     end_ids = read_manifest(data_folder)["prompts"]["end_ids"]
     trained = ChatTemplate(tokenizer, config.tokenizer.template_args, end_ids)
-    if (standalone := standalone_template(tokenizer, config, data_folder)) != tokenizer.chat_template:
+    if (standalone := standalone_template(tokenizer, config, steps)) != tokenizer.chat_template:
         tokenizer.chat_template = standalone
         tokenizer.save_pretrained(folder)
         tokenizer = load()

@@ -14,7 +14,8 @@ from fsspec.utils import glob_translate
 
 from ftlaunch.common.terminal import one_line
 from ftlaunch.config.schema import Config, SourceConfig
-from ftlaunch.data.readers.reader import Reader, format_by_name
+from ftlaunch.data.readers.formats import format_by_name
+from ftlaunch.data.readers.reader import Reader
 from ftlaunch.data.readers.slices import Slice, parse_split
 from ftlaunch.findings import Finding, Refusal, did_you_mean, note, refuse, warning
 from ftlaunch.model.hub_retries import is_unreachable

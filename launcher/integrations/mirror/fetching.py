@@ -15,6 +15,7 @@ from ftlaunch.integrations.mirror.snapshot import EVENTS, checkpoint_folder, fol
 from ftlaunch.integrations.mirror.store import Store, content_of
 from ftlaunch.run import checkpoints, continuation
 from ftlaunch.run.command import COMMAND_RECIPE
+from ftlaunch.run.continuation import DifferentRun
 from ftlaunch.run.folder import RunFolder
 
 STAGING = ".fetching"
@@ -199,6 +200,6 @@ class _Fetch:
 
 
 def another_job(url: str, refusal: Refusal) -> Refusal:
-    difference = str(refusal).rpartition("a different run: ")[2]
+    difference = refusal.difference if isinstance(refusal, DifferentRun) else str(refusal)
     fix = f"{OWN_MIRROR}; `ftlaunch resume {url}` continues that one"
     return refuse("mirror", f"{url} holds another job's run: {difference}", fix)

@@ -1,0 +1,1 @@
+"""The schedulers that `ftlaunch submit` hands a run to."""

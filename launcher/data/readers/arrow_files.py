@@ -1,0 +1,59 @@
+"""Reads Parquet and Arrow files, and the rows of `datasets`."""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from ftlaunch.data.readers.text_files import open_bytes
+from ftlaunch.data.readers.unpacking import check_parquet
+from ftlaunch.data.rows import Record
+
+BATCH_ROWS = 32
+"""Each may be as large as a row can be, however little of the file it takes."""
+
+
+def file_batches(path: Path, name: str, kind: str | None) -> Iterator[Any]:
+    import pyarrow.ipc
+    import pyarrow.parquet
+
+    with open_bytes(path) as file:
+        if kind == "parquet":
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            check_parquet(table.metadata, name)
+            batches = table.iter_batches(BATCH_ROWS)
+        else:
+            random_access = file.read(6) == b"ARROW1"
+            file.seek(0)
+            table = pyarrow.ipc.open_file(file) if random_access else pyarrow.ipc.open_stream(file)
+            batches = map(table.get_batch, range(table.num_record_batches)) if random_access else table
+        yield from (batch.slice(at, BATCH_ROWS) for batch in batches for at in range(0, len(batch), BATCH_ROWS))
+
+
+def records_of_batches(batches: Iterator[Any]) -> Iterator[Record]:
+    first = next(batches, None)
+    if first is None:
+        return
+    described = json.loads((first.schema.metadata or {}).get(b"huggingface", b"{}"))
+    rows = (row for batch in chain([first], batches) for row in batch.to_pylist())
+    yield from typed_records(rows, described.get("info", {}).get("features", {}))
+
+
+def typed_records(rows: Iterable[dict[str, Any]], features: dict[str, Any]) -> Iterator[Record]:
+    """Numbers the rows, and gives class labels their names, which are what a model should learn."""
+    classes = {name: each["names"] for name, each in features.items() if isinstance(each, dict) and "names" in each}
+    for number, row in enumerate(rows, 1):
+        for column, names in classes.items():
+            if isinstance(row.get(column), int):
+                row[column] = names[row[column]] if 0 <= row[column] < len(names) else None
+        yield Record(number, {column: _without_nulls(value) for column, value in row.items()})
+
+
+def _without_nulls(value: Any) -> Any:
+    """Drops nested nulls: Arrow gives each object the keys of all others, so a call gains other tools' arguments."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value

@@ -1,0 +1,1 @@
+"""`eval` and `compare`: every measure of a model on a set of rows."""

@@ -1,0 +1,1 @@
+"""Generates tokens, for GRPO and for every command that answers prompts."""

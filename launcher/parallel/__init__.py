@@ -1,0 +1,1 @@
+"""How ranks share a model: their process group, their collectives, and sharded weights."""

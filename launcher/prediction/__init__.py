@@ -1,0 +1,1 @@
+"""`predict`: an answer for each row of a file, handed back in that file's form."""

@@ -1,0 +1,1 @@
+"""Reinforcement learning up to the loss: sampling episodes, scoring them, and their advantages."""
