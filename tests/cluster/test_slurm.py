@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 import time
 
 import psutil
@@ -12,6 +13,7 @@ import pytest
 from tests.driving import (
     FTLAUNCH,
     PACED,
+    ROOT,
     assert_same_to_rounding,
     assert_same_weights,
     events,
@@ -73,6 +75,29 @@ def test_a_command_of_ones_own_is_queued(tmp_path):
     wait_until_queue_is_empty()
     assert (tmp_path / "run" / "logs" / "attempt-1.log").read_text() == f"{number}\n"
     assert events(tmp_path / "run", "end")[0]["status"] == "finished"
+
+
+def test_a_script_on_two_nodes_survives_a_kill_and_the_warning_of_its_time_limit(tiny, tmp_path, monkeypatch):
+    script = [ROOT / "tests" / "scripts" / "train.py", tiny()]
+    torchrun = [sys.executable, "-m", "torch.distributed.run"]
+    subprocess.run([*torchrun, "--standalone", "--nproc-per-node=2", *script, tmp_path / "calm"], check=True)
+    monkeypatch.setenv("PACE", "0.5")
+    run = tmp_path / "run"
+    words = ["slurm.gpus=0", "slurm.cpus=1", "slurm.nodes=2", f"run.dir={run}", "checkpoint.every_steps=2"]
+    done = ftlaunch("submit", *words, "--", *torchrun, *script, tmp_path / "out", cwd=tmp_path)
+    (keeper,) = wait_for_step(run, 3)
+    psutil.Process(keeper).children(recursive=True)[-1].kill()
+    wait_for_step(run, 7)
+    (number,) = re.findall(r"job (\d+)", done.stdout)
+    slurm("scancel", "--signal=USR1", number)
+    wait_for(lambda: events(run, "end"))
+    assert events(run, "end")[0]["step"] == events(run, "step")[-1]["step"]
+    wait_for(lambda: slurm("squeue", "--noheader", "--format=%T").strip() == "PENDING")
+    slurm("scontrol", "update", f"JobId={number}", "StartTime=now")
+    wait_until_queue_is_empty()
+    assert [each["status"] for each in events(run, "end")] == ["stopped", "finished"]
+    assert failures(run) == [("crash", "retry")]
+    assert_same_weights(tmp_path / "out", tmp_path / "calm")
 
 
 def test_a_sweep_in_a_batch_script_uses_every_node(job, tmp_path):
