@@ -117,7 +117,7 @@ def config_from_mirror(run: str, overrides: Sequence[str]) -> Config | None:
     """For `resume`: the stored config, where `run` names a mirror, or a lost folder whose mirror the overrides give."""
     given = dict(map(split_override, overrides)).get("checkpoint.mirror")
     is_mirror = "://" in run or (Path(run).expanduser() / INDEX).exists()
-    if not is_mirror and (not given or Path(run).expanduser().joinpath("run.json").exists()):
+    if not is_mirror and (not given or RunFolder(Path(run).expanduser()).has_record()):
         return None
     url = checked_location(run if is_mirror else str(given))
     with Children() as children:

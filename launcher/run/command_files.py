@@ -1,6 +1,7 @@
 """Checksums of the files that decide what a command does, so that an edited script is not taken for the same one."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ LARGEST_READ = 2**26
 """A larger file is known by its size."""
 INPUTS = (".py", ".sh", ".bash", ".ipynb", ".yaml", ".yml", ".toml", ".gin", ".cfg", ".ini")
 """The endings of files that a command reads, but does not write."""
+GENERATED = re.compile(r"cache$|^torchinductor|^transformers_modules$|^evaluate_modules$|^datasets_modules$")
 EDITED = "edited while it ran"
 
 
@@ -27,6 +29,11 @@ def named_files(words: list[str], folder: Path) -> Iterator[Path]:
 def _is_a_script(program: Path) -> bool:
     with program.open("rb") as file:
         return file.read(2) == b"#!" and not program.with_name("python").exists()
+
+
+def is_own_code(module: Path) -> bool:
+    """Returns False for code that libraries write into their caches as they run."""
+    return not any(GENERATED.search(folder) for folder in module.parent.parts)
 
 
 def fingerprints(files: Iterable[Path], *, started: float | None = None) -> dict[str, str]:

@@ -19,7 +19,7 @@ from ftlaunch.failures.causes import CAUSES
 from ftlaunch.failures.diagnosis import Diagnosis, diagnose_exception
 from ftlaunch.processes.children import Children
 from ftlaunch.processes.keeper import KEEP
-from ftlaunch.run.command_files import INPUTS, fingerprints, named_files
+from ftlaunch.run.command_files import INPUTS, fingerprints, is_own_code, named_files
 from ftlaunch.run.events import Event
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.supervisor.attempt import Ending
@@ -29,7 +29,7 @@ from ftlaunch.supervisor.loss_watch import LossWatch
 from ftlaunch.supervisor.policy import Decision, Failure, Remedies, choose
 from ftlaunch.supervisor.printed_progress import NAN_FIX, PRINTED_NAN, PrintedProgress
 from ftlaunch.supervisor.script_messages import ScriptMessages, leave_orders
-from ftlaunch.supervisor.trainings import Trainings
+from ftlaunch.supervisor.trainings import Reach, Trainings
 
 LITTLE_WORK_SECONDS = 60
 SURE_PROGRESS_SECONDS = 1800
@@ -85,6 +85,7 @@ class CommandSupervisor(Supervisor[int]):
         self._printed = PrintedProgress(run, config, is_recorded=group.is_leader)
         self._script: ScriptMessages | None = None
         """On the leader, once it has started an attempt."""
+        self._reach = Reach()
         self._can_resume = False
         self._seconds = 0.0
         self._doubtful_attempts = 0
@@ -129,7 +130,8 @@ class CommandSupervisor(Supervisor[int]):
         ]
 
     def _step(self) -> int | None:
-        return self._script.step if self._script and self._can_resume else self._printed.steps.step
+        printed = self._printed.steps.step
+        return self._script.step + (printed or 0) if self._script and self._can_resume else printed
 
     def _next_start(self) -> Start:
         self.has_restarted = self._script is not None
@@ -138,6 +140,8 @@ class CommandSupervisor(Supervisor[int]):
         trainings = Trainings(self.run)
         for step, damage in trainings.find_checkpoints():
             self._warn_of_damage(step, damage)
+        if not self.has_restarted:
+            self._reach.add(trainings.steps)
         # The command may also reach the job's other nodes itself, through srun.
         is_shared = self.group.size > 1 or os.getenv("SLURM_JOB_NUM_NODES", "1") != "1"
         parent = self.run.path.absolute() / SHARED_LINKS if is_shared else self.children.scratch
@@ -185,8 +189,11 @@ class CommandSupervisor(Supervisor[int]):
     def _tick(self) -> Verdict:
         script = self._script
         if script:
+            was_training = script.is_training
             script.read()
             self._can_resume |= bool(script.latest)
+            if was_training or script.is_training:  # A trainer's own reports are surer than its output.
+                self._printed.steps.pass_over()
         self._printed.read(has_trainers=self._can_resume)
         self._read_events()
         if script and (script.has_stopped or script.refusal):
@@ -249,15 +256,20 @@ class CommandSupervisor(Supervisor[int]):
         """Notes the code that has run, and the files that the command names as it leaves them."""
         if self._script:
             record = self.run.command_record()
-            files = {*named_files(self._command.words, self._command.folder), *self._script.sources}
+            files = {
+                *named_files(self._command.words, self._command.folder),
+                *filter(is_own_code, self._script.sources),
+            }
             files |= {Path(name) for name in record.files if name.endswith(INPUTS)}  # A killed process names none.
             self.run.write_command_record(replace(record, files=fingerprints(sorted(files), started=began)))
 
     def _has_progressed(self) -> bool:
-        if self._can_resume:
-            return super()._has_progressed()
+        if self._script and self._reach.add(self._script.trainings.steps_reached):
+            return True
         if self._printed.steps.step is not None:
             return self._printed.has_progressed()
+        if self._can_resume:
+            return False
         if self._seconds < LITTLE_WORK_SECONDS:
             return False
         self._doubtful_attempts += self._seconds < SURE_PROGRESS_SECONDS

@@ -33,6 +33,8 @@ class PrintedProgress:
         self._total_steps: int | None = None
         self._has_steps = False
         self._has_warned = False
+        self._position = 0
+        """The step of the last loss or, where no steps are printed, the number of losses."""
         self.steps = PrintedSteps(config.run.progress, self._epoch_offsets)
 
     def begin_attempt(self) -> None:
@@ -54,7 +56,7 @@ class PrintedProgress:
             return
         if not self._has_steps:
             self._has_steps = True
-            self._losses.go_back_to(steps[0].step - 1)
+            self._losses.go_back_to(self._position if steps[0].step is None else steps[0].step - 1)
         stride = -(-len(steps) // MOST_STEPS_AT_ONCE)
         for index, step in enumerate(steps):
             if step.starts_a_phase:
@@ -79,16 +81,18 @@ class PrintedProgress:
 
     def judge(self) -> None:
         """Warns if the losses show a model that ended worse than it began."""
-        for finding in self._losses.verdict(self.steps.step or 0, loss_shows_result=False):
-            self._warn(finding, self.steps.step or 0)
+        for finding in self._losses.verdict(self._position, loss_shows_result=False):
+            self._warn(finding)
 
     def _record(self, step: Step) -> None:
         figures = {name: value for name, value in (("loss", step.loss), ("lr", step.lr)) if value is not None}
         if step.step:
             self._run.log_event("step", step=step.step, **figures, seconds=step.seconds)
         if step.loss is not None:
-            for finding in self._losses.add(step.step, step.loss):
-                self._warn(finding, step.step)
+            self._position = self._position + 1 if step.step is None else step.step
+            for finding in self._losses.add(self._position, step.loss):
+                self._warn(finding)
 
-    def _warn(self, finding: Finding, step: int) -> None:
+    def _warn(self, finding: Finding) -> None:
+        step = self._position
         self._run.log_event("warning", code=finding.code, message=finding.message, fix=finding.fix, step=step)

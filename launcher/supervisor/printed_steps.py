@@ -30,7 +30,8 @@ class Source(IntEnum):
 
 @dataclass
 class Step:
-    step: int
+    step: int | None
+    """None for a loop that prints only losses."""
     seconds: float
     loss: float | None
     lr: float | None
@@ -67,6 +68,10 @@ class PrintedSteps:
         if reading := read_line(line, self._pattern):
             self._lines.append((time.monotonic(), line, reading))
 
+    def pass_over(self) -> None:
+        """Drops the lines that were printed since the last `read`."""
+        self._lines.clear()
+
     def read(self) -> list[Step]:
         """Returns the steps that were printed since the last call."""
         steps = []
@@ -100,6 +105,8 @@ class PrintedSteps:
         source = _source_of(reading)
         if reading.step is None and reading.loss is not None and self._source in (Source.BAR, Source.NONE):
             self._loose_loss = reading.loss  # It belongs to the bar's step.
+        if not source and not self._source and reading.loss is not None and math.isfinite(reading.loss):
+            return Step(None, 0.0, reading.loss, reading.lr)
         if not source or source < self._source:
             return None
         if source == Source.EPOCH:

@@ -1,5 +1,6 @@
 """Reads a step and a loss from one line that a training loop has printed."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -83,6 +84,8 @@ def _by_usual_forms(line: str) -> Reading | None:
     loss = _loss(line) if "loss" in lowered else None
     if NOT_A_REPORT.search(line) and (loss is None or "Error" in line or "train_runtime" in line):
         return None
+    if loss is not None and not math.isfinite(loss) and "skip" in lowered:  # The loop has dealt with it.
+        return None
     epoch = EPOCH.search(line)
     bar = TQDM.match(line)
     if bar and loss is None and not TRAINING_TITLE.match(bar["title"]):
@@ -132,6 +135,6 @@ def _count(text: str | None) -> int | None:
 
 def _number(text: str | None) -> float | None:
     try:
-        return float(text or "")
+        return float((text or "").rstrip(",;|)]}"))
     except ValueError:
         return None

@@ -145,6 +145,8 @@ class ScriptMessages:
         match message["event"]:
             case "begun":
                 self._answer(message, self._begin(number, message))
+            case "stream_changed":
+                self._answer(message, self._take_other_stream(number))
             case "step":
                 self._take_step(number, message)
             case "eval":
@@ -209,6 +211,14 @@ class ScriptMessages:
         # Smaller micro-batches, or a longer schedule, give other losses.
         are_comparable = self._is_restart and not record.micro_batch_size
         self._losses[number].go_back_to(message["step"], are_comparable=are_comparable)
+        return {"training": number}
+
+    def _take_other_stream(self, number: int) -> dict[str, object]:
+        """After a crash nobody has changed the stream, so it has no fixed order, and any of its orders will do."""
+        change = "the stream gives other rows than before"
+        if not self._is_restart:
+            return self._refuse(TrainingChanged(change))
+        self._warn(Finding("warning", "inexact_resume", change, "give its shuffle a seed"))
         return {"training": number}
 
     def _refuse(self, change: TrainingChanged) -> dict[str, object]:

@@ -13,7 +13,8 @@ from ftlaunch.run import checkpoints
 from ftlaunch.run.command import TrainingRecord
 from ftlaunch.run.folder import RunFolder
 
-TIME_IN_A_NAME = re.compile(r"\d(?:[-_:.T ]?\d){5,}")
+PASSING_NAME = re.compile(r"\d(?:[-_:.T ]?\d){5,}|\btmp\w{8}\b")
+"""A time, or a temporary folder's name."""
 
 
 class TrainingChanged(Exception):
@@ -49,6 +50,11 @@ class Trainings:
     @property
     def saved_step(self) -> int:
         return sum(each.own_step for each in self.saved.values())
+
+    @property
+    def steps_reached(self) -> dict[int, int]:
+        """How far each training that this attempt has come to has got."""
+        return {number: self.steps.get(number, 0) for number in self._claimed}
 
     def find_checkpoints(self) -> Iterator[tuple[int, str]]:
         """Finds each training's newest whole checkpoint. Sets damaged ones aside, and yields their steps and damage."""
@@ -129,6 +135,25 @@ class Trainings:
         self._run.write_command_record(record)
 
 
+class Reach:
+    """The highest steps that a launch has got to, which tell progress from work that is only done again."""
+
+    def __init__(self) -> None:
+        self._by_training: dict[int, int] = {}
+        self._in_one_attempt = 0
+
+    def add(self, steps: dict[int, int]) -> bool:
+        """Takes the steps of an attempt's trainings, and returns whether it got further than any before it.
+
+        A new training alone is no progress, since it may be an old one that was not recognized.
+        """
+        is_further = any(step > self._by_training.get(number, step) for number, step in steps.items())
+        is_further |= sum(steps.values()) > self._in_one_attempt
+        self._in_one_attempt = max(self._in_one_attempt, sum(steps.values()))
+        self._by_training |= {number: max(step, self._by_training.get(number, 0)) for number, step in steps.items()}
+        return is_further
+
+
 def differences(before: dict[str, str], now: dict[str, str]) -> str:
     """Words what differs in the entries that two identities share. An entry's part after a slash is not shown."""
     sentences = []
@@ -141,8 +166,8 @@ def differences(before: dict[str, str], now: dict[str, str]) -> str:
 
 
 def _share_folder(training: TrainingRecord, other: TrainingRecord) -> bool:
-    """A folder that is named after the time counts as the same."""
-    return TIME_IN_A_NAME.sub("", training.output_dir) == TIME_IN_A_NAME.sub("", other.output_dir)
+    """A folder that gets a new name at each start counts as the same."""
+    return PASSING_NAME.sub("", training.output_dir) == PASSING_NAME.sub("", other.output_dir)
 
 
 def _read(root: Path, step: int) -> Saved | None:

@@ -100,6 +100,11 @@ def seeds_with_those_done_passed_over(folder):
             Path(f"done-{seed}").touch()
 
 
+def always_failing_after_training(folder):
+    build(folder, f"out-{chr(97 + len(list(Path().glob('out-*'))))}", max_steps=2).train()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def stage(folder, out):
     trainer = build(folder, out, max_steps=4)
     finish(out, trainer)
@@ -184,6 +189,14 @@ def sharded(folder, kind):
     model = get_peft_model(model, LoraConfig(**LORA)) if kind == "lora" else model
     rows = {"train_dataset": examples(tokenizer, range(12)), "eval_dataset": examples(tokenizer, range(20, 24))}
     finish(kind, Trainer(model, args, transformers.DataCollatorForSeq2Seq(tokenizer), **rows))
+
+
+def fsdp_setting(folder):
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
+    trainer = build(folder, "out", max_steps=5, per_device_train_batch_size=2, fsdp=True)
+    finish("fsdp", trainer)
+    assert trainer.is_fsdp_enabled
 
 
 def lightning(folder, strategy="auto"):

@@ -151,6 +151,22 @@ def test_the_checks_draw_nothing_and_a_data_set_that_draws_resumes_exactly(harne
     assert_same(harness.attempt(change=change), alone(harness, change))
 
 
+def as_stream(first_token):
+    def change(trainer):
+        trainer.train_dataset[2]["input_ids"][0] = first_token
+        trainer.train_dataset = Dataset.from_list(trainer.train_dataset).to_iterable_dataset()
+
+    return change
+
+
+def test_a_stream_resumes_exactly_and_another_is_refused(harness):
+    for step in (3, 8):
+        harness.attempt(stop_at=step, change=as_stream(5))
+    assert harness.attempt(change=as_stream(6)) is None
+    assert "the stream gives other rows" in harness.script.refusal.evidence
+    assert_same(harness.attempt(change=as_stream(5)), alone(harness, as_stream(5)))
+
+
 def test_a_script_that_resumes_inexactly_is_told(harness):
     calls = iter(range(1, 100))
 

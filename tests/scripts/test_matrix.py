@@ -82,6 +82,11 @@ def test_processes_in_turn_each_have_their_own_training_though_the_shell_hides_a
     assert_same_in_all_three_ways(tmp_path, [*command, *MATRIX, "stage", tiny(), "three"], "7 12")
 
 
+def test_a_training_that_is_not_recognized_again_is_no_progress(tiny, tmp_path):
+    supervised(tmp_path, [*MATRIX, "always_failing_after_training", tiny()], "recovery.max_restarts=1", expect=1)
+    assert failures(tmp_path / "run") == [("crash", "retry"), ("crash", "stop")]
+
+
 def test_after_a_lost_disk_the_mirror_brings_back_the_run_and_the_best_model(tiny, tmp_path):
     command = [*MATRIX, "best_model", tiny()]
     truth = alone(tmp_path / "alone", command)

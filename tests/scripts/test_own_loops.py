@@ -11,7 +11,8 @@ import os, sys, time
 done = int(open("saved").read()) if os.path.exists("saved") else 0
 for step in range(done + 1, 61):
     print(sys.argv[1].format(step=step, loss=eval(sys.argv[2])))
-    open("saved", "w").write(str(step))
+    open("saving", "w").write(str(step))
+    os.replace("saving", "saved")
     if step % 10 == 0 and step < 60 and os.getenv("FAULTS"):
         time.sleep(0.1)
         raise RuntimeError("CUDA error: unspecified launch failure")
@@ -63,8 +64,9 @@ def test_a_loop_that_prints_nan_fails_and_fails_again_from_its_own_checkpoint(lo
     loop(USUAL, loss, "run.checks=warn")
 
 
-def test_a_loss_that_runs_away_is_no_plain_finish(loop, tmp_path):
-    assert "warning: the loss left its range" in loop(USUAL, "1 if step < 30 else step").stdout
+@pytest.mark.parametrize("form", [USUAL, "{{'loss': {loss}}}"])
+def test_a_loss_that_runs_away_is_no_plain_finish(loop, tmp_path, form):
+    assert "warning: the loss left its range" in loop(form, "1 if step < 30 else step").stdout
     assert [each["code"] for each in ftlaunch_json("status", tmp_path / "run")["warnings"]][:1] == ["diverged"]
 
 

@@ -48,6 +48,7 @@ OTHERS = [
     "Namespace(max_steps=1000, save_step=50, batch_size=4, loss_scale=128)",
     "will save at step 500",
     "step time 0.53s",
+    "step 4: loss is nan, skipping this batch",
     "RuntimeError: loss is nan at step 4",
     "loss info: using cross entropy",
 ]

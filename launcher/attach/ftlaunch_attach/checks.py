@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .rows import IGNORED_LABEL, Rows, has_length, tokenizer_of
+from .rows import IGNORED_LABEL, Rows, tokenizer_of
 from .training import Findings
 
 RESIZE = "call model.resize_token_embeddings(len(tokenizer)) after adding tokens"
@@ -122,7 +122,6 @@ def limits_of_resuming(trainer: Any) -> Iterator[str]:
     reasons = {
         "vLLM's samples do not follow torch's random state": getattr(args, "use_vllm", False),
         "the reference model that sync_ref_model changes is not saved": getattr(args, "sync_ref_model", False),
-        "the data is a stream, so it is not checked either": not has_length(trainer.train_dataset),
         "random draws in persistent data loader workers would begin anew": args.dataloader_persistent_workers,
         "ignore_data_skip is set": args.ignore_data_skip,
         "this transformers does not save fp16's loss scale": args.fp16 and not hasattr(trainer, "_save_scaler"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -16,6 +17,8 @@ from .attributes import Attributes
 from .patching import nothing, wrap
 from .pickles import only_weights
 from .randomness import Randomness, State
+from .rows import has_length
+from .streams import Stream
 from .training import Training
 
 LOSS_TOTALS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
@@ -37,6 +40,7 @@ class Resuming:
         self._at_epoch_start: State = {}
         self._at_last_fetch: State = {}
         self._trained: set[str] = set()
+        self._stream = None if has_length(trainer.train_dataset) else Stream(training, trainer)
 
     def attach(self, stack: ExitStack) -> None:
         trainer = self._trainer
@@ -53,6 +57,8 @@ class Resuming:
         wrap(stack, library, "skip_first_batches", self._skip)
         wrap(stack, trainer, "_load_from_checkpoint", self._load_weights)
         stack.enter_context(patch.object(trainer, "_load_rng_state", nothing))
+        if self._stream and self._saved["stream"]:
+            wrap(stack, trainer, "_init_training_state", partial(self._stream.find_place, self._saved["stream"]))
         self._evaluates_on_start = trainer.args.eval_on_start
         stack.enter_context(patch.object(trainer.args, "eval_on_start", False))
 
@@ -105,6 +111,7 @@ class Resuming:
             "random": self._randomness.capture(),
             "random_at_epoch_start": self._at_epoch_start,
             "random_at_last_fetch": self._at_last_fetch,
+            "stream": self._stream.state() if self._stream else None,
             "attributes": self._attributes.changed(),
             "loss_totals": {name: getattr(trainer, name) for name in LOSS_TOTALS if hasattr(trainer, "_tr_loss")},
             "trainable": sorted(_trainable(model)),
@@ -156,6 +163,8 @@ class Resuming:
             return original(self._resumed(iterator), *more, **options)
         if iterator is not self._iterator:
             self._iterator = iterator
+            if self._stream:
+                self._stream.begin_epoch()
             self._at_epoch_start = self._randomness.capture()
         return original(self._watched(iterator), *more, **options)
 
@@ -168,7 +177,12 @@ class Resuming:
                 batch = next(iterator)
             except StopIteration:
                 return
+            self._count(batch)
             yield batch
+
+    def _count(self, batch: Any) -> None:
+        if self._stream and batch is not None:
+            self._stream.add(batch)
 
     def _resumed(self, iterator: Any) -> Iterator[Any]:
         self._trainer.args.eval_on_start = self._evaluates_on_start
@@ -186,9 +200,11 @@ class Resuming:
         else:
             for _ in range(self._batches_to_skip - 1):
                 self._training.link.beat()
-                next(iterator, None)
+                self._count(next(iterator, None))
             self._randomness.restore(self._saved["random_at_last_fetch"] or self._randomness.capture())
-            next(iterator, None)
+            self._count(next(iterator, None))
+            if self._stream:
+                self._stream.compare(self._saved["stream"])
             self._restore_random_state()
         yield from self._watched(iterator)
 

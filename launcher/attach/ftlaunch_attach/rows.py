@@ -47,7 +47,9 @@ class Rows:
         return identity
 
     def notes(self) -> list[str]:
-        if self.whole_digest or len(self.digests) == (self.count or 0):
+        if self.count is None:
+            return ["the data is a stream, so its rows are not checked before they are trained on"]
+        if self.whole_digest or len(self.digests) == self.count:
             return []
         return [f"the rows are slow to read, so a resume compares only {len(self.digests):,} of {self.count:,}"]
 

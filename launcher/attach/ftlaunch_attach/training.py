@@ -82,6 +82,12 @@ class Training:
         if self.ranks.is_first:
             self.link.send(kind, training=self._number, **fields)
 
+    def confirm(self, kind: str, **fields: Any) -> None:
+        """Sends a message on which the supervisor may refuse to go on. That ends the process."""
+        answer = self.link.ask(kind, training=self._number, **fields) if self.ranks.is_first else None
+        if self.ranks.broadcast(answer)["is_refused"]:
+            sys.exit(REFUSED)
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """Takes the stop signals, and tells the supervisor when the training is over, for whatever reason."""
@@ -94,10 +100,7 @@ class Training:
 
     def begin(self, step: int, total_steps: int | None, micro_batch_size: int = 0) -> None:
         """Reports the training's length, which may be refused. A `micro_batch_size` of 0 cannot be lowered."""
-        fields = {"step": step, "total_steps": total_steps, "micro_batch_size": micro_batch_size}
-        answer = self.link.ask("begun", training=self._number, **fields) if self.ranks.is_first else None
-        if self.ranks.broadcast(answer)["is_refused"]:
-            sys.exit(REFUSED)
+        self.confirm("begun", step=step, total_steps=total_steps, micro_batch_size=micro_batch_size)
         self._first_step = self._saved_step = self.link.step = step
         self.link.beat("WARMING_UP")
 
