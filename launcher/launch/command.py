@@ -11,15 +11,16 @@ from pathlib import Path
 from ftlaunch.cluster.group import Group, NodeLost
 from ftlaunch.cluster.placement import Placement, detect_placement
 from ftlaunch.common.files import atomic_write
-from ftlaunch.common.secrets import anonymous_words, concealed_words, lacks_a_secret, revealed
+from ftlaunch.common.secrets import concealed_words, lacks_a_secret, revealed
 from ftlaunch.common.terminal import command_line, duration, print_findings, say_labelled
 from ftlaunch.config.compose import config_to_yaml
 from ftlaunch.config.keys import COMMAND_KEYS
 from ftlaunch.config.schema import Config
-from ftlaunch.findings import Exit, Finding, Refusal, error, has_errors, refuse, warning
+from ftlaunch.findings import Exit, Finding, Refusal, error, has_errors, refuse
 from ftlaunch.hardware.checks import PRELOAD, detect_hardware
 from ftlaunch.hardware.machine import Machine
 from ftlaunch.integrations.mirror.location import with_checked_mirror
+from ftlaunch.launch.command_again import is_to_be_run
 from ftlaunch.launch.default_folder import in_run_folder
 from ftlaunch.launch.mirroring import Mirror
 from ftlaunch.launch.nodes import join
@@ -30,13 +31,13 @@ from ftlaunch.report.progress import Progress
 from ftlaunch.report.status import command_warnings
 from ftlaunch.run import checkpoints
 from ftlaunch.run.command import COMMAND_RECIPE, CommandRecord
-from ftlaunch.run.command_files import INPUTS, changed_files, fingerprints, named_files
+from ftlaunch.run.command_files import fingerprints, named_files
 from ftlaunch.run.continuation import changes_between
 from ftlaunch.run.events import Event
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import history_of
-from ftlaunch.run.mirror_state import log_warning
-from ftlaunch.supervisor.command import ASK_TO_RESTART, LITTLE_WORK_SECONDS, Command, CommandSupervisor
+from ftlaunch.supervisor.command import CommandSupervisor
+from ftlaunch.supervisor.command_start import Command
 from ftlaunch.supervisor.progress_lines import check_pattern
 
 
@@ -92,13 +93,11 @@ def _launch(config: Config, words: list[str], folder: Path, is_resume: bool, gro
             stack.enter_context(claimed(run, is_command=True))
             mirror.catch_up(replace(config, recipe=COMMAND_RECIPE))
 
-        def has_work() -> bool:
-            return _has_work(run, words, mirror, is_resume or config.recovery.restart_command or not config.run.dir)
-
+        is_restart_asked = is_resume or config.recovery.restart_command or not config.run.dir
         group.run_on_leader(type(None), claim)
         with mirror.checking():
             command = None
-            if group.run_on_leader(bool, has_work):
+            if group.run_on_leader(bool, partial(is_to_be_run, run, words, mirror, is_restart_asked)):
                 command = _prove_nodes(config, words, folder, group, run)
                 group.run_on_leader(type(None), partial(_store, run, config, command))
         status = _supervise(run, config, command, children, group) if command else Exit.DONE
@@ -144,49 +143,6 @@ def resume_command(run: RunFolder, config: Config) -> Exit:
         fix = f"give the whole command again, after `{command_line('ftlaunch', 'run', f'run.dir={run.path}', '--')}`"
         raise refuse("access", "the command held a secret, which was not stored", fix)
     return launch_command(config, words, Path(record.working_directory), is_resume=True)
-
-
-def _has_work(run: RunFolder, words: list[str], mirror: Mirror, is_restart_asked: bool) -> bool:
-    """Returns whether the command is to be run, or refuses a run that it cannot continue."""
-    if not run.is_command():
-        return True
-    record = run.command_record()
-    has_finished = history_of(run).ending == "finished"
-    if anonymous_words(record.command) != anonymous_words(words) and (has_finished or mirror.has_brought_the_run):
-        kind = "finished run" if has_finished else "run"
-        raise refuse("run_changed", f"{run.path} holds the {kind} of another command", "choose another run.dir")
-    changed = changed_files(record.files)
-    if not has_finished:
-        _check_restart(run, is_restart_asked)
-        _warn_of_edits(run, [name for name in changed if name.endswith(INPUTS)])
-        return True
-    if changed:
-        message = f"{run.path} holds a run that finished before {', '.join(changed[:3])} changed"
-        raise refuse("run_changed", message, "choose another run.dir")
-    if mirror.has_brought_the_run and record.can_resume:
-        say_labelled("note", "the run had finished; the command runs again, without training, to write its own files")
-        return True
-    say_labelled("finished", "already, so nothing was changed; for a new run, choose another run.dir")
-    return False
-
-
-def _warn_of_edits(run: RunFolder, changed: list[str]) -> None:
-    """An edit may mend a crash, so it is allowed. One that changes the data or the settings is refused later."""
-    step = checkpoints.last_step(run.checkpoints)
-    if changed and step:
-        message = f"{', '.join(changed[:3])} changed after step {step}, and the steps up to there are not taken again"
-        finding = warning("code_changed", message, "to train from the start, choose another run.dir")
-        print_findings([finding])
-        log_warning(run, finding)
-
-
-def _check_restart(run: RunFolder, is_asked: bool) -> None:
-    if run.command_record().can_resume:
-        return
-    message = f"the command is not known to resume, and has run for {duration(seconds := history_of(run).seconds)}"
-    if not is_asked and seconds > LITTLE_WORK_SECONDS:
-        raise refuse("run", f"{message}, which starting it again might lose", ASK_TO_RESTART)
-    say_labelled("note", f"{message}; it starts over, unless it resumes by itself")
 
 
 def _prove_nodes(config: Config, words: list[str], folder: Path, group: Group, run: RunFolder) -> Command:

@@ -6,11 +6,10 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from ftlaunch import attach
-from ftlaunch.cluster.command_nodes import TORCHRUN_SIGNALS, node_command, node_variables
 from ftlaunch.cluster.group import Group
 from ftlaunch.common.system import free_port
 from ftlaunch.common.terminal import duration
@@ -18,12 +17,12 @@ from ftlaunch.config.schema import Config
 from ftlaunch.failures.causes import CAUSES
 from ftlaunch.failures.diagnosis import Diagnosis, diagnose_exception
 from ftlaunch.processes.children import Children
-from ftlaunch.processes.keeper import KEEP
 from ftlaunch.run.command_files import INPUTS, fingerprints, is_own_code, named_files
 from ftlaunch.run.events import Event
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.supervisor.attempt import Ending
 from ftlaunch.supervisor.command_attempt import CommandAttempt, Verdict
+from ftlaunch.supervisor.command_start import Command, Start, keeper_call
 from ftlaunch.supervisor.loop import Supervisor
 from ftlaunch.supervisor.loss_watch import LossWatch
 from ftlaunch.supervisor.policy import Decision, Failure, Remedies, choose
@@ -46,24 +45,6 @@ FIXES = {
     "nondeterministic": "switch off full_determinism, or avoid that operator",
     "unknown": "read the command's last output, above or in the log",
 }
-
-
-@dataclass(frozen=True)
-class Command:
-    words: list[str]
-    folder: Path
-    environment: dict[str, str]
-    """What the hardware's checks have added."""
-    gpus: int
-
-
-@dataclass(frozen=True)
-class Start:
-    """What the leader decides for an attempt."""
-
-    attempt: int
-    link: Path
-    port: int
 
 
 class CommandSupervisor(Supervisor[int]):
@@ -122,12 +103,8 @@ class CommandSupervisor(Supervisor[int]):
     def _at_the_leaders_step(self, endings: list[Ending]) -> list[Ending]:
         """Gives the failures of all nodes the run's step, which only the leader knows."""
         step = self.group.all_gather(list[int | None], [self._step()])[0][0]
-        return [
-            replace(
-                each, failures=[replace(one, step=step or 0, is_step_known=step is not None) for one in each.failures]
-            )
-            for each in endings
-        ]
+        at_that_step = partial(replace, step=step or 0, is_step_known=step is not None)
+        return [replace(each, failures=list(map(at_that_step, each.failures))) for each in endings]
 
     def _step(self) -> int | None:
         printed = self._printed.steps.step
@@ -135,13 +112,12 @@ class CommandSupervisor(Supervisor[int]):
 
     def _next_start(self) -> Start:
         self.has_restarted = self._script is not None
-        if not self.has_restarted:
-            self._recall_losses()
         trainings = Trainings(self.run)
         for step, damage in trainings.find_checkpoints():
             self._warn_of_damage(step, damage)
         if not self.has_restarted:
             self._reach.add(trainings.steps)
+            self._recall_losses()
         # The command may also reach the job's other nodes itself, through srun.
         is_shared = self.group.size > 1 or os.getenv("SLURM_JOB_NUM_NODES", "1") != "1"
         parent = self.run.path.absolute() / SHARED_LINKS if is_shared else self.children.scratch
@@ -164,21 +140,10 @@ class CommandSupervisor(Supervisor[int]):
     def _start_command(self, start: Start, launch_blocking: bool) -> CommandAttempt:
         place = self.group.placement
         heartbeats = Path(tempfile.mkdtemp(dir=self.children.scratch))
-        paths = [str(Path(attach.__file__).parent), *filter(None, [os.getenv("PYTHONPATH")])]
-        environment = {"PYTHONUNBUFFERED": "1", "PET_SIGNALS_TO_HANDLE": TORCHRUN_SIGNALS} | dict(os.environ)
-        environment |= self._command.environment
-        environment["PYTHONPATH"] = os.pathsep.join(paths)
-        environment["FTLAUNCH_ATTACH"] = str(start.link)
-        environment["FTLAUNCH_HEARTBEATS"] = str(heartbeats)
-        if launch_blocking:
-            environment["CUDA_LAUNCH_BLOCKING"] = "1"
-        words = self._command.words
-        if place.size > 1:
-            environment |= node_variables(place, start.port)
-            words = node_command(words, place, start.port, self._command.gpus)
-        log = self.run.logs / f"attempt-{start.attempt}{f'-node-{place.index}' if place.index else ''}.log"
+        node = f"-node-{place.index}" if place.index else ""
+        log = self.run.logs / f"attempt-{start.attempt}{node}.log"
         self._printed.begin_attempt()
-        call = KEEP(words, self._command.folder, environment)
+        call = keeper_call(self._command, start, place, heartbeats, launch_blocking)
         keeper = self.children.start(call, log=log, on_line=self._printed.steps.take)
         # Where any other loop goes on from shows only in the first step that it prints.
         from_step = self._script.trainings.saved_step if self._script and self._can_resume else self._history.step
@@ -237,7 +202,7 @@ class CommandSupervisor(Supervisor[int]):
         """A loop that has saved its NaN at its last step would finish at once when it is started again."""
         last = self._history.failures[-1] if self._history.failures else {}
         is_unmended = str(last.get("message")).startswith(PRINTED_NAN) and not self._printed.steps.has_finite_loss
-        if not is_unmended or self._config.run.checks != "refuse":
+        if not is_unmended or self._can_resume or self._config.run.checks != "refuse":
             return None
         return Diagnosis("nonfinite", f"{PRINTED_NAN} in its last attempt, and no other since", fix=NAN_FIX)
 
@@ -268,9 +233,7 @@ class CommandSupervisor(Supervisor[int]):
             return True
         if self._printed.steps.step is not None:
             return self._printed.has_progressed()
-        if self._can_resume:
-            return False
-        if self._seconds < LITTLE_WORK_SECONDS:
+        if self._can_resume or self._seconds < LITTLE_WORK_SECONDS:
             return False
         self._doubtful_attempts += self._seconds < SURE_PROGRESS_SECONDS
         return self._seconds >= SURE_PROGRESS_SECONDS or self._doubtful_attempts <= MOST_DOUBTFUL_ATTEMPTS
@@ -281,17 +244,16 @@ class CommandSupervisor(Supervisor[int]):
     def _choose(self, failure: Failure, earlier: Sequence[Failure]) -> Decision[int]:
         assert self._script
         size = self._script.micro_batch_size
+        half = size // 2
+        smaller = (half, f"micro-batches of at most {half}, at the same global batch") if half else None
+        why_not_smaller = "its micro-batch is 1 already" if size else "ftlaunch cannot make this loop's batch smaller"
         remedies = Remedies(
             plan=0,
             max_restarts=self._config.recovery.max_restarts,
-            smaller=lambda: (
-                (size // 2, f"micro-batches of at most {size // 2}, at the same global batch") if size > 1 else None
-            ),
+            smaller=lambda: smaller,
             wider=lambda: None,
             why_nonfinite=lambda: ("it came back, so the learning rate or these steps' rows are likely", failure.fix),
-            why_not_smaller="its micro-batch is 1 already"
-            if size
-            else "ftlaunch cannot make this loop's batch smaller",
+            why_not_smaller=why_not_smaller,
         )
         decision = choose(remedies, failure, earlier)
         if decision.action == "stop" or self._can_resume or self._config.recovery.restart_command:

@@ -33,6 +33,7 @@ class PrintedProgress:
         self._total_steps: int | None = None
         self._has_steps = False
         self._has_warned = False
+        self._nan: Diagnosis | None = None
         self._position = 0
         """The step of the last loss or, where no steps are printed, the number of losses."""
         self.steps = PrintedSteps(config.run.progress, self._epoch_offsets)
@@ -69,15 +70,15 @@ class PrintedProgress:
 
     def nan(self, *, has_ended: bool) -> Diagnosis | None:
         """Returns the failure, if the loss is NaN for good. Under `run.checks=warn` it is a warning."""
-        if not self.steps.is_nan_for_good(has_ended=has_ended):
-            return None
+        if self._nan or not self.steps.is_nan_for_good(has_ended=has_ended):
+            return self._nan
         message = f"{PRINTED_NAN}: {self.steps.nan_line}"
         if self._config.run.checks == "refuse":
-            return Diagnosis("nonfinite", message, fix=NAN_FIX)
-        if self._is_recorded and not self._has_warned:
+            self._nan = Diagnosis("nonfinite", message, fix=NAN_FIX)
+        elif self._is_recorded and not self._has_warned:
             self._has_warned = True
             self._run.log_event("warning", code="nonfinite", message=message)
-        return None
+        return self._nan
 
     def judge(self) -> None:
         """Warns if the losses show a model that ended worse than it began."""

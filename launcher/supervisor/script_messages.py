@@ -3,17 +3,13 @@
 import shutil
 import time
 from collections import defaultdict
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-
-import psutil
 
 from ftlaunch.common.serialization import write_json
 from ftlaunch.config.schema import Config
 from ftlaunch.failures.diagnosis import Diagnosis
 from ftlaunch.findings import Finding
-from ftlaunch.hardware.growth import GrowthWatch, creeping, host_limit
 from ftlaunch.planning.memory import GIB
 from ftlaunch.processes.heartbeat import LAYOUT, Phase
 from ftlaunch.run import checkpoints
@@ -23,6 +19,7 @@ from ftlaunch.run.events import Event, EventReader
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.mirror_state import read_mirror_state
 from ftlaunch.supervisor.loss_watch import LossWatch
+from ftlaunch.supervisor.trainer_process import TrainerProcess
 from ftlaunch.supervisor.trainings import TrainingChanged, Trainings
 
 UNDO = "undo that, or choose another run.dir; a split or a shuffle needs a seed to come out the same again"
@@ -47,9 +44,7 @@ def leave_orders(run: RunFolder, config: Config, link: Path, nodes: int) -> None
 class _Running:
     """A training of this attempt."""
 
-    pid: int
-    process: psutil.Process | None
-    """None where it runs on another node or in a container."""
+    process: TrainerProcess
     generates: bool
     loss_shows_result: bool
     has_left: bool = False
@@ -57,8 +52,6 @@ class _Running:
     saved_step: int = 0
     micro_batch_size: int = 0
     clock: Clock | None = None
-    host: GrowthWatch = field(default_factory=GrowthWatch)
-    device: GrowthWatch = field(default_factory=GrowthWatch)
 
 
 class ScriptMessages:
@@ -119,7 +112,7 @@ class ScriptMessages:
 
     def read(self) -> None:
         # Looked at first: a process that ends in order has by then sent its last message.
-        gone = [each for each in self._running.values() if each.process and not _is_alive(each.process)]
+        gone = [each for each in self._running.values() if each.process.is_gone()]
         for message in self._reader.read():
             self._take(message)
         for training in (each for each in gone if not (each.has_left or each.has_stopped)):
@@ -168,6 +161,8 @@ class ScriptMessages:
         """Returns where the training goes on from, or nothing if it is refused."""
         if self.has_lost_a_trainer and self._config.run.checks == "refuse":
             return {}  # It may be about to learn from the lost one's result. The restart comes to it again.
+        if self.has_stopped:  # A shell script goes on to its next line.
+            return {}
         new = TrainingRecord(identity=message["identity"], output_dir=message["output_dir"])
         self._take_findings([Finding(**each) for each in message["findings"]])
         if self.refusal:
@@ -178,8 +173,7 @@ class ScriptMessages:
             return self._refuse(change)
         self.latest = number
         self._running[number] = _Running(
-            pid=message["pid"],
-            process=_own_process(message["pid"]),
+            process=TrainerProcess(message["pid"], self._config),
             generates=message["generates"],
             loss_shows_result=message["loss_shows_result"],
         )
@@ -228,8 +222,9 @@ class ScriptMessages:
     def _take_findings(self, findings: list[Finding]) -> None:
         is_strict = self._config.run.checks == "refuse"
         errors = [each for each in findings if each.level == "error" and (is_strict or each.code in NEVER_WAIVED)]
+        given = {event["message"] for event in self._run.events("warning")} if self._is_restart else set()
         for each in findings:
-            if each not in errors:
+            if each not in errors and each.message not in given:
                 self._warn(each)
         if errors:
             fix = "; and ".join(each.fix for each in errors)
@@ -244,7 +239,12 @@ class ScriptMessages:
         own_step = self.trainings.steps[number] = message["step"]
         training = self._running[number]
         step = self.trainings.step
-        memory_gib = round(self._watch_memory(training, step, message.pop("memory")) / GIB, 3)
+        used, growth = training.process.watch_memory(message.pop("memory"))
+        if growth and not self.is_leaking:  # It saves and stops, and a fresh process goes on.
+            self.is_leaking = True
+            self._run.log_event("refresh", step=step, cause=growth.cause, message=growth.evidence)
+            (self._link / "stop").touch()
+        memory_gib = round(used / GIB, 3)
         del message["event"]
         fields = message | {"step": step, "training": number, "own_step": own_step, "memory_gib": memory_gib}
         self._run.log_event("step", **fields)
@@ -279,40 +279,6 @@ class ScriptMessages:
 
     def _note_exit(self, message: Event) -> None:
         self.sources.update(map(Path, message["sources"]))
-        own = [number for number, each in self._running.items() if each.pid == message["pid"]]
+        own = [number for number, each in self._running.items() if each.process.pid == message["pid"]]
         if own and message["has_crashed"] and not self._running[own[-1]].has_stopped:
             self.has_lost_a_trainer = True
-
-    def _watch_memory(self, training: _Running, step: int, memory: dict[str, int]) -> int:
-        """Returns the bytes in use. When they are about to hit their limit, it asks the script to save and stop."""
-        used = 0
-        growth = None
-        with suppress(psutil.Error):
-            used = training.process.memory_info().rss if training.process else 0
-        if training.host.will_hit(used, limit := host_limit(self._config, used, neighbours=1)):
-            growth = "host_out_of_memory", creeping("host", used, limit)
-        if memory:
-            used = memory["peak"]
-            if training.device.will_hit(memory["held"], memory["limit"] - (used - memory["held"])):
-                growth = "out_of_memory", creeping("device", used, memory["limit"])
-        if growth and not self.is_leaking:
-            self.is_leaking = True
-            self._run.log_event("refresh", step=step, cause=growth[0], message=growth[1])
-            (self._link / "stop").touch()
-        return used
-
-
-def _own_process(pid: int) -> psutil.Process | None:
-    """Returns the process, unless its number is one of another host or of a container."""
-    with suppress(psutil.Error):
-        process = psutil.Process(pid)
-        if psutil.Process() in (process, *process.parents()):
-            return process
-    return None
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
