@@ -13,6 +13,9 @@ from ftlaunch.data.store import IGNORE_INDEX, Example, Examples
 from ftlaunch.training.load_balancing import LoadBalancing
 from ftlaunch.training.recipe import Item, Parts, Recipe
 
+EAFT_HIGHEST_ENTROPY = 3.0
+"""About that of 20 tokens that are equally likely."""
+
 
 class SftRecipe(Recipe):
     """Raises the probability of the label tokens."""
@@ -24,6 +27,8 @@ class SftRecipe(Recipe):
     def create_trainer(self, parts: Parts, arguments: dict[str, Any]) -> Any:
         if arguments.get("label_smoothing_factor"):
             parts.scorer.extras.add("mean_log_probs")
+        if parts.context.config.train.token_weights == "eaft":
+            parts.scorer.extras.add("entropy")
         return super().create_trainer(parts, arguments)
 
     def items(self, examples: Examples, rows: list[int]) -> list[Item]:
@@ -52,5 +57,11 @@ class SftRecipe(Recipe):
         batch = host_batch([each.input_ids for each in values], [each.labels for each in values])
         scores = model(**batch, fused_lm_head=True)
         smoothing = self.args.label_smoothing_factor if model.training else 0
-        loss: torch.Tensor = -torch.lerp(scores.log_probs, scores.mean_log_probs, smoothing).sum()
-        return loss
+        losses: torch.Tensor = -torch.lerp(scores.log_probs, scores.mean_log_probs, smoothing)
+        kind = self.context.config.train.token_weights
+        if kind == "equal" or not model.training:
+            return losses.sum()
+        weights = scores.log_probs.detach().exp() if kind == "dft" else scores.entropy / EAFT_HIGHEST_ENTROPY
+        weighted: torch.Tensor = (weights * losses).sum()
+        # Only the gradient is weighted. The value stays the plain loss, which falls as the model learns.
+        return weighted - weighted.detach() + losses.detach().sum()

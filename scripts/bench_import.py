@@ -1,117 +1,112 @@
-"""`ftlaunch import` against the peers themselves.
-
-For one job of each, it compares the imported run's tokens, labels and first loss with the peer's. With a folder of
-configs, it counts those that import instead, and lists what stops the others.
-"""
+"""`ftlaunch import` against the peers themselves, and against folders of their configs."""
 
 import argparse
-import csv
+import contextlib
 import json
 import os
+import shutil
 import subprocess
+import sys
 import tempfile
 from collections import Counter
-from itertools import islice
+from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from measuring import FTLAUNCH, ROOT, events, measure
+import yaml
+from measuring import ROOT
 from peers.environments import python_of
 from peers.jobs import HERE, NO_TELEMETRY
 
 from ftlaunch.config.importing import import_config
-from ftlaunch.data.store import Examples
+from ftlaunch.findings import Refusal
 
-MODEL, ROWS = "HuggingFaceTB/SmolLM2-135M-Instruct", 8
-BOTH = {"max_steps": 1, "learning_rate": 1e-4, "gradient_accumulation_steps": 1, "output_dir": "theirs"}
-AXOLOTL = BOTH | {
-    "base_model": MODEL,
-    "datasets": [{"path": "rows.jsonl", "ds_type": "json", "type": "chat_template"}],
-    "adapter": "lora",
-    "lora_r": 8,
-    "lora_alpha": 16,
-    "lora_target_linear": True,
-    "micro_batch_size": ROWS,
-    "bf16": False,
-    "dataset_num_proc": 1,
-    "attn_implementation": "sdpa",
-}
-LLAMA_FACTORY = BOTH | {
-    "model_name_or_path": MODEL,
-    "stage": "sft",
-    "do_train": True,
-    "dataset": "rows",
-    "dataset_dir": ".",
-    "per_device_train_batch_size": ROWS,
-    "use_cpu": True,
-    "report_to": "none",
-}
-ON_CPU = dict.fromkeys(("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel"), False) | {
-    "plugins": ["axolotl_on_cpu.OnCpu"]
-}
-JOBS: dict[str, tuple[str, list[str], dict[str, Any], dict[str, Any]]] = {
-    "axolotl, `chat_template`": ("axolotl", ["axolotl.cli.train"], AXOLOTL, ON_CPU),
-    **{
-        f"LLaMA-Factory, `{name}`": (
-            "llamafactory",
-            ["llamafactory.cli", "train"],
-            LLAMA_FACTORY | {"template": name},
-            {},
+sys.path.append(str(ROOT))
+CASES = import_module("tests.config.peer_jobs")
+TEST_MODELS = ("byte_level", "sentencepiece")
+Lines = dict[str, list[str]]
+
+
+@contextlib.contextmanager
+def copy_of_cases(model: str | None) -> Iterator[Path]:
+    """Works in a copy of the cases whose models have weights. A hub's `model` takes the place of `byte_level`."""
+    from huggingface_hub import snapshot_download
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        shutil.copytree(CASES.FOLDER, scratch, dirs_exist_ok=True)
+        for name in TEST_MODELS:
+            AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name)).save_pretrained("weights")
+            shutil.move("weights/model.safetensors", name)
+        if model:
+            shutil.rmtree(TEST_MODELS[0])
+            snapshot_download(model, local_dir=TEST_MODELS[0], allow_patterns=["*.json", "model.safetensors"])
+        yield Path(scratch)
+
+
+def their_examples(tool: str, jobs: dict[str, Any]) -> dict[str, Lines]:
+    files = [Path(f"{tool}-{number}.yaml") for number in range(len(jobs))]
+    for file, job in zip(files, jobs.values(), strict=True):
+        file.write_text(yaml.safe_dump(job))
+    command = [python_of(tool.replace("-", "")), str(HERE / "prepared_rows.py"), tool, "out.json", *map(str, files)]
+    done = subprocess.run(command, env=os.environ | NO_TELEMETRY, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr[-3000:])
+    results = json.loads(Path("out.json").read_text())
+    return {
+        name: {split: sorted(map(CASES.as_line, examples)) for split, examples in result.items()}
+        for name, result in zip(jobs, results, strict=True)
+    }
+
+
+def record(tools: list[str]) -> None:
+    for tool in tools:
+        with copy_of_cases(None):
+            examples = their_examples(tool, CASES.JOBS[tool])
+        (CASES.FOLDER / "recorded" / f"{tool}.json").write_text(json.dumps(examples, indent=1) + "\n")
+
+
+def compare(tools: list[str], model: str) -> None:
+    for tool in tools:
+        jobs = {name: job for name, job in CASES.JOBS[tool].items() if TEST_MODELS[0] in job.values()}
+        with copy_of_cases(model) as scratch:
+            theirs = their_examples(tool, jobs)
+            others = [name for name in jobs if _our_examples(jobs[name], scratch) != CASES.teaching(theirs[name])]
+        print(
+            f"{tool}: {len(jobs) - len(others)} of {len(jobs)} jobs have the same tokens and labels", *others, sep="; "
         )
-        for name in ("vicuna", "smollm2")
-    },
-}
 
 
-def write_rows(banking77: Path, folder: Path) -> None:
-    with banking77.open(newline="") as file:
-        rows = list(islice(csv.DictReader(file), 0, 1000 * ROWS, 1000))
-    chats = (
-        [{"role": "user", "content": row["text"]}, {"role": "assistant", "content": row["category"]}] for row in rows
-    )
-    (folder / "rows.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
-    tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
-    entry = {"file_name": "rows.jsonl", "formatting": "sharegpt", "columns": {"messages": "messages"}, "tags": tags}
-    (folder / "dataset_info.json").write_text(json.dumps({"rows": entry}))
+def _our_examples(job: dict[str, Any], scratch: Path) -> Any:
+    try:
+        return CASES.our_examples(CASES.imported_config(job, scratch))
+    except Refusal as refusal:
+        return refusal
 
 
-def learned(ids: list[int], labels: list[int]) -> tuple[tuple[int, int], ...]:
-    """Up to the last label: what follows it changes nothing."""
-    end = max(place for place, label in enumerate(labels) if label >= 0) + 1
-    return tuple(zip(ids[:end], labels[:end], strict=True))
-
-
-def compare(name: str, folder: Path) -> str:
-    peer, program, config, only_for_the_peer = JOBS[name]
-    (folder / "job.yaml").write_text(json.dumps(config))
-    (folder / "peer.yaml").write_text(json.dumps(config | only_for_the_peer))
-    subprocess.run([*FTLAUNCH, "import", "job.yaml", "-o", "ours.yaml"], cwd=folder, check=True, capture_output=True)
-    measure([*FTLAUNCH, "ours.yaml", "run.dir=ours", "train.precision=fp32"], folder / "log", cwd=folder)
-    command = [python_of(peer), str(HERE / "first_batch.py"), "batch.json", *program, "peer.yaml"]
-    measure(command, folder / "log", cwd=folder, env=os.environ | NO_TELEMETRY)
-    batch, examples = json.loads((folder / "batch.json").read_text()), Examples(folder / "ours/data", "train")
-    theirs = set(map(learned, batch["input_ids"], batch["labels"]))
-    same = sum(learned(examples[row].input_ids, examples[row].labels) in theirs for row in range(len(examples)))
-    return f"| {name} | {same} of {ROWS} | {batch['loss']:.5f} | {events(folder / 'ours', 'step')[0]['loss']:.5f} |"
-
-
-def count(folder: Path) -> None:
-    results = {file: import_config(file) for file in sorted(folder.rglob("*.y*ml"))}
-    print(f"{sum(not each.unsupported for each in results.values())} of {len(results)} import. What stops the others:")
-    for key, files in Counter(each.unsupported[0] for each in results.values() if each.unsupported).most_common():
-        print(f"  {key}: {files}")
+def count(files: list[Path]) -> None:
+    obstacles = Counter[str]()
+    for file in files:
+        if unsupported := import_config(file).unsupported:
+            obstacles[unsupported[0]] += 1
+            print(f"{file}: {', '.join(unsupported)}")
+    print(f"{len(files) - obstacles.total()} of {len(files)} import. What stops the others first: {dict(obstacles)}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("configs", nargs="?", type=Path, help="a folder of the peers' configs")
-    parser.add_argument("--data", type=Path, default=ROOT.parent / "shared" / "data", help="holds banking77/")
+    commands = parser.add_subparsers(dest="command", required=True)
+    recording = commands.add_parser("record", help="store the peers' examples of the tests' jobs")
+    comparing = commands.add_parser("compare", help="compare those jobs' examples, with a real model's tokenizer")
+    comparing.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    for each in (recording, comparing):
+        each.add_argument("--tools", nargs="+", choices=CASES.JOBS, default=list(CASES.JOBS))
+    commands.add_parser("count", help="count the configs that import").add_argument("files", nargs="+", type=Path)
     options = parser.parse_args()
-    if options.configs:
-        count(options.configs)
+    if options.command == "record":
+        record(options.tools)
+    elif options.command == "compare":
+        compare(options.tools, options.model)
     else:
-        print("| Job | Rows with the same tokens and labels | The peer's first loss | Ours |\n|---|---|---|---|")
-        for job in JOBS:
-            with tempfile.TemporaryDirectory() as scratch:
-                write_rows(options.data / "banking77/train.csv", Path(scratch))
-                print(compare(job, Path(scratch)), flush=True)
+        count(options.files)

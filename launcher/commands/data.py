@@ -87,14 +87,15 @@ def _prepare(config: Config) -> tuple[Any, DataSummary, list[Finding], bool]:
 
     from ftlaunch.data.raw_text import prepare_tokenizer_and_data
     from ftlaunch.model.describe import describe_model
-    from ftlaunch.model.files import locate_model
+    from ftlaunch.model.files import locate_model, locate_tokenizer
     from ftlaunch.run.known_rows import rows_known_to_model
 
     disable_progress_bars()
     files = locate_model(config.model)
     shape = describe_model(config, files.folder)
     earlier, _ = rows_known_to_model(files)
-    tokenizer, _, summary, findings = prepare_tokenizer_and_data(config, files.tokenizer_folder, shape, earlier=earlier)
+    folder = locate_tokenizer(config, files)
+    tokenizer, _, summary, findings = prepare_tokenizer_and_data(config, folder, shape, earlier=earlier)
     findings = [replace(each, fix=each.fix.removesuffix(SEE_THE_DATA).removesuffix("; ")) for each in findings]
     return tokenizer, summary, findings, shape.encoder_decoder
 

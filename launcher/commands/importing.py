@@ -1,4 +1,4 @@
-"""Translates a config of axolotl, LLaMA-Factory or trl into one of ftlaunch. It needs no network."""
+"""Translates a config of axolotl, LLaMA-Factory or trl into one of ftlaunch."""
 
 import sys
 import textwrap
@@ -39,7 +39,7 @@ def main(argv: list[str]) -> int:
             say_labelled("imported", f"{arguments.file}, of {imported.tool}, as {out}")
             say_labelled("next", command_line("ftlaunch", "plan", out))
         elif not imported.unsupported:
-            sys.stdout.write(text)
+            sys.stdout.buffer.write(text.encode())  # YAML is UTF-8, whatever the terminal takes.
     return Exit.REFUSED if imported.unsupported else Exit.DONE
 
 
@@ -52,7 +52,7 @@ def _lines(imported: Imported, source: Path) -> Iterator[str]:
     yield _comment(f"From {source.name}, of {imported.tool}. Beside each setting stands the key that it comes from.")
     for finding in imported.findings:
         if finding.level == "warning":
-            yield _comment(f"Differs in {finding.message}" + ("" if finding.message.endswith("?") else "."))
+            yield _comment(f"Warning: {finding.message}" + ("" if finding.message.endswith("?") else "."))
     section = None
     for key, value in imported.settings.items():
         group, _, name = key.rpartition(".")
@@ -63,7 +63,7 @@ def _lines(imported: Imported, source: Path) -> Iterator[str]:
 
 
 def _setting(indent: str, name: str, value: Any, origin: str) -> Iterator[str]:
-    if name == "sources":
+    if name in ("sources", "eval_sources"):
         yield f"{indent}{name}:  # {origin}\n"
         yield from (f"{indent}  - {_on_one_line(source)}\n" for source in value)
     else:

@@ -28,6 +28,8 @@ from ftlaunch.model.generation import decoder_inputs
 from ftlaunch.model.internals import is_plain_linear
 from ftlaunch.model.score_models import gives_scores
 
+ENTROPY_TOKENS = 20
+"""The entropy at a position is that among so many of its likeliest tokens."""
 Rows = Sequence[Sequence[int]] | Sequence[Tokens]
 
 
@@ -212,6 +214,9 @@ class Scorer:
         values = {"log_probs": everything.gather(1, targets.to(logits.device)[:, None]).squeeze(1)}
         if "mean_log_probs" in self.extras:
             values["mean_log_probs"] = everything.mean(-1)
+        if "entropy" in self.extras:
+            likeliest = everything.detach().topk(min(ENTROPY_TOKENS, everything.shape[-1])).values.softmax(-1)
+            values["entropy"] = torch.special.entr(likeliest).sum(-1)
         if "log_sum_sq_probs" in self.extras:
             values["log_sum_sq_probs"] = (2 * everything).logsumexp(-1)
         return values

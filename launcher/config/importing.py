@@ -1,6 +1,7 @@
 """Translates a peer's config by its tool's table, and checks the result as a launch would."""
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 from ftlaunch.config.compose import check_tree, read_yaml
 from ftlaunch.config.keys import all_keys, flatten
 from ftlaunch.config.overrides import Tree, section_of
-from ftlaunch.config.peers.rules import Differs, Job, Noted, Read, Rule, Same, Stops, Tool
+from ftlaunch.config.peers.job import Job, UnreadableKey, is_empty, is_off
+from ftlaunch.config.peers.rules import Differs, Noted, Read, Rule, Same, Stops, Tool, find_rule
 from ftlaunch.config.peers.tools import TOOLS, tool_of
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import Finding, Refusal, did_you_mean, error, note, refuse, warning
@@ -16,6 +18,7 @@ from ftlaunch.findings import Finding, Refusal, did_you_mean, error, note, refus
 TRUTHS = {"true": True, "false": False}
 """In quotes, which the tools read too."""
 UNSET = "empty or off, here too"
+LEFT_OUT = "it is not translated, and the run may differ for that"
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def import_config(file: Path, tool_name: str | None = None, recipe: str | None =
     job.settings = {key: _as_written(key, value) for key, value in job.settings.items()}
     if not job.obstacles:
         _validate(job)
-    origins = {key: ", ".join(filter(given.__contains__, theirs)) for key, theirs in job.origins.items()}
+    origins = {key: ", ".join(_in_file(job, theirs)) for key, theirs in job.origins.items()}
     ours = flatten(dataclasses.asdict(Config()))
     settings = {
         key: job.settings[key]
@@ -62,53 +65,88 @@ def import_config(file: Path, tool_name: str | None = None, recipe: str | None =
 
 
 def _translated(tool: Tool, file: Path, given: dict[str, Any]) -> Job:
-    values = {**tool.defaults(given, file), **{key: value for key, value in given.items() if value is not None}}
-    job = Job(file, given, values)
-    rules = {key: tool.rule_for(key) for key in given | values}
+    stated = {key: value for key, value in given.items() if value is not None or key in tool.meaningful_nulls}
+    job = Job(file, given, {**tool.defaults(given, file), **stated})
+    rules = {key: tool.rule_for(key) for key in given | job.values}
     for key, rule in rules.items():
-        if values.get(key) in (None, "", [], {}):
-            job.note(key, UNSET)
-        elif rule is None:
-            known = (name for names in tool.table for name in names.split() if "*" not in name)
-            hint = did_you_mean(key, known, "remove it if it has no effect")
-            if tool.ignores_unknown_keys:
-                job.differs(key, f"it is left out, as {tool.name} leaves out keys that it does not know; {hint}")
-            else:
-                job.stop(key, "ftlaunch does not know this key", hint)
-        elif not isinstance(rule, Read):
-            _guarded(job, [key], _apply, job, key, rule)
-    for function in dict.fromkeys(rule.function for rule in tool.table.values() if isinstance(rule, Read)):
+        value = job.values.get(key)
+        if is_empty(value) or isinstance(rule, Read):
+            continue
+        if rule:
+            _guarded(job, [key], _apply, job, key, value, rule)
+        else:
+            _unknown(job, tool, key)
+    for function in tool.readers:
         keys = [key for key, rule in rules.items() if isinstance(rule, Read) and rule.function is function]
         _guarded(job, [key for key in keys if given.get(key) is not None], function, job)
-    said = (job.origins, job.notes, job.differences, job.obstacles)
-    accounted = {key.partition(".")[0] for each in said for keys in each.values() for key in keys}
-    for key in (key for key in given if key not in accounted):
-        job.note(key, "the other keys leave it without effect" if given[key] else UNSET)
+    _report_nested_keys(job, tool)
+    _report_other_keys(job)
     return job
 
 
+def _unknown(job: Job, tool: Tool, key: str) -> None:
+    known = (name for names in tool.table for name in names.split() if "*" not in name)
+    hint = did_you_mean(key, known, "remove it if it has no effect")
+    if tool.ignores_unknown_keys:
+        job.differs(key, f"it is left out, as {tool.name} leaves out keys that it does not know; {hint}")
+    else:
+        job.stop(key, "ftlaunch does not know this key", hint)
+
+
+def _report_nested_keys(job: Job, tool: Tool) -> None:
+    """Applies a rule to each key that is left in a mapping that was opened. Without a rule, it stops the import."""
+    for section in job.opened:
+        for name, value in section.unread.items():
+            key = f"{section.name}.{name}"
+            if is_empty(value):
+                job.note(key, UNSET)
+            elif rule := find_rule(tool.nested_table, key):
+                _apply(job, key, value, rule)
+            else:
+                job.stop(key, "ftlaunch does not know this key here", "remove it if it has no effect")
+
+
+def _report_other_keys(job: Job) -> None:
+    """Reports each of the file's keys that no setting comes from, and that no finding names."""
+    said = (job.origins, job.notes, job.differences, job.obstacles)
+    accounted = {key.partition(".")[0] for each in said for keys in each.values() for key in keys}
+    for key, value in job.given.items():
+        if key in accounted:
+            continue
+        if is_off(value):
+            job.note(key, UNSET)
+        elif not job.obstacles:  # A reader that has stopped may not have come to it.
+            job.differs(key, LEFT_OUT)
+
+
 def _guarded(job: Job, keys: list[str], function: Any, *arguments: Any) -> None:
-    """The rules take values to be of the kinds that the tool accepts."""
+    """Runs a rule, which takes values to be of the kinds that the tool accepts."""
+    opened = len(job.opened)
     try:
         function(*arguments)
-    except (TypeError, ValueError, AttributeError, LookupError, OverflowError) as problem:
+    except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, OSError) as problem:
+        del job.opened[opened:]
         detail = f"it lacks {problem}" if isinstance(problem, KeyError) else problem
-        for key in keys or ["the file"]:
+        for key in [problem.key] if isinstance(problem, UnreadableKey) else keys or ["the file"]:
             job.stop(key, f"a value cannot be read ({detail})", "correct it, so that the tool itself would take it")
 
 
-def _apply(job: Job, key: str, rule: Rule) -> None:
+def _apply(job: Job, key: str, value: Any, rule: Rule) -> None:
     match rule:
         case Same():
-            job.set(rule.ours, rule.convert(job[key]), key)
+            job.set(rule.ours, rule.convert(value), key)
         case Noted():
             job.note(key, rule.text + (f" (see {rule.ours})" if rule.ours else ""))
-        case Differs() | Stops() if job[key] in rule.unless:
+        case Differs() | Stops() if value in rule.unless or (is_off(value) and False in rule.unless):
             job.note(key, "ftlaunch does the same")
         case Differs():
             job.differs(key, rule.how)
         case Stops():
             job.stop(key, f"ftlaunch lacks {rule.lacks}")
+
+
+def _in_file(job: Job, keys: Iterable[str]) -> list[str]:
+    return [key for key in keys if key.partition(".")[0] in job.given]
 
 
 def _validate(job: Job) -> None:
@@ -117,7 +155,7 @@ def _validate(job: Job) -> None:
     except Refusal as refusal:
         for finding in refusal.findings:
             named = [ours for ours in job.settings if ours in f"{finding.message} {finding.fix}"] or ["recipe"]
-            for key in {key for ours in named for key in job.origins[ours] if key in job.given} or {"the file"}:
+            for key in _in_file(job, (key for ours in named for key in job.origins.get(ours, ()))) or ["the file"]:
                 job.stop(key, finding.message, f"change it to the effect of: {finding.fix}")
 
 

@@ -3,8 +3,11 @@
 import glob
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
-from ftlaunch.config.schema import Config
+from ftlaunch.config.schema import Config, SourceConfig
+
+Source = TypeVar("Source", bound=SourceConfig)
 
 
 def as_absolute(text: str | None) -> str | None:
@@ -27,18 +30,28 @@ def with_absolute_paths(config: Config) -> Config:
         is_model = any((Path(spec) / name).exists() for name in ("run.json", "config.json", "adapter_config.json"))
         return str(Path(spec).absolute()) if is_model else code(spec)
 
-    data, template = config.data, config.tokenizer.chat_template
-    sources = [
-        replace(each, path=as_absolute(each.path), image_dir=as_absolute(each.image_dir)) for each in data.sources
-    ]
-    data = replace(data, image_dir=as_absolute(data.image_dir), sources=sources)
+    def located(source: Source) -> Source:
+        transform = source.transform and code(source.transform)
+        return replace(
+            source, path=as_absolute(source.path), image_dir=as_absolute(source.image_dir), transform=transform
+        )
+
+    template = config.tokenizer.chat_template
+    data = replace(
+        located(config.data),
+        sources=list(map(located, config.data.sources)),
+        eval_sources=list(map(located, config.data.eval_sources)),
+        eval_path=as_absolute(config.data.eval_path),
+    )
     return replace(
         config,
         trainer=code(config.trainer),
         model=replace(config.model, name=as_absolute(config.model.name) or ""),
         tokenizer=replace(
-            config.tokenizer, chat_template=template if "{" in (template or "") else as_absolute(template)
+            config.tokenizer,
+            name=as_absolute(config.tokenizer.name),
+            chat_template=template if "{" in (template or "") else as_absolute(template),
         ),
-        data=replace(data, path=as_absolute(data.path), eval_path=as_absolute(data.eval_path)),
+        data=data,
         grpo=replace(config.grpo, rewards=list(map(reward, config.grpo.rewards))),
     )

@@ -14,6 +14,16 @@ TRAINER_NAMES = {
     "weight_decay": "weight_decay",
 }
 """The keys under `train` that `trainer_args` can set too."""
+SHARED_SOURCE_KEYS = (
+    *("system", "images", "image_dir", "encoding", "transform", "columns", "prompt_with_input"),
+    *("message_keys", "roles", "own_template", "tokenize", "long_rows"),
+)
+"""The keys under `data` that also hold for each entry of `data.sources` that leaves them unset."""
+COLUMN_ROLES = (
+    *("prompt", "input", "history", "messages", "response", "rejected", "verdict", "system", "tools", "images"),
+    *("text", "segments", "input_ids", "labels"),
+)
+"""The keys of `data.columns`."""
 
 
 def setting(default: T, doc: str, **rules: float | bool) -> T:
@@ -31,14 +41,18 @@ class ModelConfig:
     quantization: Literal["none", "8bit", "4bit"] = setting("none", "bitsandbytes quantization of the frozen weights")
     trust_remote_code: bool = setting(False, "allow code from the model's repository to run")
     attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = setting("auto", "attention kernel")
+    random_weights: bool = setting(False, "train from scratch: take only the architecture and the tokenizer")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerConfig:
+    name: str | None = setting(None, "hub id or folder of the tokenizer; unset: the model's")
+    bos_token: str | None = setting(None, "start token; unset: the tokenizer's", verbatim=True)
+    eos_token: str | None = setting(None, "end token; unset: the tokenizer's", verbatim=True)
     pad_token: str | None = setting(None, "pad token; unset: the tokenizer's, a reserved or a new one", verbatim=True)
     add_tokens: list[str] = setting([], "new tokens to add and learn", verbatim=True)
     chat_template: str | None = setting(
-        None, "in place of the model's: Jinja, its file, or `chatml`, `alpaca` or `vicuna`", verbatim=True
+        None, "in place of the model's: Jinja, its file, or a format such as `chatml`", verbatim=True
     )
     template_args: dict[str, Any] = setting({}, "arguments for the template, such as `enable_thinking`", verbatim=True)
     processor_args: dict[str, Any] = setting({}, "settings of the image processor, such as `max_pixels`", verbatim=True)
@@ -62,6 +76,24 @@ class SourceConfig:
     split: str | None = setting(None, "a split, or a slice of one such as `train[:20%]`; unset: `train`", verbatim=True)
     subset: str | None = setting(None, "configuration of a hub data set, or sheet of a workbook")
     encoding: str | None = setting(None, "text encoding; unset: detected")
+    files: list[str] = setting([], "of a hub data set, only these files, or one `folder/`", verbatim=True)
+    sample: float | None = setting(None, "draw this many of a source's rows, or this fraction", above=0)
+    transform: str | None = setting(None, "`file.py:function` that takes a row and returns more columns")
+    columns: dict[str, str] = setting({}, "the only columns to read, by their role; unset: detected", verbatim=True)
+    prompt_with_input: str | None = setting(
+        None, "with `columns`: a template in place of `prompt`, for rows that have an input", verbatim=True
+    )
+    message_keys: dict[str, str] = setting({}, "with `columns`: a message's keys for `role` and `content`")
+    roles: dict[str, str] = setting({}, "with `columns`: the role of each speaker, or `none` to leave one out")
+    own_template: str | None = setting(
+        None, "a template for this source alone; `none` takes prompts of plain text as they are", verbatim=True
+    )
+    tokenize: Literal["whole", "apart"] | None = setting(
+        None, "as other tools do: a row as one text, or each turn on its own; unset: as in inference"
+    )
+    long_rows: Literal["drop", "refuse", "cut_end", "cut_turns", "split"] | None = setting(
+        None, "what becomes of a row over `max_length`; unset: its prompt is cut first"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,14 +107,21 @@ class DataConfig(SourceConfig):
         [], "several sources in place of `path`, each with a `weight`", verbatim=True
     )
     eval_path: str | None = setting(None, "held-out file, read like `path`", verbatim=True)
+    eval_sources: list[SourceConfig] = setting(
+        [], "held-out sources in place of `eval_path`, each with its own split and columns", verbatim=True
+    )
     eval_size: float | None = setting(None, "fraction or count to hold out, 0 for none; unset: 10%, at most 100", min=0)
     max_length: int | None = setting(None, "cut examples to this many tokens; unset: nothing is cut", min=2)
+    min_length: int | None = setting(None, "leave out examples with fewer tokens", min=0)
     limit: int | None = setting(None, "use this many rows, drawn with the seed", min=1)
     image_urls: bool = setting(False, "fetch the images that rows name by an http or https address")
     on_bad_rows: Literal["stop", "skip"] = setting("stop", "refuse bad rows, or leave them out and count them")
-    train_on: Literal["responses", "last", "all"] = setting(
-        "responses", "learn every answer, the last one, or prompts too"
+    train_on: Literal["responses", "last", "all", "completions"] = setting(
+        "responses", "learn every answer, the last one, prompts too, or prompts only where a row is one conversation"
     )
+    train_on_separator: bool = setting(False, "also learn what follows an answer's end token, such as a line break")
+    image_pixels: list[int] = setting([], "scale each image into this range of pixels: `[fewest, most]`")
+    image_size: list[int] = setting([], "scale each image to `[width, height]`, or into a black square of `[side]`")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +135,7 @@ class LoraSettings:
     experts: bool = setting(False, "also adapt a mixture's fused experts, each with a rank of `r`")
     use_dora: bool = setting(False, "weight-decomposed LoRA")
     use_rslora: bool = setting(False, "divide `alpha` by the square root of the rank")
+    init: Literal["zero", "loftq"] = setting("zero", "`loftq` starts the adapter as a correction of 4-bit weights")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,18 +148,24 @@ class TrainConfig:
     lr: float = setting(4e-4, "peak learning rate", min=0)
     schedule: str | None = setting(None, "of the learning rate, such as `cosine` or `constant`; unset: `linear`")
     warmup: float | None = setting(None, "steps, or a fraction of the run; unset: 5%, at most 100 steps", min=0)
+    max_warmup: int | None = setting(None, "round a fraction in `warmup` down, to this many steps at most", min=0)
     optimizer: str | None = setting(None, "by transformers' name, such as `adamw_8bit` or `adafactor`; unset: `adamw`")
     weight_decay: float | None = setting(None, "of all weights but biases and norms; unset: 0", min=0)
     freeze: list[str] = setting([], "weights that full training leaves frozen: names, globs or regular expressions")
     vision: Literal["frozen", "projector", "all"] = setting("frozen", "how much of a model's image side is trained")
     router_aux_loss_coef: float = setting(0.0, "for SFT: weight of a mixture of experts' load-balancing loss", min=0)
+    token_weights: Literal["equal", "dft", "eaft"] = setting(
+        "equal", "for SFT: weigh each token's gradient by its probability (`dft`), or by the entropy there (`eaft`)"
+    )
     seed: int = setting(0, "seed of the order of rows, the adapter and sampling", min=0, below=2**32)
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting("auto", "precision of the computation")
     gradient_checkpointing: bool | Auto = setting("auto", "recompute activations; auto: only when memory needs it")
     fast: bool = setting(True, "use packing and the fused kernels where the model passes their check")
     compile: bool | Auto = setting("auto", "torch.compile for the token-wise kernels; auto: in a long run on GPUs")
     deterministic: bool | Auto = setting("auto", "kernels that repeat bit for bit; auto: unless an operator has none")
-    eval_every: int | None = setting(None, "evaluate every this many steps, besides before and after", min=1)
+    eval_every: int | float | Literal["epoch"] | None = setting(
+        None, "steps between evaluations, or a fraction of the run; besides those before and after", above=0
+    )
     keep_best: bool = setting(False, "end with the weights of the best evaluation")
     patience: int | None = setting(None, "stop after this many evaluations in a row without a new best", min=1)
 

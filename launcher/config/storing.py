@@ -9,7 +9,7 @@ from ftlaunch.common.secrets import anonymous, concealed, lacks_a_secret, reveal
 from ftlaunch.config.keys import flatten
 from ftlaunch.config.schema import Config
 
-LEARNED_TEXT = ("tokenizer", "prompt", "response", "rejected", "system")
+LEARNED_TEXT = ("tokenizer", "prompt", "prompt_with_input", "response", "rejected", "system", "own_template")
 """Settings that become tokens. They stay as they are, whatever they look like."""
 NEEDS_NO_SECRET = ("data.", "tokenizer.", "slurm.")
 

@@ -11,7 +11,7 @@ from pydantic import ConfigDict, TypeAdapter
 from ftlaunch.config.drill import parse_drills
 from ftlaunch.config.keys import all_keys, alternatives, choices_of, describe_type, flatten
 from ftlaunch.config.peers.tools import hint_for
-from ftlaunch.config.schema import TRAINER_NAMES, Config
+from ftlaunch.config.schema import COLUMN_ROLES, TRAINER_NAMES, Config, DataConfig
 from ftlaunch.findings import Finding, Refusal, did_you_mean, error, nearest
 
 BOUNDS = {
@@ -66,6 +66,8 @@ def _convert(value: Any, annotation: Any, key: str, findings: list[Finding]) -> 
         return str(value).lower()
     if isinstance(value, str) and int in options:  # pydantic would not read `1e3` as a whole number.
         value = float(value)
+    if isinstance(value, float) and {int, float} <= set(options) and value.is_integer():
+        value = int(value)
     return _adapter(annotation).validate_python({} if origin is dict and value is None else value)
 
 
@@ -107,6 +109,24 @@ def _out_of_range(key: str, value: Any, rules: Mapping[str, Any]) -> Iterator[Fi
             yield error("config", f"{key}={value} is out of range", f"set {key} to a value {words} {rules[rule]}")
 
 
+def _contradictions_in_data(data: DataConfig) -> Iterator[Finding]:
+    if data.path and data.sources:
+        yield error("config", "data.path and data.sources are both set", "list every file under data.sources")
+    for source in (data, *data.sources, *data.eval_sources):
+        for role in source.columns.keys() - COLUMN_ROLES:
+            fix = did_you_mean(role, COLUMN_ROLES, f"use {', '.join(COLUMN_ROLES)}")
+            yield error("config", f"data.columns has no role {role}", fix)
+        needs_columns = source.prompt_with_input or source.message_keys or source.roles
+        if needs_columns and not (source.columns or data.columns) and not (source is data and data.sources):
+            message = "data.prompt_with_input, data.message_keys and data.roles need the columns' names"
+            yield error("config", message, "add them, as in data.columns.messages=COLUMN")
+    pixels = data.image_pixels
+    if pixels and not (len(pixels) == 2 and 0 <= pixels[0] <= pixels[1] > 0):
+        yield error("config", f"data.image_pixels={pixels} is no range", "write [1024, 589824], for example")
+    if len(data.image_size) > 2 or min(data.image_size, default=1) < 1:
+        yield error("config", f"data.image_size={data.image_size} is no size", "write [512] or [640, 480]")
+
+
 def _contradictions(config: Config) -> Iterator[Finding]:
     train, grpo = config.train, config.grpo
     if config.model.quantization != "none" and not config.lora.enabled:
@@ -127,11 +147,21 @@ def _contradictions(config: Config) -> Iterator[Finding]:
             )
     if train.warmup and train.warmup > 1 and train.warmup % 1:
         yield error("config", f"train.warmup={train.warmup} is neither steps nor a fraction", "use 100, or 0.1")
-    if config.data.path and config.data.sources:
-        yield error("config", "data.path and data.sources are both set", "list every file under data.sources")
+    yield from _contradictions_in_data(config.data)
+    if config.model.random_weights and config.lora.enabled:
+        yield error("config", "model.random_weights leaves an adapter nothing to adapt", "use recipe=sft_full")
+    if config.lora.init == "loftq" and (config.model.quantization != "4bit" or config.lora.use_dora):
+        yield error(
+            "config", "lora.init=loftq is for plain LoRA on 4-bit weights", "use recipe=sft_qlora, without DoRA"
+        )
+    if train.token_weights != "equal" and config.task != "sft":
+        yield error("config", "only the SFT recipes weigh tokens", "leave train.token_weights out")
+    if isinstance(train.eval_every, float) and train.eval_every > 1:
+        message = f"train.eval_every={train.eval_every} is neither steps nor a fraction"
+        yield error("config", message, "use 100, 0.25 or epoch")
     if (train.keep_best or train.patience) and not train.eval_every:
         yield error("config", "train.keep_best and train.patience need evaluations", "add train.eval_every=50")
-    if train.eval_every and config.data.eval_size == 0 and not config.data.eval_path:
+    if train.eval_every and config.data.eval_size == 0 and not (config.data.eval_path or config.data.eval_sources):
         yield error("config", "train.eval_every needs held-out rows", "remove data.eval_size=0")
     if config.task_spec.generates:
         group = grpo.num_generations

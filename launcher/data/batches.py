@@ -20,6 +20,16 @@ def total_steps(config: Config, examples: int) -> int:
     return config.train.max_steps or batches * config.workload.steps_per_batch
 
 
+def steps_between_evaluations(config: Config, examples: int, steps: int) -> int | None:
+    """Returns `train.eval_every` in steps, for a run of so many."""
+    every = config.train.eval_every
+    if every == "epoch":
+        return math.ceil(examples / config.rows_per_step) * config.workload.steps_per_batch
+    if every is None:
+        return None
+    return max(1, math.ceil(round(every * steps, 6))) if every < 1 else int(every)
+
+
 @lru_cache(maxsize=2)
 def _epoch_order(seed: int, epoch: int, examples: int) -> NDArray[np.int64]:
     # RandomState's stream is frozen across numpy versions, so a run keeps its order through an upgrade.

@@ -1,9 +1,10 @@
 """Tokenizes the chosen rows and writes them to the store."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +48,19 @@ class Written:
 
 
 def write_examples(
-    folder: Path, files: list[File], uses: RowNumbers, encoder: Encoder, tally: Tally, processor: ImageProcessor | None
+    folder: Path,
+    files: list[File],
+    uses: RowNumbers,
+    encoders: list[Encoder],
+    tally: Tally,
+    processor: ImageProcessor | None,
 ) -> Written:
-    """Writes both splits. `uses` says for each row how often it is trained on, or that it is `HELD_OUT`."""
+    """Writes both splits, with an encoder for each file.
+
+    `uses` says for each row how often it is trained on, or that it is `HELD_OUT`.
+    """
     samples: dict[_Form, Sample] = {}
-    work, pixels_per_token = partial(_encode, files, encoder, processor), 0.0
+    work, pixels_per_token = partial(_encode, files, encoders, processor), 0.0
     with ExitStack() as stack:
         with_margins = any(file.layout and file.layout.margin for file in files)
         open_split = partial(SplitWriter, folder, with_images=bool(processor), with_margins=with_margins)
@@ -78,8 +87,19 @@ def _chosen(files: list[File], uses: RowNumbers) -> Iterator[_Chosen]:
                 yield file.number, line, use, columns
 
 
-def _encode(files: list[File], encoder: Encoder, processor: ImageProcessor | None, rows: list[_Chosen]) -> _Encoded:
-    result = _Encoded({split: Chunk(encoder.encoder_decoder) for split in SPLITS})
+def _encode(
+    files: list[File], encoders: list[Encoder], processor: ImageProcessor | None, rows: list[_Chosen]
+) -> _Encoded:
+    result = _Encoded({split: Chunk(encoders[0].encoder_decoder) for split in SPLITS})
+    for encoder, own in groupby(rows, lambda row: encoders[row[0]]):
+        _add_rows(result, files, encoder, processor, own)
+    result.events.sort(key=lambda event: event[:2])
+    return result
+
+
+def _add_rows(
+    result: _Encoded, files: list[File], encoder: Encoder, processor: ImageProcessor | None, rows: Iterable[_Chosen]
+) -> None:
     drafted, drafts = [], []
     for number, line, use, columns in rows:
         layout, keeps_row = files[number].layout, use == HELD_OUT or encoder.kind == "prompts"
@@ -104,7 +124,9 @@ def _encode(files: list[File], encoder: Encoder, processor: ImageProcessor | Non
             continue
         if encoded.remarks:
             result.events.append((number, line, encoded.remarks))
-        if draft.rendered:
+        if not encoded.examples:
+            continue
+        if draft.rendered and not encoder.style.template:  # Only the tokenizer's template is saved.
             messages, tools = draft.rendered
             result.samples.setdefault(
                 (draft.steps, bool(tools), frozenset([each["role"] for each in messages])), draft.rendered
@@ -114,8 +136,6 @@ def _encode(files: list[File], encoder: Encoder, processor: ImageProcessor | Non
         chunk.add(encoded.examples, row, number, line, abs(use), draft.images)
         if draft.images:
             result.pixels_per_token = max(result.pixels_per_token, draft.pixel_values / len(encoded.prompt_ids))
-    result.events.sort(key=lambda event: event[:2])
-    return result
 
 
 def _without_embedded(value: Any) -> Any:

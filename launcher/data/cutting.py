@@ -36,6 +36,22 @@ def cut_middle(
     return ids[:head] + ids[tail:], labels[:head] + [IGNORE_INDEX] * (whole - tail) + labels[whole:]
 
 
-def windows(ids: list[int], limit: int) -> list[list[int]]:
-    """Raw text in parts that overlap by one token, since a sequence's first token is never predicted."""
-    return [ids[at : at + limit] for at in range(0, len(ids) - 1, limit - 1)]
+def windows(length: int, limit: int, *, overlaps: bool = True) -> list[slice]:
+    """Returns the parts of a long text. They overlap by one token, since a sequence's first is never predicted."""
+    return [slice(at, min(at + limit, length)) for at in range(0, length - 1, limit - overlaps)]
+
+
+def cut_turns(lengths: list[int], limit: int) -> list[int]:
+    """Returns how many tokens to keep of each question and answer, which alternate in `lengths`.
+
+    Earlier turns come first. Of the one that reaches the limit, a part that takes less than half the room stays whole,
+    and otherwise both are cut in proportion.
+    """
+    kept: list[int] = []
+    for question, answer in zip(lengths[::2], lengths[1::2], strict=True):
+        room = limit - sum(kept)
+        if 2 * answer >= room:
+            share = room - question if 2 * question < room else int(room * (answer / (question + answer)))
+            answer = min(answer, share)
+        kept += [min(question, room - answer), answer]
+    return kept

@@ -59,6 +59,8 @@ def header_score(settings: SourceConfig, cells: list[str]) -> int:
     """How surely a table's row is its header: 3 with the names in the settings, else 2 or 1 with so many known ones."""
     names = {plain_name(cell) for cell in cells if len(cell) < 200}
     wanted = {plain_name(name) for spec in (settings.prompt, settings.response) if spec for name in names_in(spec)}
+    if names & {plain_name(spec.rstrip("?")) for spec in settings.columns.values()}:
+        return 3
     if wanted:
         return 3 if all(name in names or re.split(r"[.\[]", name)[0] in names for name in wanted) else 0
     known = names & _KNOWN

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +10,20 @@ from ftlaunch.config.schema import Config
 from ftlaunch.data.chat.checks import TEMPLATE_FIX, check_shown
 from ftlaunch.data.chat.messages import Conversation, Message, Tools
 from ftlaunch.data.chat.parts import IMAGE
-from ftlaunch.data.chat.pieces import BREAK, PieceTokenizer
+from ftlaunch.data.chat.pieces import PieceTokenizer
+from ftlaunch.data.chat.plain_tokens import with_one_prompt
 from ftlaunch.data.chat.saving import Sample
-from ftlaunch.data.chat.template import ChatTemplate
+from ftlaunch.data.chat.template import BREAK, ChatTemplate
 from ftlaunch.data.chat.turns import Piece, Turns, problem_with_shape, shape_of
-from ftlaunch.data.cutting import cut_middle, prompt_room, windows
+from ftlaunch.data.cutting import cut_middle, cut_turns, prompt_room, windows
 from ftlaunch.data.images.files import name_of, open_image, read_image
 from ftlaunch.data.images.processor import ImageProcessor
+from ftlaunch.data.images.scaling import as_png, scaled
 from ftlaunch.data.lengths import LengthLimit
 from ftlaunch.data.rows import BadRow, as_text
 from ftlaunch.data.store import IGNORE_INDEX, Example
-from ftlaunch.data.tokenizer import LABEL_START
+from ftlaunch.data.style import Style, style_of_prompts
+from ftlaunch.data.tokenizer import LABEL_START, with_template
 
 _TEXT_PROMPT_TOKENS = 32
 _ESCAPED_BREAK = ascii(BREAK)[1:-1]
@@ -35,6 +38,10 @@ class Draft:
     """The generation prompt, where it is wanted and differs from the first sequence's first piece."""
     reference: str | None = None
     is_text: bool = False
+    tokens: tuple[list[int], list[int]] | None = None
+    """The ids and labels of a row that is tokenized already."""
+    is_segmented: bool = False
+    """The one sequence is a row's own segments, to which nothing is added."""
     remarks: set[str] = field(default_factory=set)
     rendered: Sample | None = None
     """What the chat template made the prompt from."""
@@ -51,6 +58,7 @@ class Draft:
 @dataclass(slots=True)
 class Encoded:
     examples: list[Example]
+    """None of them, for a row that is left out for its length."""
     prompt_ids: list[int]
     remarks: set[str]
     """Keys of `tally.REMARKS`."""
@@ -58,24 +66,44 @@ class Encoded:
 
 class Encoder:
     def __init__(
-        self, config: Config, tokenizer: Any, end_ids: list[int], limit: LengthLimit, encoder_decoder: bool
+        self,
+        config: Config,
+        tokenizer: Any,
+        end_ids: list[int],
+        limit: LengthLimit,
+        encoder_decoder: bool,
+        style: Style | None = None,
     ) -> None:
+        self.style = style or style_of_prompts(config)
+        if self.style.template:
+            tokenizer = with_template(tokenizer, self.style.template)
         self.kind = config.task_spec.examples
         self.encoder_decoder = encoder_decoder
         self.limit = limit.tokens
         self._length_limit = limit
-        self.train_on, self._may_fetch = config.data.train_on, config.data.image_urls
-        self._scores_whole_turns = config.task_spec.gives_scores  # as `apply_chat_template` writes them
-        self.template = (
-            ChatTemplate(tokenizer, config.tokenizer.template_args, end_ids) if tokenizer.chat_template else None
-        )
+        self._long_rows = self.style.long_rows if limit.may_cut else None
+        self._settings = config.data
+        self.train_on = self.style.train_on
+        # A reward model scores whole turns, as `apply_chat_template` writes them.
+        self._learns_separator = config.data.train_on_separator or config.task_spec.gives_scores
+        self.template = None
+        if tokenizer.chat_template:
+            self.template = ChatTemplate(tokenizer, config.tokenizer.template_args, end_ids, bool(self.style.tokenize))
         self.eos: int = end_ids[0] if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         self.tokens = PieceTokenizer(tokenizer, config.tokenizer.add_tokens, tokenizer.convert_ids_to_tokens(end_ids))
         self.unknown: int | None = None if tokenizer.unk_token_id in end_ids else tokenizer.unk_token_id
         self._label_start: list[int] = tokenizer.init_kwargs.get(LABEL_START, [])
+        # The tools that drop a long row count the end of its text, which is not learned.
+        unlearned = self.template.trailer if self.template and not self._learns_separator else ""
+        self._tail = len(self.tokens.encode([[Piece(unlearned, False)]], "apart")[0][0])
 
     def draft(self, conversation: Conversation, *, with_prompt: bool = False, checked: bool = True) -> Draft:
         """Renders a conversation. A prompt that is only to be answered need not be `checked` for lost messages."""
+        if conversation.tokens:
+            return Draft([], tokens=conversation.tokens)
+        if conversation.segments:
+            pieces = [Piece(text, is_learned or self.train_on == "all") for text, is_learned in conversation.segments]
+            return Draft([pieces], is_segmented=True)
         if conversation.text is not None:
             # Raw text is often formatted already, so its special tokens are meant.
             remarks = {"special_tokens"} if self.tokens.special.search(conversation.text) else set()
@@ -84,7 +112,11 @@ class Encoder:
         remarks, tools = set(conversation.remarks), conversation.tools
         answers = [each for each in (conversation.answer, conversation.rejected) if each and self.kind != "prompts"]
         messages = [self._cleaned(each, remarks) for each in (*conversation.history, *answers)]
-        if tools and (tools := self.tokens.escape_special_tokens(tools)) != conversation.tools:
+        if (
+            tools
+            and not self.style.tokenize
+            and (tools := self.tokens.escape_special_tokens(tools)) != conversation.tools
+        ):
             remarks.add("special_text")
         split = len(conversation.history)
         if self.template and not self.encoder_decoder:
@@ -102,9 +134,14 @@ class Encoder:
 
     def add_images(self, draft: Draft, sources: list[str | bytes], folder: Path, processor: ImageProcessor) -> None:
         """Reads and checks a draft's images, and writes their tokens where the chat template has marked them."""
-        draft.images = [read_image(source, folder, self._may_fetch) for source in sources]
-        named = zip(draft.images, map(name_of, sources), strict=True)
-        expansion = processor.expand([open_image(data, name, draft.remarks) for data, name in named])
+        draft.images = []
+        images = []
+        for source in sources:
+            data = read_image(source, folder, self._settings.image_urls)
+            original = open_image(data, name_of(source), draft.remarks)
+            images.append(scaled(original, self._settings))
+            draft.images.append(data if images[-1] is original else as_png(images[-1]))
+        expansion = processor.expand(images)
 
         def expanded(pieces: list[Piece]) -> list[Piece]:
             parts, texts = [piece.text.split(processor.token) for piece in pieces], iter(expansion.texts)
@@ -127,14 +164,15 @@ class Encoder:
     def _cleaned(self, message: Message, remarks: set[str]) -> Message:
         """The message with its reasoning apart, no end token of its own, and other special-token text kept as text."""
         if message["role"] == "assistant":
-            if (content := self.tokens.without_end_token(message["content"])) != message["content"]:
+            content = message["content"] if self.style.tokenize else self.tokens.without_end_token(message["content"])
+            if content != message["content"]:
                 remarks.add("end_token")
                 message = message | {"content": content}
             if lost := self.tokens.unwritable(content):
                 remarks.update(f"lost_text:{name}" for name in lost)
             if self.template and not self.encoder_decoder:
                 message = self.template.with_reasoning_apart(message)
-        if len(message) == 2 and not self.tokens.special.search(message["content"]):
+        if self.style.tokenize or (len(message) == 2 and not self.tokens.special.search(message["content"])):
             return message
         if (escaped := self.tokens.escape_special_tokens(message, message["role"] == "assistant")) != message:
             remarks.add("special_text")
@@ -173,7 +211,9 @@ class Encoder:
         earlier = self._earlier_answers(history, remarks) if answers and len(history) > 1 else ()
         turns = Turns(template, history, tools, steps, earlier)
         context = turns.context() if checked else [Piece(turns.prompt(), False)]
-        texts = [turns.answer(each) + template.trailer * self._scores_whole_turns for each in answers]
+        texts = [turns.answer(each) + template.trailer * self._learns_separator for each in answers]
+        if self._learns_separator:
+            context = _with_separators_learned(context, template.trailer)
         for shape in shapes:
             if problem := problem_with_shape(template, shape, bool(tools), steps, earlier):
                 raise BadRow(*problem)
@@ -206,18 +246,24 @@ class Encoder:
 
     def encode(self, drafts: list[Draft]) -> list[Encoded | BadRow]:
         """Tokenizes many drafts at once, since they share much."""
-        prompts = iter(self.tokens.encode([[Piece(draft.prompt, False)] for draft in drafts if draft.prompt]))
-        encoded = iter(self.tokens.encode([each for draft in drafts for each in draft.sequences]))
+        way = self.style.tokenize
+        prompts = iter(self.tokens.encode([[Piece(draft.prompt, False)] for draft in drafts if draft.prompt], way))
+        encoded = iter(self.tokens.encode([each for draft in drafts for each in draft.sequences], way))
         results: list[Encoded | BadRow] = []
         for draft in drafts:
             pieces, prompt = [next(encoded) for _ in draft.sequences], next(prompts)[0] if draft.prompt else []
             try:
-                if draft.is_text:
+                if draft.tokens:
+                    results.append(self._unprompted(draft, *draft.tokens))
+                elif draft.is_segmented:
+                    results.append(self._unprompted(draft, *_labelled(draft.sequences[0], pieces[0])))
+                elif draft.is_text:
                     results.append(self._text(draft, pieces[0][0]))
                 elif self.encoder_decoder:
                     results.append(self._source_and_target(draft, [ids for (ids,) in pieces]))
                 else:
-                    results.append(self._causal(draft, pieces, prompt))
+                    is_joined_pair = way == "whole" and len(pieces) > 1
+                    results.append(self._causal(draft, with_one_prompt(pieces) if is_joined_pair else pieces, prompt))
             except BadRow as bad:
                 results.append(bad)
         return results
@@ -229,13 +275,35 @@ class Encoder:
     def _text(self, draft: Draft, ids: list[int]) -> Encoded:
         self._check_answer(draft, ids)
         ids = self.started(ids if ids[-1] == self.eos else [*ids, self.eos])
-        parts = windows(ids, self.limit)
-        if not parts:
-            raise BadRow("has no text to learn")
-        if len(parts) > 1:
+        return self._unprompted(draft, ids, ids)
+
+    def _unprompted(self, draft: Draft, ids: list[int], labels: list[int]) -> Encoded:
+        """Makes the examples of a sequence that has no prompt. By default, a long one is split."""
+        if self._is_left_out(draft, len(ids)):
+            return Encoded([], [], draft.remarks)
+        if len(ids) > self.limit and self._long_rows in ("cut_end", "cut_turns"):
+            draft.remarks.add("text_cut")
+            ids = ids[: self.limit]
+        spans = windows(len(ids), self.limit, overlaps=self._long_rows != "split")
+        if len(spans) > 1:
             draft.remarks.add("text_split")
-        examples = [Example(part, [IGNORE_INDEX, *part[1:]]) for part in parts]
-        return Encoded(examples, parts[0][: min(_TEXT_PROMPT_TOKENS, len(parts[0]) // 2)], draft.remarks)
+        examples = [Example(ids[span], [IGNORE_INDEX, *labels[span][1:]]) for span in spans]
+        examples = [each for each in examples if max(each.labels) != IGNORE_INDEX]
+        if not examples:
+            raise BadRow("has no text to learn")
+        examples = [each for each in examples if len(each.input_ids) >= (self._settings.min_length or 0)]
+        first = ids[spans[0]]
+        return Encoded(examples, first[: min(_TEXT_PROMPT_TOKENS, len(first) // 2)], draft.remarks)
+
+    def _is_left_out(self, draft: Draft, length: int) -> bool:
+        """Whether the settings leave out a row of this length. Raises `BadRow` where they refuse it."""
+        if length > self.limit and self._long_rows == "refuse":
+            raise BadRow(f"is over {self.limit:,} tokens", self._length_limit.advice, f"{length:,} tokens")
+        if length > self.limit and self._long_rows == "drop":
+            draft.remarks.add("too_long")
+        elif length < (self._settings.min_length or 0):
+            draft.remarks.add("too_short")
+        return bool(draft.remarks & {"too_long", "too_short"})
 
     def _source_and_target(self, draft: Draft, sequences: list[list[int]]) -> Encoded:
         source, *targets = sequences
@@ -254,15 +322,18 @@ class Encoder:
         if not draft.sequences[0][-1].learned:
             ids = self._fit(draft, sequences[0][0], self.limit)
             return Encoded([Example(ids, [IGNORE_INDEX] * len(ids))], ids, draft.remarks)
-        ids, labels = [], []
-        for piece, piece_ids in zip(draft.sequences[0][:-1], sequences[0], strict=False):
-            ids += piece_ids
-            labels += piece_ids if piece.learned else [IGNORE_INDEX] * len(piece_ids)
+        ids, labels = _labelled(draft.sequences[0][:-1], sequences[0][:-1])
         if not ids:
             raise BadRow("has a prompt that gives no tokens")
         answers = [sequence[-1] for sequence in sequences]
         longest_answer = max(map(len, answers))
         length = len(ids) + longest_answer
+        for answer in answers:
+            self._check_answer(draft, answer)
+        if self._is_left_out(draft, length + self._tail):
+            return Encoded([], [], draft.remarks)
+        if length > self.limit and self._long_rows in ("cut_end", "cut_turns") and not draft.image_ids:
+            return self._cut_as_asked(draft, sequences[0][:-1], answers, prompt)
         room = prompt_room(len(ids), longest_answer, self.limit) if length > self.limit else len(ids)
         if room < len(ids):
             self._note_cut(draft, "prompt_cut", length)
@@ -270,14 +341,34 @@ class Encoder:
             prompt = cut_middle(prompt, [IGNORE_INDEX] * len(prompt), room, spared=draft.image_ids)[0]
         if draft.image_ids and self.train_on == "all":
             labels = [IGNORE_INDEX if label in draft.image_ids else label for label in labels]
-        labels[0] = IGNORE_INDEX  # Nothing predicts the first token.
         for answer in answers:
-            self._check_answer(draft, answer)
             if room + len(answer) > self.limit:
                 self._note_cut(draft, "answer_cut", length)
                 del answer[self.limit - room :]
         if len(answers) > 1 and answers[0] == answers[1]:
             raise BadRow("has answers that do not differ within the length limit", "raise data.max_length")
+        return Encoded(self._examples(draft, ids, labels, answers), prompt or ids, draft.remarks)
+
+    def _cut_as_asked(
+        self, draft: Draft, context: list[list[int]], answers: list[list[int]], prompt: list[int]
+    ) -> Encoded:
+        """Cuts the end of the row, or of its turns. A row that keeps nothing to learn from is left out."""
+        lengths = [*map(len, context), max(map(len, answers))]
+        if self._long_rows == "cut_turns":
+            kept = cut_turns(lengths, self.limit)
+        else:
+            kept = [max(0, self.limit - start) for start in accumulate([0, *lengths[:-1]])]
+        context = [piece[:count] for piece, count in zip(context, kept, strict=False)]
+        ids, labels = _labelled(draft.sequences[0][:-1], context)
+        answers = [answer[: kept[-1]] for answer in answers]
+        learns = answers[0] != answers[1] if len(answers) > 1 else max([*labels[1:], *answers[0], -1]) >= 0
+        if not (ids and learns):
+            return Encoded([], [], draft.remarks | {"too_long"})
+        draft.remarks.add("answer_cut" if kept[-1] < lengths[-1] else "prompt_end_cut")
+        return Encoded(self._examples(draft, ids, labels, answers), (prompt or ids)[: len(ids)], draft.remarks)
+
+    def _examples(self, draft: Draft, ids: list[int], labels: list[int], answers: list[list[int]]) -> list[Example]:
+        labels = [IGNORE_INDEX, *labels[1:]]  # Nothing predicts the first token.
         examples = [Example(ids + answer, labels + answer, desirable=draft.desirable) for answer in answers]
         if len(examples) > 1:
             chosen, rejected = examples
@@ -286,7 +377,7 @@ class Encoder:
             ]
             if self.kind == "verdicts":
                 examples = [replace(chosen, desirable=True), replace(rejected, desirable=False)]
-        return Encoded(examples, prompt or ids, draft.remarks)
+        return examples
 
     def _fit(self, draft: Draft, ids: list[int], room: int) -> list[int]:
         if len(ids) > room:
@@ -305,6 +396,28 @@ class Encoder:
             raise BadRow("has an answer that gives no tokens")
         if self.unknown is not None and self.unknown in ids:
             draft.remarks.add("unknown_token")
+
+
+def _labelled(pieces: list[Piece], tokens: list[list[int]]) -> tuple[list[int], list[int]]:
+    """Returns the pieces' tokens in a row, and their labels."""
+    ids: list[int] = []
+    labels: list[int] = []
+    for piece, own in zip(pieces, tokens, strict=True):
+        ids += own
+        labels += own if piece.learned else [IGNORE_INDEX] * len(own)
+    return ids, labels
+
+
+def _with_separators_learned(context: list[Piece], trailer: str) -> list[Piece]:
+    """Gives each earlier answer what follows its end token. A template may end the last one with more than that."""
+    pieces = list(context)
+    spaces = trailer.removesuffix(trailer.lstrip())
+    for place in range(1, len(pieces) - 1, 2):
+        answer, following = pieces[place : place + 2]
+        separator = next(each for each in (trailer, spaces, "") if following.text.startswith(each))
+        pieces[place] = Piece(answer.text + separator, answer.learned)
+        pieces[place + 1] = Piece(following.text.removeprefix(separator), following.learned)
+    return pieces
 
 
 def _plain(message: Message) -> str:

@@ -1,15 +1,19 @@
 """Turns a row into a conversation, given which column holds what."""
 
+import dataclasses
 import re
 from dataclasses import dataclass, replace
-from typing import Any
+from os.path import commonprefix
+from typing import Any, Literal
 
 from ftlaunch.config.tasks import ExampleKind
 from ftlaunch.data.chat.messages import Conversation, Message, as_turns, read_messages, transcript_turns
 from ftlaunch.data.chat.parts import content_of, holds_only_text, holds_parts, read_text, read_tools
+from ftlaunch.data.chat.speakers import Speakers
 from ftlaunch.data.fields import Field, cell
 from ftlaunch.data.images.placing import place_images, sources_in, with_tagged_images
 from ftlaunch.data.judgements import Winner, margin_of, verdict_of
+from ftlaunch.data.premade import from_segments, from_tokens
 from ftlaunch.data.rows import BadRow, as_text, structured
 
 _WRITTEN_PARTS = re.compile(r"""\s*\[\s*\{.*["']type["']: ?["']text["']""", re.DOTALL)
@@ -27,6 +31,8 @@ class Layout:
     system_column: str | None = None
     context: str | None = None
     """Alpaca's `input` and the like, which follows the prompt where it is not empty."""
+    prompt_with_context: Field | None = None
+    """Takes the place of both, where the context is not empty."""
     history: str | None = None
     tools: str | None = None
     verdict: str | None = None
@@ -35,11 +41,24 @@ class Layout:
     margin: str | None = None
     images: str | None = None
     reads_image_tags: bool = True
+    speakers: Speakers = dataclasses.field(default_factory=Speakers)
+    takes_text_as_is: bool = False
+    """Two texts without a prompt are no transcripts: what they begin with is the prompt."""
+    premade: Literal["tokens", "segments"] | None = None
+    """What `response` holds in place of raw text."""
+    labels: str | None = None
     unused: tuple[str, ...] = ()
+
+    @property
+    def columns(self) -> set[str]:
+        """Those that are read."""
+        fields = filter(None, (self.prompt, self.response, self.rejected, self.system))
+        others = (self.system_column, self.context, self.history, self.tools, self.verdict, self.margin, self.images)
+        return {*(name for each in fields for name in each.names), *filter(None, (*others, self.labels))}
 
     def __str__(self) -> str:
         if self.is_text:
-            return f"raw text {self.response}"
+            return f"{self.premade or 'raw text'} {self.response}"
         prompt = f'{self.prompt} then "{self.context}"' if self.context else self.prompt
         fields = {
             "conversation" if self.is_conversation else "prompt": prompt,
@@ -68,7 +87,8 @@ class Layout:
     def without_fixed_text(self) -> "Layout":
         """Reads only what the rows say, without what the settings add to every prompt."""
         system = self.system.without_fixed_text() if self.system and self.system.names else None
-        return replace(self, prompt=self.prompt and self.prompt.without_fixed_text(), system=system)
+        prompt = self.prompt and self.prompt.without_fixed_text()
+        return replace(self, prompt=prompt, system=system, prompt_with_context=None)
 
     def is_undesirable(self, row: dict[str, Any], *, is_required: bool = False) -> bool:
         if self.verdict is None or not (as_text(value := cell(row, self.verdict)).strip() or is_required):
@@ -82,6 +102,14 @@ class Layout:
         return self.winner is not None and self.winner.place_in(row) is None
 
     def conversation(self, row: dict[str, Any], kind: ExampleKind) -> Conversation:
+        if self.premade == "tokens" and self.response:
+            return from_tokens(self.response.value(row), cell(row, self.labels) if self.labels else None)
+        if self.premade and self.response:
+            return from_segments(self.response.value(row))
+        if self.takes_text_as_is and not self.prompt and self.response and self.rejected:
+            texts = (self.response.value(row), self.rejected.value(row))
+            if all(isinstance(text, str) and not as_turns(text) for text in texts):
+                return _with_shared_prompt(*texts)
         if self.is_text and self.response:
             return Conversation(text=_required(self.response, as_text(self.response.value(row, as_json=True))))
         if self.winner and self.winner.place_in(row) == 1:
@@ -121,7 +149,7 @@ class Layout:
     def _opening(self, row: dict[str, Any], remarks: set[str]) -> list[Message]:
         if self.prompt is None:
             return []
-        value = self.prompt.value(row)
+        value = self.speakers.renamed(self.prompt.value(row))
         if turns := as_turns(value) if self.prompt.is_column else None:
             return read_messages(turns, remarks)
         if self.is_conversation:
@@ -130,7 +158,10 @@ class Layout:
             return read_messages([{"role": "user", "content": value}], remarks)
         text = _text(value, remarks)
         if self.context and (context := _text(cell(row, self.context), remarks)).strip():
-            text = f"{text}\n\n{context}" if text.strip() else context
+            if self.prompt_with_context and (text.strip() or not self.prompt.is_column):
+                text = self.prompt_with_context.value(row)
+            else:
+                text = f"{text}\n\n{context}" if text.strip() else context
         earlier = _history(cell(row, self.history), remarks) if self.history else []
         return [*earlier, {"role": "user", "content": _required(self.prompt, text)}]
 
@@ -139,7 +170,7 @@ class Layout:
     ) -> list[Message]:
         if field is None:
             return opening
-        value = field.value(row, as_json=True)
+        value = self.speakers.renamed(field.value(row, as_json=True))
         turns = (as_turns(value) if field.is_column else None) or (None if opening else transcript_turns(value))
         if not turns and not isinstance(value, str):
             if holds_parts(value):
@@ -161,6 +192,15 @@ class Layout:
         if optional and not text.strip():
             return opening
         return [*opening, {"role": "assistant", "content": _required(field, text)}]
+
+
+def _with_shared_prompt(chosen: str, rejected: str) -> Conversation:
+    """Takes what both texts begin with for the prompt. A space at its end belongs to the answers' first words."""
+    prompt = commonprefix([chosen, rejected]).removesuffix(" ")  # noqa: RUF071 - characters are what is wanted
+    if chosen == rejected or not prompt.strip():
+        raise BadRow("has chosen and rejected texts that do not begin alike and then differ", "give a prompt column")
+    answers = [{"role": "assistant", "content": text.removeprefix(prompt)} for text in (chosen, rejected)]
+    return Conversation([{"role": "user", "content": prompt}], answers[0], answers[1])
 
 
 def _text(value: Any, remarks: set[str]) -> str:

@@ -1,7 +1,8 @@
 """Prepares a run's data: finds it, checks it, splits it once, tokenizes it and caches the result."""
 
 import copy
-from dataclasses import asdict, dataclass, replace
+import functools
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,16 @@ from ftlaunch.data.images.placing import folder_of
 from ftlaunch.data.images.processor import ImageProcessor, copy_settings, load_processor, read_settings
 from ftlaunch.data.lengths import length_limit
 from ftlaunch.data.prompts import prompt_format
-from ftlaunch.data.readers.sources import Source, find_source, training_settings
+from ftlaunch.data.readers.sources import Source, completed, find_source, training_settings
 from ftlaunch.data.row_keys import KnownRows
 from ftlaunch.data.scan import File, Scan
 from ftlaunch.data.splitting import HELD_OUT, Splitter, split_rows
 from ftlaunch.data.store import read_manifest, write_manifest
+from ftlaunch.data.style import styles_of
 from ftlaunch.data.summary import SEE_THE_DATA, DataSummary
 from ftlaunch.data.tally import Tally
-from ftlaunch.data.tokenizer import plain_template
+from ftlaunch.data.tokenizer import plain_template, with_template
+from ftlaunch.data.transforms import transform_checksums
 from ftlaunch.findings import Finding, Refusal, error, has_errors, note
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.vocabulary import Vocabulary
@@ -48,8 +51,8 @@ def prepare_data(
 
     `earlier` has the rows that the starting model has met. `split` chooses the held-out rows.
     """
-    sources, eval_source = _sources_of_run(config)
-    return _Job(config, tokenizer, vocabulary, shape, sources, eval_source, earlier or KnownRows(), split).result()
+    sources, held_out = _sources_of_run(config)
+    return _Job(config, tokenizer, vocabulary, shape, sources, held_out, earlier or KnownRows(), split).result()
 
 
 def hash_inputs(config: Config, commits: dict[str, str]) -> str:
@@ -60,6 +63,7 @@ def hash_inputs(config: Config, commits: dict[str, str]) -> str:
 
     data = config.data
     sources = [replace(source, path=pinned(source.path)) for source in data.sources]
+    data = replace(data, eval_sources=[replace(source, path=pinned(source.path)) for source in data.eval_sources])
     limit = data.limit if commits else None  # Only a pinned data set is read in part.
     data = replace(data, path=pinned(data.path), eval_path=pinned(data.eval_path), sources=sources, limit=limit)
     config = replace(config, data=data)
@@ -73,24 +77,37 @@ def has_other_images(config: Config, folder: Path) -> bool:
     return any(now != stamps.MISSING for now in stamps.changed_stamps(folder, _folders(*_sources_of_run(config))))
 
 
-def _folders(sources: list[Source], eval_source: Source | None) -> list[Path]:
-    present = filter(None, (*sources, eval_source))
+def _folders(sources: list[Source], held_out: list[Source]) -> list[Path]:
+    present = (*sources, *held_out)
     return [folder_of(reader.path, source.settings.image_dir) for source in present for reader in source.readers]
 
 
-def _hash_inputs(config: Config, sources: list[Source], eval_source: Source | None) -> str:
+def _hash_inputs(config: Config, sources: list[Source], held_out: list[Source]) -> str:
     """Hashes contents and the settings that are set, without paths. Stored runs hold it: never change what goes in."""
     parts: list[Any] = [read_template(config.tokenizer.chat_template or "")]
-    for source in filter(None, (*sources, eval_source)):
+    for source in (*sources, *held_out):
         settings = {key: value for key, value in asdict(source.settings).items() if value and key not in _PLACES}
         contents = [reader.content_hash for reader in source.readers] if source.settings.path else "the example"
-        parts.append([settings, contents, source is eval_source])
+        if source.settings.transform:
+            settings["transform"] = transform_checksums(source.settings.transform)
+        parts.append([settings, contents, _is_among(source, held_out)])
     return digest_of(parts)
 
 
-def _sources_of_run(config: Config) -> tuple[list[Source], Source | None]:
-    path = config.data.eval_path if config.data.eval_size != 0 else None
-    return _find(config, training_settings(config), _held_out_settings(config, path) if path else None)
+def _is_among(source: Source, sources: list[Source]) -> bool:
+    return any(source is each for each in sources)
+
+
+def _sources_of_run(config: Config) -> tuple[list[Source], list[Source]]:
+    """Returns the sources to train on, and those that are held out."""
+    data = config.data
+    if data.eval_size == 0:
+        held_out = []
+    elif data.eval_path:
+        held_out = [_held_out_settings(config, data.eval_path)]
+    else:
+        held_out = completed(config, data.eval_sources, "data.eval_sources")
+    return _find(config, training_settings(config), held_out)
 
 
 def prepare_eval_file(
@@ -113,47 +130,41 @@ def prepare_eval_file(
         tokenizer = copy.copy(tokenizer)
         tokenizer.chat_template = plain_template(tokenizer)
     as_trained = replace(_held_out_settings(config, path), split=config.data.split, subset=config.data.subset)
-    _, source = _find(config, [], SourceConfig(path=path) if detect else as_trained)
-    return _Job(config, tokenizer, vocabulary, shape, [], source, known or KnownRows()).result()
+    _, held_out = _find(config, [], [SourceConfig(path=path) if detect else as_trained])
+    return _Job(config, tokenizer, vocabulary, shape, [], held_out, known or KnownRows()).result()
 
 
 def _held_out_settings(config: Config, path: str) -> SourceConfig:
+    """Returns the settings for a file that is read as the training data is."""
     data = config.data
-    same = path == data.path
-    return SourceConfig(
-        path=path,
-        prompt=data.prompt,
-        response=data.response,
-        rejected=data.rejected,
-        preferred=data.preferred,
-        verdict=data.verdict,
-        system=data.system,
-        images=data.images,
-        image_dir=data.image_dir,
-        encoding=data.encoding,
-        subset=data.subset if same else None,
-    )
+    own = {each.name: getattr(data, each.name) for each in fields(SourceConfig)}
+    first = training_settings(config)[0]
+    if data.sources and first.columns:  # Nothing is detected in such a run, so the first source stands for all.
+        own = {name: value or getattr(first, name) for name, value in own.items()}
+    subset = data.subset if path == data.path else None
+    return replace(SourceConfig(**own), path=path, split=None, subset=subset, files=[], sample=None)
 
 
 def _find(
-    config: Config, training: list[SourceConfig], held_out: SourceConfig | None
-) -> tuple[list[Source], Source | None]:
-    sources, findings = [], []
-    for settings in [*training, held_out] if held_out else training:
+    config: Config, training: list[SourceConfig], held_out: list[SourceConfig]
+) -> tuple[list[Source], list[Source]]:
+    found = []
+    findings = []
+    for number, settings in enumerate([*training, *held_out]):
         try:
-            sources.append(find_source(settings, config, held_out=settings is held_out))
+            found.append(find_source(settings, config, held_out=number >= len(training)))
         except Refusal as refusal:
             findings += refusal.findings
     if findings:
         raise Refusal(*findings)
-    eval_source = sources.pop() if held_out else None
-    if eval_source:
-        # A glob or folder of training files often has the held-out file in it.
-        held = {reader.path.resolve() for reader in eval_source.readers if reader.path}
-        for source in sources:
-            others = [reader for reader in source.readers if not reader.path or reader.path.resolve() not in held]
-            source.readers = others or source.readers
-    return sources, eval_source
+    sources = found[: len(training)]
+    eval_sources = found[len(training) :]
+    # A glob or folder of training files often has the held-out file in it.
+    held = {reader.path.resolve() for source in eval_sources for reader in source.readers if reader.path}
+    for source in sources:
+        others = [reader for reader in source.readers if not reader.path or reader.path.resolve() not in held]
+        source.readers = others or source.readers
+    return sources, eval_sources
 
 
 @dataclass
@@ -163,15 +174,15 @@ class _Job:
     vocabulary: Vocabulary
     shape: ModelShape
     sources: list[Source]
-    eval_source: Source | None
+    eval_sources: list[Source]
     earlier: KnownRows
     split: Splitter = split_rows
 
     def result(self) -> tuple[DataSummary, list[Finding]]:
-        folders = _folders(self.sources, self.eval_source)
+        folders = _folders(self.sources, self.eval_sources)
         folder = cache.cached(self._key(), self._build, lambda entry: not any(stamps.changed_stamps(entry, folders)))
         manifest = read_manifest(folder)
-        sources = filter(None, (*self.sources, self.eval_source))
+        sources = (*self.sources, *self.eval_sources)
         commits = {str(source.settings.path): source.commit for source in sources if source.commit}
         summary = DataSummary(folder=str(folder), commits=commits, **manifest["summary"])
         findings = [Finding(**each) for each in manifest["findings"]]
@@ -180,8 +191,8 @@ class _Job:
     def _key(self) -> str:
         config = self.config
         files = [
-            source and [asdict(source.settings), source.findings, [(r.name, r.content_hash) for r in source.readers]]
-            for source in (*self.sources, self.eval_source)
+            [[asdict(source.settings), source.findings, _contents(source)] for source in sources]
+            for sources in (self.sources, self.eval_sources)
         ]
         settings = [
             config.task,
@@ -204,8 +215,7 @@ class _Job:
         config, task, encoder_decoder = self.config, self.config.task_spec, self.shape.encoder_decoder
         limit = length_limit(config, self.shape)
         tally = Tally()
-        sources = [*self.sources, self.eval_source] if self.eval_source else self.sources
-        scan = Scan(sources, config, self.shape, tally)
+        scan = Scan([*self.sources, *self.eval_sources], config, self.shape, tally)
         findings = limit.findings + scan.findings + self._check_train_on() + self._check_images(scan)
         skip = config.data.on_bad_rows == "skip"
 
@@ -216,18 +226,24 @@ class _Job:
             return found
 
         checked()
-        split = self.split(config, scan, self.sources, self.eval_source, self.earlier)
+        split = self.split(config, scan, self.sources, self.eval_sources, self.earlier)
         findings += split.findings
         checked()
         if self.sources:
             split.known.write(folder)
         for file in scan.files:
-            if file.source is not self.eval_source:
+            if _is_among(file.source, self.sources):
                 findings += check_prompts(file, scan.prompts[file.span], scan.contents[file.span])
-        encoder = Encoder(config, self.tokenizer, self.vocabulary.end_ids, limit, encoder_decoder)
+        styles, own_template = styles_of(config, scan.files)
+        tokenizer = with_template(self.tokenizer, own_template) if own_template else self.tokenizer
+        encoder_for = functools.cache(
+            functools.partial(Encoder, config, tokenizer, self.vocabulary.end_ids, limit, encoder_decoder)
+        )
+        encoders = list(map(encoder_for, styles))
+        encoder = next((each for each in encoders if not each.style.template), encoders[0])
         skipped_before = tally.skipped
         processor = self._keep_processor(folder) if scan.images else None
-        written = write_examples(folder, scan.files, split.uses, encoder, tally, processor)
+        written = write_examples(folder, scan.files, split.uses, encoders, tally, processor)
         encoded = int(np.count_nonzero(split.uses)) - (tally.skipped - skipped_before)
         train, held = written.writers["train"], written.writers["eval"]
         main = train if self.sources else held
@@ -240,15 +256,15 @@ class _Job:
             message = f"the chat template has no place for {missing}, so they are written into the messages as text"
             findings.append(note("chat_template", message, SEE_THE_DATA))
         if encoder.template:
-            standalone = standalone_template(self.tokenizer, config, written.steps)
-            check_template(self.tokenizer, standalone, encoder.template, folder)
+            standalone = standalone_template(tokenizer, config, written.steps)
+            check_template(tokenizer, standalone, encoder.template, folder)
 
         longest = max(train.longest, held.longest)
-        described = [file for file in scan.files if not self.sources or file.source is not self.eval_source]
+        described = [file for file in scan.files if not self.sources or _is_among(file.source, self.sources)]
         layouts = [file.layout for file in described if file.layout]
         summary = {
             "fingerprint": digest_of([train.hash.hexdigest(), held.hash.hexdigest()]),
-            "inputs": _hash_inputs(config, self.sources, self.eval_source) if self.sources else "",
+            "inputs": _hash_inputs(config, self.sources, self.eval_sources) if self.sources else "",
             "train": train.count,
             "eval": held.count,
             "eval_rows": int(np.count_nonzero(split.uses == HELD_OUT)),
@@ -271,6 +287,7 @@ class _Job:
             "summary": summary,
             "places": [f"{file.reader.name} {file.reader.unit}" for file in scan.files],
             "encoder_decoder": encoder_decoder,
+            "own_template": own_template,
             "verdicts": task.examples == "verdicts",
             "prompts": prompt_format([file.layout for file in scan.files if file.layout], self.vocabulary, self.shape),
         }
@@ -298,7 +315,7 @@ class _Job:
         return [error("data_images", f"the data has {scan.images:,} image(s), and {who} only text", fix)]
 
     def _check_train_on(self) -> list[Finding]:
-        if self.config.data.train_on != "all":
+        if self.config.data.train_on not in ("all", "completions"):
             return []
         if self.shape.encoder_decoder:
             reason = "an encoder-decoder model never writes its input"
@@ -306,7 +323,19 @@ class _Job:
             reason = f"task={self.config.task} learns from answers alone"
         else:
             return []
-        return [error("config", f"data.train_on=all would learn the prompts, but {reason}", "leave it unset")]
+        return [
+            error(
+                "config",
+                f"data.train_on={self.config.data.train_on} would learn the prompts, but {reason}",
+                "leave it unset",
+            )
+        ]
+
+
+def _contents(source: Source) -> list[Any]:
+    """Returns what identifies a source's rows."""
+    files = [(reader.name, reader.content_hash) for reader in source.readers]
+    return [files, transform_checksums(source.settings.transform)]
 
 
 def _description(files: list[File]) -> str:

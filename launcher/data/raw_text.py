@@ -1,5 +1,6 @@
-"""Raw text needs neither a chat template nor a pad token of its own, so the model is given neither."""
+"""Prepares a tokenizer that fits the data. Raw text needs no chat template, and sources may bring their own."""
 
+from dataclasses import replace
 from typing import Any
 
 from ftlaunch.config.schema import Config
@@ -31,6 +32,9 @@ def prepare_tokenizer_and_data(
         data, data_findings = prepare_data(config, tokenizer, vocabulary, shape, earlier, split)
     except Refusal as refusal:
         raise Refusal(*findings, *refusal.findings) from None
+    if own := read_manifest(data.folder)["own_template"]:
+        as_trained = replace(config, tokenizer=replace(config.tokenizer, chat_template=own))
+        tokenizer, vocabulary, findings = prepare_tokenizer(as_trained, folder, shape)
     is_raw = config.task_spec.examples == "responses" and read_manifest(data.folder)["prompts"]["is_text"]
     if is_raw and any(finding.code in ("pad_token", "chat_template") for finding in findings):
         plain = prepare_tokenizer(config, folder, shape, for_raw_text=True)

@@ -17,12 +17,14 @@ from ftlaunch.data.detection import detect_layout, header_score
 from ftlaunch.data.final_answer import final_answer
 from ftlaunch.data.images.placing import folder_of, images_column
 from ftlaunch.data.layout import Layout
+from ftlaunch.data.named_columns import named_layout
 from ftlaunch.data.readers.reader import Reader
 from ftlaunch.data.readers.sources import Source
 from ftlaunch.data.row_keys import KEYS_PER_ROW, Keys, characters_in, keys_of
 from ftlaunch.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Record
 from ftlaunch.data.selection import RowNumbers
 from ftlaunch.data.tally import Event, Tally
+from ftlaunch.data.transforms import transformed
 from ftlaunch.data.workers import in_batches
 from ftlaunch.findings import Finding, Refusal, error, warning
 from ftlaunch.model.shape import ModelShape
@@ -53,7 +55,8 @@ class File:
         return folder_of(self.reader.path, self.source.settings.image_dir)
 
     def all_records(self) -> Iterator[Record]:
-        return self.reader.records(partial(header_score, self.source.settings))
+        settings = self.source.settings
+        return transformed(self.reader.records(partial(header_score, settings)), settings.transform)
 
     def records(self) -> Iterator[Record]:
         return islice(self.all_records(), self.rows.start, self.rows.stop)
@@ -117,10 +120,7 @@ class Scan:
             report = error if len(file.source.readers) == 1 else warning
             raise Refusal(report("data_empty", f"{name} has no rows", "check that it is the right file"))
         if file.columns:
-            settings = file.source.settings
-            images = images_column(settings.images, file.columns, name, self._shape.takes_images)
-            takes_margin = self._config.task_spec.gives_scores
-            layout, findings = detect_layout(settings, file.columns, name, self.kind, images, takes_margin=takes_margin)
+            layout, findings = self._layout(file)
             if self._config.reference_rewards and not (layout.response or layout.is_conversation):
                 message = f"the reward {self._config.reference_rewards[0]} needs each row's answer, and {name} has none"
                 raise Refusal(error("reward", message, "name its column with data.response"))
@@ -131,6 +131,15 @@ class Scan:
                 self.findings += findings
             file.layout = layout
         file.rows = range(count)
+
+    def _layout(self, file: File) -> tuple[Layout, list[Finding]]:
+        settings = file.source.settings
+        name = file.reader.name
+        takes_margin = self._config.task_spec.gives_scores
+        if settings.columns:
+            return named_layout(settings, file.columns, name, self.kind, takes_margin=takes_margin)
+        images = images_column(settings.images, file.columns, name, self._shape.takes_images)
+        return detect_layout(settings, file.columns, name, self.kind, images, takes_margin=takes_margin)
 
     def _check(self, rows: list[_Row]) -> tuple["array[int]", list[Event], int]:
         keys, images = array("Q"), 0

@@ -26,20 +26,21 @@ class RowSplit:
     findings: list[Finding] = field(default_factory=list)
 
 
-Splitter = Callable[[Config, Scan, list[Source], Source | None, KnownRows], RowSplit]
+Splitter = Callable[[Config, Scan, list[Source], list[Source], KnownRows], RowSplit]
 
 
 def split_rows(
-    config: Config, scan: Scan, sources: list[Source], eval_source: Source | None, earlier: KnownRows
+    config: Config, scan: Scan, sources: list[Source], eval_sources: list[Source], earlier: KnownRows
 ) -> RowSplit:
-    """Splits the rows of `sources`, or holds out those of `eval_source`. `earlier` is what the model has met so far."""
+    """Splits the rows of `sources`, or holds out those of `eval_sources`. `earlier` is what the model has met."""
     findings: list[Finding] = []
-    training = [scan.good_rows(source) for source in sources]
+    sampled = [_sample(scan.good_rows(source), source, config.train.seed) for source in sources]
+    training = list(map(np.unique, sampled))
     available = np.concatenate([np.empty(0, np.int64), *training])
     total = min(len(available), config.data.limit or len(available))
-    if eval_source:
+    if eval_sources:
         keys = scan.prompts
-        held_out = _rows_of_file(config, scan, eval_source, is_alone=not sources)
+        held_out = _rows_of_files(config, scan, eval_sources, is_alone=not sources)
     else:
         keys, held_out = _rows_by_content(config, scan, available, total, earlier, findings)
         total -= len(held_out)
@@ -53,15 +54,23 @@ def split_rows(
         findings.append(_mix(sources, training, uses))
     else:
         uses[draw(np.setdiff1d(available, held_out), total, config.train.seed)] = 1
+        for rows in sampled:
+            uses[rows] *= np.bincount(rows)[rows]
 
     known = earlier.joined(KnownRows(scan.keys[uses > 0].ravel(), scan.keys[held_out].ravel()))
     uses[held_out] = HELD_OUT
     return RowSplit(uses, held_out[np.isin(keys[held_out], known.trained)], known, findings)
 
 
-def _rows_of_file(config: Config, scan: Scan, source: Source, *, is_alone: bool) -> RowNumbers:
-    """Draws the rows of a held-out file by their content, so that neither its order nor the seed matters."""
-    rows = scan.good_rows(source)
+def _sample(rows: RowNumbers, source: Source, seed: int) -> RowNumbers:
+    """Returns the rows that a source's `sample` draws. They repeat where it asks for more than there are."""
+    size = source.settings.sample
+    return resample(rows, int(size if size >= 1 else size * len(rows)), seed) if size else rows
+
+
+def _rows_of_files(config: Config, scan: Scan, sources: list[Source], *, is_alone: bool) -> RowNumbers:
+    """Draws the rows of held-out files by their content, so that neither their order nor the seed matters."""
+    rows = np.concatenate([np.unique(_sample(scan.good_rows(source), source, 0)) for source in sources])
     if is_alone:
         count = config.data.limit
     else:

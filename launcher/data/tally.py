@@ -22,6 +22,10 @@ REMARKS = {
         "has an answer too long for {limit:,} tokens; it is cut, and learned without an end token",
         _LONGER,
     ),
+    "too_long": (warning, "data_too_long", "is over {limit:,} tokens and left out", _LONGER),
+    "too_short": (warning, "data_too_short", "is under data.min_length and left out", ""),
+    "prompt_end_cut": (warning, "data_cut", "is over {limit:,} tokens, so the end of the prompt is cut", _LONGER),
+    "text_cut": (warning, "data_cut", "is over {limit:,} tokens, so the end is cut", _LONGER),
     "text_split": (note, "data_text_split", "is over {limit:,} tokens and split into several examples", ""),
     "special_text": (
         warning,
@@ -136,8 +140,8 @@ class Tally:
             for key, _, name in remarks:
                 if len(groups[key].names) < _SHOWN_NAMES:
                     groups[key].names.add(name)
-            self.skipped += "undesirable" in groups or "tie" in groups
-            self.cut += "prompt_cut" in groups or "answer_cut" in groups
+            self.skipped += bool(groups.keys() & {"undesirable", "tie", "too_long", "too_short"})
+            self.cut += bool(groups.keys() & {"prompt_cut", "prompt_end_cut", "answer_cut", "text_cut"})
             self._cut_answers += "answer_cut" in groups
 
     def _count(self, file: int, line: int, key: str, problem: BadRow | None) -> _Group:

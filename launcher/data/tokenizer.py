@@ -1,5 +1,6 @@
 """Loads a tokenizer and makes it safe to train with: pad token, new tokens, chat template, every id in range."""
 
+import copy
 import json
 import re
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from ftlaunch.common.terminal import one_line
 from ftlaunch.config.schema import Config
+from ftlaunch.config.template_marks import START, TOKEN_BREAK
 from ftlaunch.data.chat.formats import PLAIN, WITH_START_TOKEN
 from ftlaunch.data.chat.template import ChatTemplate, read_template
 from ftlaunch.data.rows import BadRow
@@ -33,6 +35,8 @@ def prepare_tokenizer(
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left"
     findings = _check_size(tokenizer, shape.vocab_size, config.model.name)
     known_rows = min(shape.vocab_size, _size(tokenizer))
+    own_end = tokenizer.eos_token_id
+    findings += _set_start_and_end(tokenizer, config)
     generation = _read_settings(Path(folder) / "config.json") | _read_settings(Path(folder) / "generation_config.json")
     stops = _stop_ids(tokenizer, generation, config.model.name)
 
@@ -76,7 +80,7 @@ def prepare_tokenizer(
         suppressed_ids=sorted(index for index in unused if index < rows),
         new_ids=[index for index in range(known_rows, _size(tokenizer)) if index not in unused],
         template_ids=template_ids,
-        foreign_end=end_ids[0] not in stops,
+        foreign_end=end_ids[0] not in stops or (end_ids[0] != own_end and end_ids[0] not in _stated_stops(generation)),
         known_rows=known_rows,
     )
     return tokenizer, vocabulary, findings
@@ -90,7 +94,7 @@ def has_tokenizer(folder: str) -> bool:
 def _load(folder: str, config: Config) -> Any:
     from transformers import AutoTokenizer
 
-    name = config.model.name
+    name = config.tokenizer.name or config.model.name
     fix = "use a model folder that has its tokenizer's files; tokenizer.save_pretrained(FOLDER) writes them"
     if not has_tokenizer(folder):
         raise refuse("tokenizer", f"{name} has no tokenizer", fix)
@@ -137,9 +141,13 @@ def _check_size(tokenizer: Any, rows: int, name: str) -> list[Finding]:
     ]
 
 
-def _stop_ids(tokenizer: Any, generation: dict[str, Any], name: str) -> list[int]:
+def _stated_stops(generation: dict[str, Any]) -> list[int]:
     stated = generation.get("eos_token_id", [])
-    candidates = [tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
+    return stated if isinstance(stated, list) else [stated]
+
+
+def _stop_ids(tokenizer: Any, generation: dict[str, Any], name: str) -> list[int]:
+    candidates = [tokenizer.eos_token_id, *_stated_stops(generation)]
     # A config's default id can be any ordinary token of another tokenizer.
     ids = [index for index in dict.fromkeys(candidates) if index in tokenizer.added_tokens_decoder]
     if not ids:
@@ -148,6 +156,15 @@ def _stop_ids(tokenizer: Any, generation: dict[str, Any], name: str) -> list[int
     if tokenizer.eos_token is None:
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(ids[0])
     return ids
+
+
+def _set_start_and_end(tokenizer: Any, config: Config) -> list[Finding]:
+    findings = []
+    for name in ("bos_token", "eos_token"):
+        token = getattr(config.tokenizer, name)
+        if token and token != getattr(tokenizer, name) and tokenizer.add_special_tokens({name: token}):
+            findings.append(note("vocabulary", f"tokenizer.{name} {token} is a new token"))
+    return findings
 
 
 def _add_tokens(tokenizer: Any, tokens: list[str]) -> list[Finding]:
@@ -202,7 +219,15 @@ def plain_template(tokenizer: Any) -> str:
 
 def _started(tokenizer: Any, template: str) -> str:
     starts = tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
-    return "{{ bos_token }}" * (starts and template in WITH_START_TOKEN) + template
+    template = "{{ bos_token }}" * (starts and template in WITH_START_TOKEN) + template
+    return template.replace(START, ("{{ bos_token }}" + TOKEN_BREAK) * starts)
+
+
+def with_template(tokenizer: Any, setting: str) -> Any:
+    """Returns a copy of the tokenizer with another chat template."""
+    other = copy.copy(tokenizer)
+    other.chat_template = _started(tokenizer, read_template(setting))
+    return other
 
 
 def _try_template(tokenizer: Any, config: Config, stops: list[int], findings: list[Finding]) -> ChatTemplate:

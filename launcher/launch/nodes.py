@@ -96,5 +96,7 @@ def _differences(first: Node, node: Node, run: RunFolder) -> Iterator[Finding]:
     if (kinds := [gpu.capability for gpu in node.machine.gpus]) != [gpu.capability for gpu in first.machine.gpus]:
         yield differs(f"its GPUs have capabilities {kinds}", "ask for nodes with the same GPUs")
     for key, change in changes_between(first.config, node.config).items():
-        if not key.startswith(("run.", "data.path", "data.eval_path", "data.sources", "recovery.drill")):
+        if not key.startswith(
+            ("run.", "data.path", "data.eval_path", "data.sources", "data.eval_sources", "recovery.drill")
+        ):
             yield differs(change, "give every node the same command")

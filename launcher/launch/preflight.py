@@ -20,7 +20,7 @@ from ftlaunch.data.tokenizer import has_tokenizer
 from ftlaunch.findings import Finding, Refusal, error, note, refuse, warning
 from ftlaunch.launch.inspection import Inspection
 from ftlaunch.model.describe import describe_model, empty_model_for
-from ftlaunch.model.files import fetch_weights, locate_model, relocate
+from ftlaunch.model.files import fetch_weights, locate_model, locate_tokenizer, relocate
 from ftlaunch.model.identity import Identity, find_same, identify
 from ftlaunch.model.layers import lora_targets
 from ftlaunch.model.probe import attends_both_ways, not_causal
@@ -73,7 +73,7 @@ def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None) -> In
     vocabulary, data, described = None, None, shape
     if run and _keeps_its_tokens(run, config, checks):
         vocabulary, data = run.record().vocabulary, replace(run.record().data, folder=str(run.data))
-    elif config.hardware.profile and not has_tokenizer(files.tokenizer_folder):
+    elif config.hardware.profile and not (config.tokenizer.name or has_tokenizer(files.tokenizer_folder)):
         checks.findings.append(note("tokenizer", "with no tokenizer, every example is taken to fill data.max_length"))
     elif prepared := checks.attempt(lambda: _prepare(config, files, described, run)):
         tokenizer, vocabulary, data, findings = prepared
@@ -100,7 +100,7 @@ def _prepare(
     stored = run.record().vocabulary if run else None
     config, split = as_first_prepared(config, shape, run.record().data) if run else (config, split_rows)
     tokenizer, vocabulary, data, findings = prepare_tokenizer_and_data(
-        config, files.tokenizer_folder, shape, stored, earlier, split
+        config, locate_tokenizer(config, files), shape, stored, earlier, split
     )
     return tokenizer, vocabulary, data, findings + notes if data.eval else findings
 

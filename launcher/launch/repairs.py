@@ -33,7 +33,7 @@ def repair(run: RunFolder, inspection: Inspection, children: Children) -> Iterat
                 yield _set_aside(folder)
         store_tokens(run, inspection)
         run.write_record(record := replace(record, token_checksums=token_checksums(run)))
-    if (run.base.exists() or (record.model.adapter and run.model.exists())) and not has_whole_base(run):
+    if (run.base.exists() or (record.always_needs_base and run.model.exists())) and not has_whole_base(run):
         run.write_record(replace(record, model=inspection.model))
         if run.base.exists():
             yield _set_aside(run.base)

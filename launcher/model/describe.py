@@ -122,6 +122,7 @@ def describe_model(config: Config, folder: str, model: Any = None) -> ModelShape
         experts_per_token=_first(text, "num_experts_per_tok"),
         saves_head=any(model.get_submodule(name) is head_of(model) for name in saved_modules(model, config)),
         stored_bytes=2 if (stored.get("dtype") or stored.get("torch_dtype")) in ("bfloat16", "float16") else 4,
+        is_random=config.model.random_weights,
         stored_quantization=_stored_quantization(stored.get("quantization_config") or {}),
         scaled_logits=any("logit" in key and isinstance(value, float) for key, value in text.to_dict().items()),
         # SDPA silently leaves out the soft cap on attention scores that Gemma 2 was trained with.

@@ -2,7 +2,8 @@
 
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, IncompleteSnapshotError
 
 from ftlaunch.common.serialization import read_json
-from ftlaunch.config.schema import ModelConfig
+from ftlaunch.config.schema import Config, ModelConfig
 from ftlaunch.findings import Refusal, nearest, refuse
 from ftlaunch.model.hub_retries import BUSY_STATUSES, status_behind, with_retries
 from ftlaunch.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHT_FILES, ModelFiles, weight_files
@@ -28,8 +29,26 @@ DECIDING_FILES = [
 
 def locate_model(model: ModelConfig, key: str = "model.name") -> ModelFiles:
     """Fetches the config and the tokenizer's files, but no weights. `key` is the setting that names the model."""
-    try:
+    with _named_by(key):
         return _locate_with_base(model)
+
+
+def locate_tokenizer(config: Config, files: ModelFiles) -> str:
+    """Returns the folder of the tokenizer: that of `tokenizer.name`, or else the model's."""
+    name = config.tokenizer.name
+    if not name:
+        return files.tokenizer_folder
+    if (folder := Path(name).expanduser()).is_dir():
+        return str(folder)
+    with _named_by("tokenizer.name"):
+        return _locate(name, None, config.model.trust_remote_code).folder
+
+
+@contextmanager
+def _named_by(key: str) -> Iterator[None]:
+    """Makes refusals speak of this setting."""
+    try:
+        yield
     except Refusal as refusal:
         renamed = (replace(each, message=each.message.replace("model.name=", f"{key}=")) for each in refusal.findings)
         raise Refusal(*renamed) from refusal.__cause__

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, Mxfp4Config
 
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import refuse
@@ -36,6 +36,8 @@ def load_weights(
     """`pack_experts` is about 4 bits, and `on_weight` gets each weight as soon as it is loaded and quantized."""
     trust, with_score_head = config.model.trust_remote_code, config.task_spec.gives_scores
     model_config, actions = read_model_config(folder, trust), []
+    if dict(getattr(model_config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
+        options["quantization_config"] = Mxfp4Config(dequantize=True)  # Its kernels have no backward pass.
     if quantization != "none":
         internals.import_bitsandbytes()
         empty = empty_model_for(config, folder)
@@ -63,6 +65,14 @@ def load_weights(
     if quantization != "none":
         _prepare_quantized(model, quantization)
     return model
+
+
+def random_model(folder: str, config: Config) -> Any:
+    """Builds the architecture in `folder` with newly drawn weights."""
+    trust = config.model.trust_remote_code
+    model_config = read_model_config(folder, trust)
+    vars(model_config).pop("quantization_config", None)
+    return model_class(model_config).from_config(model_config, dtype=torch.float32, trust_remote_code=trust)
 
 
 def free_memory() -> None:

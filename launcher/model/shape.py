@@ -49,6 +49,8 @@ class ModelShape:
     """Those that full training leaves as they are."""
     stored_bytes: int = 2
     """Bytes per parameter in the model's files."""
+    is_random: bool = False
+    """The run starts from newly drawn weights, and not from the stored ones."""
     stored_quantization: str = "none"
     """`4bit`, `8bit` or another method's name, where the files are already quantized."""
     scaled_logits: bool = False

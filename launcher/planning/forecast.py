@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ftlaunch.data.batches import total_steps
+from ftlaunch.data.batches import steps_between_evaluations, total_steps
 from ftlaunch.planning import speed
 from ftlaunch.planning.memory import GIB
 from ftlaunch.planning.plan import Plan, PlannerInputs
@@ -48,7 +48,7 @@ def forecast(inputs: PlannerInputs, plan: Plan, measured: Times | None = None) -
     """From the first step on, without failures or downloads."""
     config, times = inputs.config, measured or _estimated(inputs, plan)
     steps = total_steps(config, inputs.sizes.examples)
-    evaluations = 1 + math.ceil(steps / (config.train.eval_every or steps))
+    evaluations = 1 + math.ceil(steps / (steps_between_evaluations(config, inputs.sizes.examples, steps) or steps))
     saving = checkpoint_gib(config, inputs.shape) * GIB / SLOW_DISK_BYTES_PER_SECOND
     seconds = times.start + steps * times.step + evaluations * times.evaluation + times.samples + saving
     doubt = MEASURED_DOUBT if measured else speed.rates_of(inputs, plan).doubt

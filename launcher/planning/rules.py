@@ -42,7 +42,7 @@ def check_settings(inputs: PlannerInputs) -> Iterator[Finding]:
     if config.hardware.offload is True and not can_offload:
         message = "hardware.offload=true is for FSDP on CUDA GPUs"
         yield error("strategy", message, "leave hardware.offload out")
-    if shape.stored_quantization not in ("none", config.model.quantization):
+    if shape.stored_quantization not in ("none", "mxfp4", config.model.quantization):
         kind = shape.stored_quantization
         fix = f"add model.quantization={kind}" if kind in ("4bit", "8bit") else "name the unquantized model"
         yield error("model", f"this model's files are already quantized ({kind})", fix)
@@ -97,5 +97,7 @@ def _check_fsdp(inputs: PlannerInputs, processes: int) -> Iterator[Finding]:
         yield error("strategy", message, "use strategy=ddp, or leave train.vision out")
     if config.trainer_args.get("use_vllm"):
         yield error("strategy", "trl cannot send FSDP's sharded weights to vLLM", "use strategy=ddp")
+    if config.lora.init == "loftq":
+        yield error("strategy", "LoftQ needs whole weight matrices, and FSDP shards them", "use strategy=ddp")
     if config.lora.enabled and config.lora.use_dora:
         yield error("strategy", "DoRA needs whole weight matrices, and FSDP shards them", "use strategy=ddp")

@@ -19,6 +19,7 @@ from ftlaunch.data.images.files import is_path, path_of
 from ftlaunch.data.images.placing import folder_of, images_column, with_placeholders
 from ftlaunch.data.layout import Layout
 from ftlaunch.data.lengths import length_limit
+from ftlaunch.data.named_columns import named_layout
 from ftlaunch.data.prompts import draft_prompt, encode_prompt, with_images
 from ftlaunch.data.readers.formats import format_by_name
 from ftlaunch.data.readers.reader import Reader
@@ -27,6 +28,7 @@ from ftlaunch.data.readers.tables import repeated_column
 from ftlaunch.data.readers.text_files import file_encoding, open_text
 from ftlaunch.data.rows import BadRow, Record, as_text, plain_name
 from ftlaunch.data.store import Examples, read_manifest
+from ftlaunch.data.transforms import transformed
 from ftlaunch.findings import Finding, Refusal, note, refuse
 from ftlaunch.inference.models import TrainedRun
 
@@ -99,7 +101,7 @@ class PromptFile:
         self.findings = list(dict.fromkeys([*self.findings, *(f for each in self.readers for f in each.findings)]))
 
     def _records(self, reader: Reader) -> Iterator[Record]:
-        return reader.records(self.header_score)
+        return transformed(reader.records(self.header_score), self._formats[0].transform)
 
     def header_score(self, cells: list[str]) -> int:
         prompts = [None, *(each.prompt for each in self._formats)]
@@ -144,6 +146,8 @@ class PromptFile:
         return replace(layout, response=None, rejected=None)
 
     def _as_trained(self, settings: SourceConfig, name: str, columns: dict[str, Column]) -> Layout:
+        if settings.columns:
+            return self._as_named(settings, name, columns)
         if self._kind == "responses":  # A reward model scores each row's answer.
             return detect_layout(replace(settings, rejected=None, preferred="none"), columns, name, "responses")[0]
         images = self._images(settings, name, columns)
@@ -154,6 +158,14 @@ class PromptFile:
             columns = {key: column for key, column in columns.items() if _stem(key) in used}
         named = SourceConfig(prompt=settings.prompt, system=settings.system, images=settings.images)
         return replace(detect_layout(named, columns, name, "prompts", images)[0], response=None, rejected=None)
+
+    def _as_named(self, settings: SourceConfig, name: str, columns: dict[str, Column]) -> Layout:
+        """Reads the columns of `data.columns`. A file of prompts need have none of them but the prompt's own."""
+        needed = ("prompt", "messages", "response")
+        roles = {role: spec if role in needed else f"{spec.rstrip('?')}?" for role, spec in settings.columns.items()}
+        if "messages" in roles and "conversation " in self._trained.record.data.description:
+            roles.pop("prompt", None)
+        return named_layout(replace(settings, columns=roles), columns, name, self._kind)[0]
 
     def _images(self, settings: SourceConfig, name: str, columns: dict[str, Column]) -> str | None:
         """A model that was trained on text alone is not shown the images that a file happens to list."""

@@ -36,11 +36,3 @@ class CommandRecord:
     @property
     def can_resume(self) -> bool:
         return bool(self.trainings)
-
-
-def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
-    """Brings a stored record to this format. Format 1 knew one training, whose fields lay at the top."""
-    if stored["format"] > 1 or not stored.get("can_resume"):
-        return stored
-    training = {name: stored[name] for name in ("identity", "total_steps", "micro_batch_size")}
-    return stored | {"trainings": [training]}

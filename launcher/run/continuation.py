@@ -34,7 +34,15 @@ EXECUTION_KEYS = (
     *(f"trainer_args.{name}" for name in ("ddp_", "torch_", "tf32", "vllm_", "use_vllm", "log_level", "use_liger")),
 )
 # Files may move: what is in them is compared instead.
-LOCATION_KEYS = ("model.name", "model.revision", "data.path", "data.eval_path", "data.sources", "data.image_dir")
+LOCATION_KEYS = (
+    "model.name",
+    "model.revision",
+    "data.path",
+    "data.eval_path",
+    "data.sources",
+    "data.eval_sources",
+    "data.image_dir",
+)
 TOKEN_KEYS = ("data.", "tokenizer.", "recipe", "task", "train.seed")
 """Settings that make other tokens of the same files."""
 

@@ -68,7 +68,15 @@ class RunRecord:
     def needs_base(self, plan: Plan) -> bool:
         """Says whether the starting weights must first be written to `base/`."""
         is_full_training = not self.shape.adapter_parameters
-        return bool(self.model.adapter) or (is_full_training and self.vocabulary.grows and not plan.can_resize_weights)
+        must_grow = is_full_training and self.vocabulary.grows and not plan.can_resize_weights
+        loads_as_stored = plan.can_resize_weights and plan.quantization == "none"
+        must_convert = self.shape.stored_quantization == "mxfp4" and not loads_as_stored
+        return self.always_needs_base or must_convert or must_grow
+
+    @property
+    def always_needs_base(self) -> bool:
+        """Whether the starting weights are others than those in the model's files."""
+        return bool(self.model.adapter) or self.shape.is_random
 
 
 def plan_json(plan: Plan, findings: Sequence[Finding]) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def has_whole_base(run: RunFolder) -> bool:
 
 def own_base(run: RunFolder) -> Path | None:
     """`base/`, if the run starts from that and not from the named model."""
-    if not (run.base.exists() or run.record().model.adapter):
+    if not (run.base.exists() or run.record().always_needs_base):
         return None
     if not has_whole_base(run):
         fix = f"`{command_line('ftlaunch', 'resume', run.path)}` writes them again"

@@ -30,7 +30,8 @@ def is_data_of(config: Config, file: Path) -> bool:
     """Returns whether training reads this file, or would once it is written."""
     if any(would_read(settings, file) for settings in training_settings(config)):
         return True
-    return would_read(SourceConfig(path=config.data.eval_path), file, held_out=True)
+    held_out = [SourceConfig(path=config.data.eval_path), *config.data.eval_sources]
+    return any(would_read(settings, file, held_out=True) for settings in held_out)
 
 
 def _is_run(folder: Path) -> bool:

@@ -13,6 +13,7 @@ from transformers.training_args import OptimizerNames
 
 from ftlaunch.config.peers.tools import hint_for
 from ftlaunch.config.schema import TRAINER_NAMES, Config
+from ftlaunch.config.unsupported import why_unsupported
 from ftlaunch.findings import Finding, did_you_mean, error, nearest, warning
 from ftlaunch.planning.plan import Plan
 
@@ -65,24 +66,6 @@ WITHOUT_EFFECT = re.compile(
     r"|prediction_loss_only|batch_eval_metrics|remove_unused_columns|label_names|length_column_name"
     r"|average_tokens_across_devices|skip_memory_metrics|ref_model_.*"
 )
-# Values that would break a promise, as patterns, by the reason.
-UNSUPPORTED = {
-    "could not be resumed exactly after a failure": {
-        "lr_scheduler_type": "reduce_lr_on_plateau|greedy",
-        "optim": ".*(lomo|layerwise|schedule_free).*",
-        "use_adaptive_entropy": "True",
-    },
-    "would learn differently with each micro-batch size": {
-        "loss_type": r".*\b(bnpo|aot|aot_unpaired|sft)\b.*",
-        "entropy_coef": ".*[1-9].*",
-        "router_aux_loss_coef": ".*[1-9].*",
-        "top_entropy_quantile": r"0.*",
-    },
-    "would cast the trainable weights to 16 bits": {
-        "use_transformers_continuous_batching": "True",
-        "use_transformers_paged": "True",
-    },
-}
 
 
 def check_trainer_args(config: Config, kind: Any) -> Iterator[Finding]:
@@ -120,14 +103,15 @@ def _problem(key: str, name: str, value: Any, fields: dict[str, Any]) -> Finding
         fix = f"did you mean trainer_args.{meant}?" if meant else "see the fields of transformers.TrainingArguments"
         hint = hint_for(name) or key  # It names the key itself where another recipe has that.
         return error("config", f"there is no setting {key}", fix if key in hint else hint)
-    for reason, patterns in UNSUPPORTED.items():
-        if name in patterns and re.fullmatch(patterns[name], str(value)):
-            return error("config", f"{key}={value} {reason}", "leave it out, or choose another value")
+    if reason := why_unsupported(name, value):
+        return error("config", f"{key}={value} {reason}", "leave it out, or choose another value")
     if typing.get_origin(fields[name]) is typing.Literal and value not in (choices := typing.get_args(fields[name])):
         return error("config", f"{key} takes {' or '.join(choices)}, not {value!r}", f"set {key} to one of those")
     if (names := CHOICES.get(name)) and value not in names:
         fix = did_you_mean(str(value), names, f"choose from {', '.join(names)}", f"{key}={{}}")
         return error("config", f"{key}={value} is not known", fix)
+    if name == "optim_args" and not isinstance(value, str | None):
+        return error("config", f"{key} takes text, not {value!r}", "write it as 'name=value,name=value'")
     simple = [kind for kind in typing.get_args(fields[name]) or [fields[name]] if kind is not type(None)]
     accepted = {*simple, *([int] if float in simple else [])}
     if value is not None and set(simple) <= {int, float, bool} and type(value) not in accepted:
@@ -160,5 +144,8 @@ def common_arguments(config: Config, plan: Plan, total_steps: int, scratch: str)
         "report_to": [],
         "disable_tqdm": True,
     }
+    warmup = config.all_trainer_args.get("warmup_steps", WARMUP_SHARE)
+    if config.train.max_warmup is not None:
+        owned["warmup_steps"] = min(config.train.max_warmup, math.floor(warmup * total_steps if warmup < 1 else warmup))
     betas = {name: float(value) for name, value in config.all_trainer_args.items() if name.startswith("adam_beta")}
     return defaults | config.all_trainer_args | betas | owned  # torch refuses a beta that is a whole number.

@@ -3,6 +3,7 @@
 import math
 import time
 
+from ftlaunch.data.batches import steps_between_evaluations
 from ftlaunch.failures.causes import NonFiniteError
 from ftlaunch.findings import refuse, warning
 from ftlaunch.processes.heartbeat import Phase
@@ -141,7 +142,8 @@ class TrainingLoop:
         if is_last:
             self._save(step)  # An evaluation that fails must not cost the last steps.
 
-        is_periodic = step % train.eval_every < steps_per_batch if train.eval_every else False
+        every = steps_between_evaluations(context.config, len(context.train_rows), context.record.total_steps)
+        is_periodic = every is not None and step % every < steps_per_batch
         is_due = step == 0 or is_last or is_periodic
         if is_due and len(context.eval_rows) and state.evaluated_step != step:
             self._evaluate(step)

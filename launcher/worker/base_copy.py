@@ -1,7 +1,8 @@
 """`RUN/base/`: the starting weights, written out where they cannot be loaded straight from the named model.
 
-That is so when a run starts from an earlier adapter, which is merged in and so becomes the reference model too, and
-when FSDP, which cannot resize a sharded embedding, needs a larger vocabulary.
+That is so when a run starts from an earlier adapter, which is merged in and so becomes the reference model too;
+when it starts from random weights; when FSDP, which cannot resize a sharded embedding, needs a larger vocabulary; and
+when weights that are stored in MXFP4 are to be sharded or quantized anew.
 """
 
 import shutil
@@ -14,7 +15,7 @@ from ftlaunch.common.files import atomic_directory, copy_into
 from ftlaunch.common.serialization import read_json, write_json
 from ftlaunch.model.embeddings import apply_vocabulary
 from ftlaunch.model.identity import identify
-from ftlaunch.model.loading import DTYPES, load_weights
+from ftlaunch.model.loading import DTYPES, load_weights, random_model
 from ftlaunch.model.merging import merge_adapter, round_model
 from ftlaunch.model.score_models import holds_score_model
 from ftlaunch.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles
@@ -27,7 +28,10 @@ def write_base(run: RunFolder) -> None:
     record, config = run.record(), run.config()
     files = same_model(record.model, record.identity, run.path)
     as_stored = replace(config, task="reward" if holds_score_model(files) else "sft")
-    if files.adapter:
+    if config.model.random_weights:
+        torch.manual_seed(config.train.seed)
+        model = random_model(files.folder, config)
+    elif files.adapter:
         # It is rounded here, since rounding as it is loaded for training would lose what the adapter adds.
         dtype = DTYPES[run.plan().precision]
         has_whole_modules = read_json(Path(files.adapter) / ADAPTER_CONFIG).get("modules_to_save")

@@ -12,6 +12,7 @@ from ftlaunch.model.embeddings import apply_vocabulary
 from ftlaunch.model.generation import start_like
 from ftlaunch.model.layers import lora_targets, named_layers, short_names
 from ftlaunch.model.loading import DTYPES, add_adapter, quantized_layers
+from ftlaunch.model.loftq import start_with_loftq
 from ftlaunch.model.partial import freeze, vision_targets
 from ftlaunch.model.probe import Probe, not_causal, probe_model
 from ftlaunch.parallel.loading import load_for_training
@@ -36,6 +37,8 @@ def load_parts(context: Context) -> tuple[Parts, bool]:
         layers = _new_targets(context, model, probe) if probe and is_new else _stored_targets(context)
         torch.manual_seed(seed_of(config.train.seed))
         model = _adapt(context, model, token_ids, layers)
+        if config.lora.init == "loftq" and is_new:
+            start_with_loftq(model, folder)
 
     def load_reference() -> Scorer:
         reference, _ = _load(context, folder, trainable=False)

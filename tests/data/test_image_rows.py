@@ -209,3 +209,18 @@ def test_an_image_tag_gives_the_tokens_of_a_placeholder(parts, file):
     tagged = prepare(file(PLAIN | {"prompt": f"See <img>in/other.png</img>\n{QUESTION}"}), parts=parts).examples()
     placed = prepare(file(PLAIN | {"prompt": f"See <image>\n{QUESTION}", "image": "in/other.png"}), parts=parts)
     assert tagged == placed.examples() and list(images_of(tagged[0].input_ids)) == [OTHER]
+
+
+@pytest.mark.parametrize(
+    ("settings", "size"),
+    [
+        ({"image_pixels": [100, 300]}, (30, 10)),
+        ({"image_pixels": [10_800, 20_000]}, (180, 60)),
+        ({"image_pixels": [100, 2_700]}, (90, 30)),
+        ({"image_size": [56]}, (56, 56)),
+        ({"image_size": [56, 28]}, (56, 28)),
+    ],
+)
+def test_an_image_is_scaled_as_the_settings_say(file, parts, settings, size):
+    (example,) = prepare(file(PLAIN | {"image": "in/other.png"}), parts=parts, **settings).examples()
+    assert [open_image(data).size for data in images_of(example.input_ids)] == [size]

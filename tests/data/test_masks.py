@@ -8,7 +8,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from ftlaunch.data.chat.formats import PLAIN
 from ftlaunch.data.chat.messages import Conversation
-from ftlaunch.data.chat.pieces import BREAK, PieceTokenizer
+from ftlaunch.data.chat.pieces import PieceTokenizer
+from ftlaunch.data.chat.template import BREAK
 from ftlaunch.data.chat.turns import Piece
 from ftlaunch.data.rows import BadRow
 from ftlaunch.data.store import IGNORE_INDEX

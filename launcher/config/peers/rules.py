@@ -1,43 +1,14 @@
 """What a peer's key can be to ftlaunch. Each tool's table gives every key one of these rules."""
 
-from collections import defaultdict
+import fnmatch
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-
-@dataclass
-class Job:
-    """A peer's config while it is being translated."""
-
-    file: Path
-    given: dict[str, Any]
-    values: dict[str, Any]
-    """The given ones, over the tool's defaults."""
-    settings: dict[str, Any] = field(default_factory=dict)
-    """Ours, by dotted key."""
-    origins: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """For each of ours, the peer's keys that it comes from."""
-    notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    differences: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    obstacles: dict[tuple[str, str], list[str]] = field(default_factory=lambda: defaultdict(list))
-
-    def __getitem__(self, key: str) -> Any:
-        return self.values.get(key)
-
-    def set(self, ours: str, value: Any, *theirs: str) -> None:
-        self.settings[ours], self.origins[ours] = value, theirs
-
-    def note(self, key: str, text: str) -> None:
-        self.notes[text].append(key)
-
-    def differs(self, key: str, how: str) -> None:
-        self.differences[how].append(key)
-
-    def stop(self, key: str, why: str, fix: str = "") -> None:
-        self.obstacles[why, fix].append(key)
+from ftlaunch.config.peers.job import Job
 
 
 @dataclass(frozen=True)
@@ -91,19 +62,30 @@ class Tool:
     """Keys that mark a file as this tool's."""
     defaults: Callable[[Mapping[str, Any], Path], Mapping[str, Any]]
     table: Table
+    nested_table: Table = field(default_factory=dict)
+    """For the nested keys that no function takes, by their dotted names."""
     ignores_unknown_keys: bool = False
+    meaningful_nulls: frozenset[str] = frozenset()
+    """Keys for which null is a value, and does not ask for the default."""
 
     def rule_for(self, key: str) -> Rule | None:
-        rules = (rule for keys, rule in self.table.items() if any(fnmatchcase(key, each) for each in keys.split()))
-        return next(rules, None)
+        return find_rule(self.table, key)
+
+    @cached_property
+    def readers(self) -> list[Callable[[Job], None]]:
+        """The table's functions in their order, without those whose keys an earlier entry has taken."""
+        rules = (self.rule_for(keys.split()[0]) for keys in self.table)
+        return list(dict.fromkeys(rule.function for rule in rules if isinstance(rule, Read)))
+
+
+def find_rule(table: Table, key: str) -> Rule | None:
+    return next((rule for keys, rule in table.items() if _pattern(keys).match(key)), None)
+
+
+@cache
+def _pattern(keys: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, keys.split())))
 
 
 def decided(what: str, ours: str = "") -> Noted:
     return Noted(f"the plan now decides {what}", ours)
-
-
-def listed(value: Any) -> list[Any]:
-    """A list, from one that is written with commas or from a single value."""
-    if isinstance(value, str):
-        return [each.strip() for each in value.split(",") if each.strip()]
-    return [] if value is None else list(value) if isinstance(value, list) else [value]

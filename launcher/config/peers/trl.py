@@ -1,21 +1,29 @@
-"""The keys of trl's command line, as in `trl sft --config FILE`."""
+"""The keys of trl's command line, as in `trl sft --config FILE`, and those that scripts around trl usually add."""
 
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ftlaunch.config.peers import common
+from ftlaunch.config.peers import common, grpo
+from ftlaunch.config.peers.arguments import OF_RECIPE, OF_SOME_RECIPE, set_argument
 from ftlaunch.config.peers.common import KERNELS, NO_EFFECT, PRECISION
-from ftlaunch.config.peers.rules import Differs, Job, Noted, Read, Same, Stops, Table, Tool, listed
+from ftlaunch.config.peers.job import Job, listed
+from ftlaunch.config.peers.rules import Differs, Noted, Read, Same, Stops, Table, Tool
+from ftlaunch.config.peers.trl_data import DATA_KEYS, NESTED_KEYS, read_datasets
 
 LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6, "orpo": 1e-6, "grpo": 1e-6, "reward": 1e-4}
-TELLING_KEYS = {
-    "grpo": ("reward_funcs", "num_generations", "max_completion_length", "reward_model_name_or_path"),
-    "kto": ("desirable_weight", "undesirable_weight"),
-    "reward": ("center_rewards_coefficient",),
-    "sft": ("packing", "dataset_text_field", "assistant_only_loss", "completion_only_loss"),
+GRPO_KEYS = (*grpo.SETTINGS, *grpo.REWARD_KEYS)
+OWN_KEYS = {task: set(arguments) for task, arguments in OF_RECIPE.items()}
+"""For each command, those of its keys that some other command lacks."""
+OWN_KEYS["grpo"] |= set(GRPO_KEYS)
+OWN_KEYS["sft"] |= {"packing", "dataset_text_field", "assistant_only_loss", "completion_only_loss", "loss_type"}
+TASK_OF_LOSS = {
+    **dict.fromkeys(("nll", "chunked_nll", "dft"), "sft"),
+    **dict.fromkeys(("kto", "apo_zero_unpaired"), "kto"),
+    **dict.fromkeys(("grpo", "dr_grpo", "dapo", "bnpo", "cispo", "sapo", "luspo", "vespo"), "grpo"),
 }
+"""Any other loss is DPO's."""
 ADAPTER_SETTINGS = {
     "lora_r": "lora.r",
     "lora_alpha": "lora.alpha",
@@ -25,164 +33,156 @@ ADAPTER_SETTINGS = {
     "use_dora": "lora.use_dora",
     "use_rslora": "lora.use_rslora",
 }
-DATASET_KEYS = ("dataset_config", "dataset_train_split", "dataset_text_field")
-GRPO_SETTINGS = ("num_generations", "max_completion_length", "reward_weights")
-GRPO_ARGUMENTS = (
-    *("beta", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "num_iterations", "epsilon", "delta"),
-    *("epsilon_high", "loss_type", "scale_rewards", "importance_sampling_level", "mask_truncated_completions"),
-    *("multi_objective_aggregation", "generation_kwargs", "sapo_temperature_neg", "sapo_temperature_pos"),
-)
-GRPO_KEYS = (*GRPO_SETTINGS, *GRPO_ARGUMENTS, "reward_funcs", "reward_model_name_or_path")
-PREFERENCE_ARGUMENTS = (
-    *("loss_weights", "label_smoothing", "ld_alpha", "f_divergence_type", "f_alpha_divergence_coef", "use_weighting"),
-    *("discopop_tau", "desirable_weight", "undesirable_weight", "center_rewards_coefficient", "disable_dropout"),
-)
 
 
-def task_of(given: Mapping[str, Any], file: Path) -> str:
-    """trl takes it from the command, so the file only hints at it."""
-    told = (task for task, keys in TELLING_KEYS.items() if given.keys() & keys)
-    named = (word for word in re.findall(r"[a-z]+", file.stem.lower()) if word in LEARNING_RATES)
-    return str(given.get("recipe") or next(told, None) or next(named, "dpo" if "beta" in given else "sft"))
+def _possible_tasks(given: Mapping[str, Any], file: Path) -> list[str]:
+    """trl takes the task from its command. The file's keys rule some out, and its name or folder may choose one."""
+    if "recipe" in given:
+        return [str(given["recipe"])]
+    keys = {key for key, value in given.items() if value} & set().union(*OWN_KEYS.values())
+    tasks = [task for task in LEARNING_RATES if keys <= OWN_KEYS[task]] or list(LEARNING_RATES)
+    if "loss_type" in keys:
+        return [TASK_OF_LOSS.get(str(given["loss_type"]), "dpo")]
+    for name in (file.stem, file.resolve().parent.name):
+        if named := [task for task in tasks if task in re.findall(r"[a-z]+", name.lower())]:
+            return named
+    return tasks[:1]
 
 
 def _defaults(given: Mapping[str, Any], file: Path) -> dict[str, Any]:
-    task = task_of(given, file)
+    task = _possible_tasks(given, file)[0]
     own = {"recipe": task, "learning_rate": LEARNING_RATES.get(task), "lora_dropout": 0.05}
-    return common.TRAINER_DEFAULTS | own | ({} if task == "grpo" else {"max_length": 1024})
+    length = {"max_completion_length": 512} if task == "grpo" else {"max_length": 1024}
+    return common.TRAINER_DEFAULTS | own | length
 
 
 def _recipe(job: Job) -> None:
-    bits = 4 if job["load_in_4bit"] else 8 if job["load_in_8bit"] else None
-    common.set_recipe(
-        job, job["recipe"], bool(job["use_peft"]), bits, "recipe", "use_peft", "load_in_4bit", "load_in_8bit"
-    )
-    if "recipe" not in job.given:
-        job.note(
-            "the file", f"it does not name trl's command, and is taken for {job['recipe']}; --recipe overrules that"
-        )
+    bits = 4 if job.flag("load_in_4bit") else 8 if job.flag("load_in_8bit") else None
+    theirs = ("recipe", "use_peft", "load_in_4bit", "load_in_8bit")
+    common.set_recipe(job, job["recipe"], job.flag("use_peft"), bits, *theirs)
+    tasks = _possible_tasks(job.given, job.file)
+    if len(tasks) > 1:
+        job.stop("the file", f"it may be for {' or '.join(tasks)}", "name trl's command with --recipe")
+    elif "recipe" not in job.given:
+        job.note("the file", f"it does not name trl's command, and is taken for {job.task}; --recipe overrules that")
 
 
 def _adapter(job: Job) -> None:
+    if not job.flag("use_peft"):
+        job.without_effect("without use_peft", *ADAPTER_SETTINGS, "lora_target_parameters")
+        return
     for key, ours in ADAPTER_SETTINGS.items():
-        if job["use_peft"] and job[key] is not None:
+        if key in job:
             job.set(ours, "all-linear" if job[key] == ["all-linear"] else job[key], key)
-        elif job.given.get(key):
-            job.note(key, "it does nothing without use_peft")
-    if job["use_peft"] and not job["lora_target_modules"]:
+    if not job["lora_target_modules"]:
         job.set("lora.target_modules", ["q_proj", "v_proj"], "lora_target_modules")
+    if parameters := listed(job["lora_target_parameters"]):
+        if all("experts" in name for name in parameters):
+            job.set("lora.experts", True, "lora_target_parameters")
+            job.differs("lora_target_parameters", "the experts of every layer are adapted")
+        else:
+            job.stop("lora_target_parameters", "of bare weights, only a mixture's experts can be adapted")
 
 
-def _data(job: Job) -> None:
-    entries, key = listed(job["datasets"]), "datasets" if job["datasets"] else "dataset_name"
-    if not entries:
-        entries = [{"path": job["dataset_name"], "name": job["dataset_config"], "split": job["dataset_train_split"]}]
-    for name in {name for entry in entries for name in filter(entry.get, entry)} - {"path", "name", "split"}:
-        job.stop(f"datasets.{name}", "a data set is named by path, name and split", "download the files that you want")
-    if not all(entry.get("path") for entry in entries):
-        job.stop(key, "no data is named", "add dataset_name")
-    text = {"response": job["dataset_text_field"]}
-    sources = [{"path": each.get("path"), "subset": each.get("name"), "split": each.get("split")} for each in entries]
-    common.set_sources(job, [source | text for source in sources], key, *DATASET_KEYS)
-    if job["eval_strategy"] in (None, False, "no") and not job["test_split_size"]:
-        job.set("data.eval_size", 0, "eval_strategy")
-    else:
-        job.set("data.eval_size", job["test_split_size"] or 100, "test_split_size", "eval_strategy")
-        job.differs("eval_strategy", "held-out rows come from the training split; data.eval_path takes a file")
-
-
-def _learned(job: Job) -> None:
-    if job["recipe"] != "sft":
+def _length(job: Job) -> None:
+    key = "max_seq_length" if "max_seq_length" in job else "max_length"
+    if job.task == "grpo":
+        job.set("data.max_length", job["max_prompt_length"], "max_prompt_length")
+        job.without_effect("in grpo", "max_length", "max_seq_length")
         return
-    if job["assistant_only_loss"] or job["completion_only_loss"]:
-        job.set("data.train_on", "responses", "assistant_only_loss", "completion_only_loss")
-        return
-    job.set("data.train_on", "all", "assistant_only_loss", "completion_only_loss")
-    if job["completion_only_loss"] is None:
-        how = "prompts are learned too, as trl does with messages; for prompt and completion columns it would not"
-        job.differs("completion_only_loss", f"{how}: then set data.train_on=responses")
+    job.set("data.max_length", job[key], "max_length", "max_seq_length")
+    if "max_prompt_length" in job:
+        job.differs("max_prompt_length", "only data.max_length limits a prompt, as in trl today")
+
+
+def _batch(job: Job) -> None:
+    length = "max_seq_length" if "max_seq_length" in job else "max_length"
+    common.set_batch(job, "per_device_train_batch_size", "packing", length)
+    grpo.fit_batch_to_groups(job, "per_device_train_batch_size")
 
 
 def _objective(job: Job) -> None:
-    given = {key: job[key] for key in GRPO_KEYS if job[key] is not None}
-    if job["recipe"] == "grpo":
-        read_grpo(job, {"max_completion_length": 512} | given)
-        return
-    for key, value in given.items():
-        if key in ("beta", "loss_type") and job["recipe"] != "sft":
-            is_list = (key, job["recipe"]) == ("loss_type", "dpo")
-            job.set(f"trainer_args.{key}", listed(value) if is_list else value, key)
-        elif key == "loss_type" and value in ("nll", "chunked_nll"):
+    if job.task == "grpo":
+        grpo.read_grpo(job, job.values.get)
+    for key in filter(job.__contains__, (*OF_SOME_RECIPE, *GRPO_KEYS)):
+        if key == "loss_type" and job.task == "sft" and job[key] == "dft":
+            common.set_token_weights(job, "dft", key)
+        elif key == "loss_type" and job.task == "sft" and job[key] in ("nll", "chunked_nll"):
             job.note(key, KERNELS.text)
-        else:
-            job.stop(key, f"{job['recipe']} has no such setting here", "remove it, or name the command with --recipe")
+        elif key not in OWN_KEYS.get(job.task, ()) or job.task == "sft":
+            job.stop(key, f"{job.task} has no such setting", "remove it, or name the command with --recipe")
+        elif job.task != "grpo":
+            set_argument(job, key, job.values[key], key)
 
 
-def read_grpo(job: Job, options: Mapping[str, Any], prefix: str = "") -> None:
-    """`options` are fields of trl's `GRPOConfig`, which axolotl keeps in a section."""
-    rewards = [*map(_reward, listed(options.get("reward_funcs"))), *listed(options.get("reward_model_name_or_path"))]
-    job.set("grpo.rewards", rewards, f"{prefix}reward_funcs")
-    for key, value in options.items():
-        if key in GRPO_SETTINGS or key in GRPO_ARGUMENTS:
-            job.set(f"{'grpo' if key in GRPO_SETTINGS else 'trainer_args'}.{key}", value, prefix + key)
-        elif "vllm" in key:
-            job.differs(prefix + key, VLLM.how)
-        elif "completions" in key or "liger" in key:
-            job.note(prefix + key, NO_EFFECT.text)
-        elif value and key not in GRPO_KEYS:
-            job.stop(prefix + key, "GRPO has no such setting here")
+def _router_loss(job: Job) -> None:
+    if "router_aux_loss_coef" in job:
+        common.set_router_loss(job, job["router_aux_loss_coef"], "router_aux_loss_coef")
 
 
-def _reward(name: str) -> str:
-    module, _, function = name.rpartition(".")
-    return f"{module or 'trl.rewards'}:{function}"
+def _loading(job: Job) -> None:
+    arguments = job.section("model_init_kwargs")
+    for name in filter(arguments.__contains__, ("revision", "trust_remote_code")):
+        job.set(f"model.{name}", arguments.take(name), "model_init_kwargs")
+    job.section("dataset_kwargs")  # The table of nested keys judges all that it holds.
 
 
-VLLM = Differs("completions are sampled without vLLM, unless you set trainer_args.use_vllm")
 TABLE: Table = {
+    "recipe use_peft load_in_4bit load_in_8bit": Read(_recipe, "recipe"),
     "model_name_or_path": common.model_named("model_name_or_path"),
     "model_revision": Same("model.revision"),
-    "recipe use_peft load_in_4bit load_in_8bit": Read(_recipe, "recipe"),
+    "tokenizer_name_or_path": common.tokenizer_named("tokenizer_name_or_path", "model_name_or_path"),
+    "model_init_kwargs dataset_kwargs": Read(_loading, "model.name"),
     **{key: Read(_adapter, ours) for key, ours in ADAPTER_SETTINGS.items()},
-    "dataset_name datasets eval_strategy test_split_size": Read(_data, "data.path"),
-    "dataset_config": Read(_data, "data.subset"),
-    "dataset_train_split": Read(_data, "data.split"),
-    "dataset_text_field": Read(_data, "data.response"),
-    "max_length max_seq_length": Same("data.max_length"),
-    "assistant_only_loss completion_only_loss": Read(_learned, "data.train_on"),
-    "chat_template_path": Same("tokenizer.chat_template"),
+    "lora_target_parameters": Read(_adapter, "lora.experts"),
+    **{keys: Read(read_datasets, ours) for keys, ours in DATA_KEYS.items()},
+    "max_length max_seq_length max_prompt_length": Read(_length, "data.max_length"),
     "chat_template_kwargs": Same("tokenizer.template_args"),
     "pad_token": Same("tokenizer.pad_token"),
-    "per_device_train_batch_size gradient_accumulation_steps packing": Read(
-        lambda job: common.set_batch(job, "per_device_train_batch_size", "packing", "max_length"), "train.batch_size"
-    ),
+    "eos_token": Same("tokenizer.eos_token"),
+    **{key: Read(_objective, f"trainer_args.{key}") for key in OF_SOME_RECIPE},
+    **{key: Read(_objective, f"grpo.{key}") for key in grpo.SETTINGS},
+    " ".join(grpo.REWARD_KEYS): Read(_objective, "grpo.rewards"),
+    "per_device_train_batch_size gradient_accumulation_steps packing": Read(_batch, "train.batch_size"),
     "optim": common.optimizer_named("optim"),
     "lr_scheduler_type": common.schedule_named("lr_scheduler_type"),
-    "router_aux_loss_coef": Same("train.router_aux_loss_coef"),
-    "eval_steps load_best_model_at_end": Read(common.evaluation_with(""), "train.eval_every"),
-    **{key: Read(_objective, f"{'grpo' if key in GRPO_SETTINGS else 'trainer_args'}.{key}") for key in GRPO_KEYS[:-2]},
-    "reward_funcs reward_model_name_or_path": Read(_objective, "grpo.rewards"),
-    **common.passed_on(*PREFERENCE_ARGUMENTS),
+    "router_aux_loss_coef": Read(_router_loss, "train.router_aux_loss_coef"),
+    **common.evaluation_with("early_stopping_patience"),
+    "wandb_project": Same("track.project"),
+    **grpo.UNREAD,
     # What ftlaunch does by itself
-    "dtype torch_dtype bnb_4bit_quant_storage": PRECISION,
-    "packing_strategy eval_packing precompute_ref_* ds3_gather_for_generation": KERNELS,
+    "dtype torch_dtype bnb_4bit_quant_storage bnb_4bit_compute_dtype": PRECISION,
+    "packing_strategy eval_packing precompute_ref_* use_flash_attention_2 use_logits_to_keep": KERNELS,
     "num_processes num_machines mixed_precision accelerate_config": common.STRATEGY,
-    "lora_task_type ignore_bias_buffers num_completions_to_print": NO_EFFECT,
-    "dataset_test_split": common.EVALUATING,
+    "lora_task_type ignore_bias_buffers is_encoder_decoder padding_value dataset_batch_size": NO_EFFECT,
+    "generate_during_eval": common.EVALUATING,
     "shuffle_dataset": Noted("rows are always shuffled"),
     # What will be different
     "env": Differs("variables are not set from a config: export them"),
-    "eos_token": Differs(common.OWN_SPECIAL_TOKEN),
     "dataset_streaming streaming": common.STREAMING,
-    "truncation_mode max_prompt_length": Differs("a long row loses the middle of its prompt first"),
+    "truncation_mode": Differs("a long row loses its end", unless=("keep_start",)),
     "bnb_4bit_quant_type": Differs(common.NF4, unless=("nf4",)),
     "use_bnb_nested_quant": Differs(common.NF4, unless=(True,)),
-    "generation_batch_size steps_per_generation": Differs("each step samples its own completions"),
-    "use_vllm vllm_*": VLLM,
+    "merge_adapter merge_adapters": Differs("an adapter is merged by `ftlaunch export`, after the run"),
+    "benchmarks callbacks": Differs("the script's callbacks do not run; `ftlaunch eval` scores the result"),
     # What ftlaunch lacks
-    "sync_ref_model ref_model_*": Stops("a reference other than the starting model"),
-    "lora_target_parameters": Stops("adapters on bare weights; for a mixture's experts, set lora.experts"),
-    "model_init_kwargs dataset_kwargs": Stops("arguments of your own for loading"),
+    "ref_model_*": Stops("a reference other than the starting model"),
+    "rpo_alpha": Stops("that objective"),
     **common.TRAINER,
 }
-TRL = Tool(name="trl", telling_keys=frozenset({"model_name_or_path", "dataset_name"}), defaults=_defaults, table=TABLE)
+NESTED: Table = {
+    **NESTED_KEYS,
+    "model_init_kwargs.*dtype": PRECISION,
+    "model_init_kwargs.attn_implementation model_init_kwargs.use_cache model_init_kwargs.use_kernels": KERNELS,
+    "model_init_kwargs.device_map model_init_kwargs.low_cpu_mem_usage": common.STRATEGY,
+    "dataset_kwargs.add_special_tokens dataset_kwargs.append_concat_token": Noted("trl no longer reads it"),
+    "dataset_kwargs.skip_prepare_dataset": Stops("a script's own preparation of rows"),
+}
+TRL = Tool(
+    name="trl",
+    telling_keys=frozenset({"model_name_or_path", "dataset_name"}),
+    defaults=_defaults,
+    table=TABLE,
+    nested_table=NESTED,
+    meaningful_nulls=frozenset({"max_length"}),
+)

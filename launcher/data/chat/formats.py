@@ -1,5 +1,7 @@
 """Chat templates for models that have none: our plain one, and the formats that `tokenizer.chat_template` can name."""
 
+from ftlaunch.config.template_marks import START
+
 # The answer's leading space belongs to its first token, so the generation prompt ends before it.
 PLAIN = (
     "{% for message in messages %}"
@@ -36,6 +38,17 @@ CHATML = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
-FORMATS = {"alpaca": ALPACA, "vicuna": VICUNA, "chatml": CHATML}
+# Alpaca's own prompts, whose first sentence says whether the question has an input under a heading.
+STANFORD_ALPACA = START + ALPACA.replace(
+    "describes a task. ",
+    "describes a task' }}{% if '\\n\\n### Input:\\n' in messages[0]['content'] %}"
+    "{{ ', paired with an input that provides further context' }}{% endif %}{{ '. ",
+)
+NONE = (
+    START + "{% for message in messages %}{{ message['content'] }}"
+    "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}"
+    "{% endfor %}"
+)
+FORMATS = {"alpaca": ALPACA, "stanford_alpaca": STANFORD_ALPACA, "vicuna": VICUNA, "chatml": CHATML, "none": NONE}
 WITH_START_TOKEN = (PLAIN, ALPACA)
 """These begin with the tokenizer's start token, where it puts one before plain text."""

@@ -64,6 +64,10 @@ class Conversation:
     """The verdict on an answer that is not one of a pair."""
     margin: float | None = None
     """By how much a reward model should score the chosen answer above the rejected one."""
+    tokens: tuple[list[int], list[int]] | None = None
+    """Beside `text`, the ids and labels of a row that is tokenized already."""
+    segments: list[tuple[str, bool]] | None = None
+    """The parts of `text`, and whether each is learned."""
 
 
 @dataclass(slots=True)

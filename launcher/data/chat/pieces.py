@@ -6,11 +6,10 @@ from collections.abc import Collection, Iterable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from ftlaunch.data.chat.template import any_of, shared_length
+from ftlaunch.data.chat.plain_tokens import encode_apart, encode_whole
+from ftlaunch.data.chat.template import BREAK, any_of, shared_length
 from ftlaunch.data.chat.turns import Piece
 
-BREAK = "\ufdd0"
-"""A noncharacter put inside special-token text. Text is split there, so that the special token cannot form."""
 _MEANT_AS_TOKENS = re.compile(r"</?(think|tool_call|tool_response)>|<extra_id_\d+>")
 _THOUGHT_NAME = re.compile("think|thought", re.IGNORECASE)
 _END_NAME = re.compile(r"</s>|\W*(eos|eot(_id)?|(im_)?end(.?of.?(text|turn|sentence))?)\W*", re.IGNORECASE)
@@ -84,12 +83,14 @@ class PieceTokenizer:
             (self._writable if is_kept or is_other_space or is_unknown else self._unwritable).add(each)
         return [_LAYOUT.get(each, repr(each) if len(each) == 1 else "indentation") for each in wanted - self._writable]
 
-    def encode(self, sequences: list[list[Piece]]) -> list[list[list[int]]]:
-        """The tokens of each piece of each sequence.
+    def encode(self, sequences: list[list[Piece]], way: str | None = None) -> list[list[list[int]]]:
+        """Returns the tokens of each piece of each sequence. `way` is a value of `data.tokenize`.
 
-        A prompt's tokens are then the ones that inference sends, whatever the answer starts with. Each later piece
-        is encoded behind the end of the one before, or SentencePiece would start it with a space.
+        Without one, a prompt's tokens are those that inference sends, whatever the answer starts with. Each later
+        piece is encoded behind the end of the one before, or SentencePiece would start it with a space.
         """
+        if way:
+            return (encode_apart if way == "apart" else encode_whole)(self._batch, sequences)
         frame = self._frame([pieces[0].text for pieces in sequences])
         results: list[list[list[int]]] = []
         jobs: list[tuple[list[int], str, str]] = []

@@ -10,7 +10,7 @@ from ftlaunch.common.serialization import read_json
 from ftlaunch.config.schema import Config
 from ftlaunch.data.chat.adaptations import adapted
 from ftlaunch.data.chat.messages import Message, Tools
-from ftlaunch.data.chat.template import ChatTemplate
+from ftlaunch.data.chat.template import BREAK, ChatTemplate
 from ftlaunch.data.store import read_manifest
 from ftlaunch.findings import refuse
 
@@ -58,7 +58,7 @@ def check_template(saved: Any, source: Any, template: ChatTemplate, data_folder:
         except Exception as failure:  # A template is a program, and can raise anything.
             found = f"an error: {failure}"
         trained = template.render(messages, tools, template.steps_for(messages, tools), prompt=True)
-        if found != trained:
+        if found.replace(BREAK, "") != trained.replace(BREAK, ""):
             message = f"the chat template that is saved gives {found[-200:]!r} where training has {trained[-200:]!r}"
             raise refuse("chat_template", message, "give another template with tokenizer.chat_template")
 

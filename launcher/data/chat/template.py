@@ -7,6 +7,7 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
+from ftlaunch.config.template_marks import TOKEN_BREAK
 from ftlaunch.data.chat.adaptations import adapted
 from ftlaunch.data.chat.formats import FORMATS
 from ftlaunch.data.chat.messages import Message, Tools
@@ -14,6 +15,8 @@ from ftlaunch.data.chat.parts import IMAGE
 from ftlaunch.data.rows import BadRow
 from ftlaunch.findings import refuse
 
+BREAK = "\ufdd0"
+"""A noncharacter at which text is split before it is tokenized. Inside special-token text, it keeps that text."""
 TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,30}\]")
 THINK_MARKS = ("<think>\n", "\n</think>\n\n")
 _SYSTEM: Message = {"role": "system", "content": "SYSTEMMARK"}
@@ -86,10 +89,18 @@ def _with_image_parts(message: Message) -> Message:
 
 
 class ChatTemplate:
-    """Raises `BadRow` where the template fails. `stop_ids` are the tokens at which the model is known to stop."""
+    """Raises `BadRow` where the template fails. `stop_ids` are the tokens at which the model is known to stop.
 
-    def __init__(self, tokenizer: Any, arguments: dict[str, Any], stop_ids: Iterable[int]) -> None:
+    With `breaks`, it writes a `BREAK` for each `TOKEN_BREAK` in its source.
+    """
+
+    def __init__(
+        self, tokenizer: Any, arguments: dict[str, Any], stop_ids: Iterable[int], breaks: bool = False
+    ) -> None:
         self._sources = {tools: tokenizer.get_chat_template(tools=[TOOL] if tools else None) for tools in (False, True)}
+        if breaks:
+            mark = f"{{{{ '{BREAK}' }}}}"
+            self._sources = {tools: source.replace(TOKEN_BREAK, mark) for tools, source in self._sources.items()}
         self._arguments = {**tokenizer.special_tokens_map, **arguments}
         self._globals: dict[str, Any] = {}
         added = [token.content for token in tokenizer.added_tokens_decoder.values()]

@@ -4,7 +4,7 @@ import glob
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,18 @@ class Wanted:
     rows: int | None
     """How many rows will be drawn; None for all."""
     seed: int | None
+    files: list[str] = field(default_factory=list, repr=False)
+    """Patterns of the only files to read, or one folder that ends in `/`."""
+
+    def record_name(self, revision: str | None) -> str:
+        return f"{digest_of([self, revision, *self.files])}.json"
+
+    @property
+    def choice_of_files(self) -> dict[str, Any]:
+        """The arguments for `datasets`."""
+        if len(self.files) == 1 and self.files[0].endswith("/"):
+            return {"data_dir": self.files[0].rstrip("/")}
+        return {"data_files": self.files} if self.files else {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +57,7 @@ class Fetched:
 def fetch_split(wanted: Wanted, revision: str | None, choose: Callable[[list[str]], str]) -> Fetched:
     """Fetches a split. A known commit needs no network, and a branch needs it only to see whether it has moved."""
     records = cache_root() / "hub"
-    known = _read_record(records / f"{digest_of([wanted, revision])}.json")
+    known = _read_record(records / wanted.record_name(revision))
     if known and re.fullmatch("[0-9a-f]{40}", revision or ""):
         return known
 
@@ -62,7 +74,7 @@ def fetch_split(wanted: Wanted, revision: str | None, choose: Callable[[list[str
     with suppress(OSError):
         records.mkdir(parents=True, exist_ok=True)
         for name in {revision, info.sha}:
-            write_json(records / f"{digest_of([wanted, name])}.json", fetched)
+            write_json(records / wanted.record_name(name), fetched)
     return fetched
 
 
@@ -74,7 +86,7 @@ def _read_record(file: Path) -> Fetched | None:
 
 
 def _fetch(wanted: Wanted, info: Any, choose: Callable[[list[str]], str]) -> Fetched:
-    builder = datasets.load_dataset_builder(wanted.name, wanted.subset, revision=info.sha)
+    builder = datasets.load_dataset_builder(wanted.name, wanted.subset, revision=info.sha, **wanted.choice_of_files)
     by_split = {str(name): list(files) for name, files in builder.config.data_files.items()}
     files = by_split[split := choose(list(by_split))]
 
@@ -82,7 +94,7 @@ def _fetch(wanted: Wanted, info: Any, choose: Callable[[list[str]], str]) -> Fet
         # The whole set shares its cache with other programs, which may have prepared it already.
         is_whole = chosen == files and (len(by_split) == 1 or Path(builder.cache_dir).exists())
         part = {"data_files": {split: list(map(glob.escape, chosen))}, "features": builder.info.features}
-        options = {} if is_whole else part | {"verification_mode": "no_checks"}
+        options = {} if is_whole and not wanted.files else part | {"verification_mode": "no_checks"}
         return datasets.load_dataset(wanted.name, wanted.subset, revision=info.sha, split=split, **options)
 
     stored_sizes = {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or []}

@@ -3,7 +3,7 @@
 import codecs
 import glob
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from importlib.resources import files
@@ -13,7 +13,7 @@ from typing import Any
 from fsspec.utils import glob_translate
 
 from ftlaunch.common.terminal import one_line
-from ftlaunch.config.schema import Config, SourceConfig
+from ftlaunch.config.schema import SHARED_SOURCE_KEYS, Config, SourceConfig
 from ftlaunch.data.readers.formats import format_by_name
 from ftlaunch.data.readers.reader import Reader
 from ftlaunch.data.readers.slices import Slice, parse_split
@@ -39,16 +39,20 @@ class Source:
 
 
 def training_settings(config: Config) -> list[SourceConfig]:
-    """Each source's settings. What a source leaves unset of the `shared` ones comes from `data`."""
+    """Returns each training source's settings."""
     data = config.data
     if not data.sources:
         return [SourceConfig(**{each.name: getattr(data, each.name) for each in fields(SourceConfig)})]
-    if not all(source.path for source in data.sources):
-        raise refuse("data_sources", "an entry of data.sources has no path", "give each entry a `path`")
-    shared = ("system", "images", "image_dir", "encoding")
+    return completed(config, data.sources, "data.sources")
+
+
+def completed(config: Config, sources: Sequence[SourceConfig], key: str) -> list[SourceConfig]:
+    """Returns the entries of a list of sources, with the shared settings that they leave unset taken from `data`."""
+    if not all(source.path for source in sources):
+        raise refuse("data_sources", f"an entry of {key} has no path", "give each entry a `path`")
     return [
-        replace(source, **{name: getattr(source, name) or getattr(data, name) for name in shared})
-        for source in data.sources
+        replace(source, **{name: getattr(source, name) or getattr(config.data, name) for name in SHARED_SOURCE_KEYS})
+        for source in sources
     ]
 
 
@@ -62,6 +66,9 @@ def find_source(settings: SourceConfig, config: Config, *, held_out: bool = Fals
     _check_encoding(settings.encoding)
     splits = _splits(source.split, held_out)
     path = Path(settings.path).expanduser()
+    if settings.files and path.exists():
+        message = f"data.files chooses files of a hub data set, and {path} is on this machine"
+        raise refuse("data_missing", message, "name the files in data.path, with a glob")
     if _is_saved_set(path):
         return _saved_source(source, splits, path)
     if path.is_dir():
@@ -192,13 +199,15 @@ def _hub_source(source: Source, splits: tuple[str, ...], rows: int | None, seed:
 
     datasets, settings = _datasets(), source.settings
     name, _, revision = str(settings.path).partition("@")
-    wanted = Wanted(name=name, subset=settings.subset, splits=splits, rows=rows, seed=seed if rows else None)
+    wanted = Wanted(
+        name=name, subset=settings.subset, splits=splits, rows=rows, seed=seed if rows else None, files=settings.files
+    )
     try:
         fetched = fetch_split(wanted, revision or None, lambda names: _choose_split(source, names, splits))
     except Refusal:
         raise
     except Exception as failure:  # datasets raises its own, the hub's, the network's and Arrow's errors.
-        if is_unreachable(failure) and not revision:
+        if is_unreachable(failure) and not (revision or settings.files):
             with suppress(Exception):  # Without the hub, this finds a copy that another program has fetched.
                 return _with_dataset(source, name, datasets.load_dataset(name, settings.subset), splits)
         raise refuse(

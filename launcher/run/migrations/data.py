@@ -32,7 +32,7 @@ def _with_default_cut(config: Config, shape: ModelShape) -> Config:
 
 
 def split_by_position(
-    config: Config, scan: Scan, sources: list[Source], eval_source: Source | None, _earlier: KnownRows
+    config: Config, scan: Scan, sources: list[Source], eval_sources: list[Source], _earlier: KnownRows
 ) -> RowSplit:
     """Splits the rows by their numbers and `train.seed`."""
     data = config.data
@@ -48,6 +48,7 @@ def split_by_position(
     else:
         rows = draw(available, data.limit, seed)
 
+    eval_source = next(iter(eval_sources), None)  # Those runs had at most one.
     if eval_source:
         held_out = scan.good_rows(eval_source)
         if data.eval_size is not None:
