@@ -20,7 +20,8 @@ from ftlaunch.model.source import ModelFiles
 from ftlaunch.model.vocabulary import Vocabulary
 from ftlaunch.planning.plan import Plan, PlannerInputs, sizes_of, with_batch_size
 from ftlaunch.run.checkpoints import last_step
-from ftlaunch.run.command import CommandRecord, upgraded
+from ftlaunch.run.command import CommandRecord
+from ftlaunch.run.migrations.commands import upgrade_command
 from ftlaunch.run.events import Event, EventReader, append_event
 from ftlaunch.run.migrations.records import upgrade_record
 from ftlaunch.run.result import Lineage, read_result
@@ -163,7 +164,7 @@ class RunFolder:
             if stored["format"] > kind.format:
                 raise refuse("run", f"{self.path} was written by a newer ftlaunch", "upgrade ftlaunch")
             if kind is CommandRecord:
-                stored = upgraded(stored)
+                stored = upgrade_command(stored)
             if kind is RunRecord:
                 stored = upgrade_record(stored, self.path)
             return from_json(kind, stored | {"format": kind.format})

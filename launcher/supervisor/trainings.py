@@ -11,6 +11,7 @@ from pathlib import Path
 from ftlaunch.common.system import rename
 from ftlaunch.run import checkpoints
 from ftlaunch.run.command import TrainingRecord
+from ftlaunch.run.migrations.commands import upgrade_saved
 from ftlaunch.run.folder import RunFolder
 
 PASSING_NAME = re.compile(r"\d(?:[-_:.T ]?\d){5,}|\btmp\w{8}\b")
@@ -23,7 +24,7 @@ class TrainingChanged(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Saved:
-    """What a checkpoint's `state.json` says. 0.2.0 stored only `step`, for a command's first training."""
+    """What a checkpoint's `state.json` says."""
 
     step: int
     """Of the run."""
@@ -172,13 +173,12 @@ def _share_folder(training: TrainingRecord, other: TrainingRecord) -> bool:
 
 def _read(root: Path, step: int) -> Saved | None:
     try:
-        state = checkpoints.read_state(root, step)
-        own_step = int(state.get("own_step", step))
+        state = upgrade_saved(checkpoints.read_state(root, step), step)
         return Saved(
             step=step,
-            training=int(state.get("training", 1)),
-            own_step=own_step,
-            is_finished=bool(state.get("is_finished")),
+            training=int(state["training"]),
+            own_step=int(state["own_step"]),
+            is_finished=bool(state["is_finished"]),
         )
     except (OSError, ValueError, TypeError):
         return None

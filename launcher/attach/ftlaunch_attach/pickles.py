@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
+
+from .patching import override
 
 INDEX_PARTS = {
     "torch": ("Size",),
@@ -37,5 +38,10 @@ class _IndexUnpickler(pickle.Unpickler):
 def only_weights() -> Iterator[None]:
     """Within it, `torch.load` and `pickle.load` build no objects but tensors, whatever their callers ask for."""
     forced = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
-    with patch.dict(os.environ, forced), patch.object(pickle, "load", lambda file, **_: _IndexUnpickler(file).load()):
+    with ExitStack() as stack:
+        stack.callback(os.environ.update, {name: os.environ[name] for name in forced if name in os.environ})
+        for name, value in forced.items():
+            os.environ[name] = value
+            stack.callback(os.environ.pop, name, None)
+        override(stack, pickle, load=lambda file, **_: _IndexUnpickler(file).load())
         yield

@@ -8,13 +8,12 @@ from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from transformers import EarlyStoppingCallback
 
 from . import saving, shards
 from .attributes import Attributes
-from .patching import nothing, wrap
+from .patching import nothing, override, wrap
 from .pickles import only_weights
 from .randomness import Randomness, State
 from .rows import has_length
@@ -56,11 +55,11 @@ class Resuming:
             return
         wrap(stack, library, "skip_first_batches", self._skip)
         wrap(stack, trainer, "_load_from_checkpoint", self._load_weights)
-        stack.enter_context(patch.object(trainer, "_load_rng_state", nothing))
+        override(stack, trainer, _load_rng_state=nothing)
         if self._stream and self._saved["stream"]:
             wrap(stack, trainer, "_init_training_state", partial(self._stream.find_place, self._saved["stream"]))
         self._evaluates_on_start = trainer.args.eval_on_start
-        stack.enter_context(patch.object(trainer.args, "eval_on_start", False))
+        override(stack, trainer.args, eval_on_start=False)
 
     def begin(self) -> None:
         """Call it once the Trainer has loaded its own checkpoint, and the script's callbacks have begun."""

@@ -9,13 +9,12 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 from transformers.trainer_utils import IntervalStrategy
 
-from .patching import nothing
+from .patching import nothing, override
 from .shards import has_own_shards
 from .training import OWN_FOLDER
 
@@ -37,17 +36,17 @@ def save(trainer: Any, folder: Path) -> Path:
     settings = {"push_to_hub": False, "save_only_model": False, "save_strategy": IntervalStrategy.NO}
     settings["save_on_each_node"] = False  # The nodes share the run's folder.
     with ExitStack() as stack:
-        stack.enter_context(patch.multiple(trainer.args, **settings))
-        stack.enter_context(patch.object(trainer, "state", copy.deepcopy(trainer.state)))
-        stack.enter_context(patch.object(trainer, "_get_output_dir", lambda **_: str(folder)))
-        stack.enter_context(patch.object(trainer, "create_model_card", nothing))  # trl's goes to `output_dir`.
+        override(stack, trainer.args, **settings)
+        override(stack, trainer, state=copy.deepcopy(trainer.state))
+        override(stack, trainer, _get_output_dir=lambda **_: str(folder))
+        override(stack, trainer, create_model_card=nothing)  # trl's goes to `output_dir`.
         save_pretrained = getattr(trainer.model, "save_pretrained", nothing)
         if "save_original_format" in inspect.signature(save_pretrained).parameters:
             # Experts would be saved under other names than they have in memory, which a resume passes over.
             as_in_memory = partial(save_pretrained, save_original_format=False)
-            stack.enter_context(patch.object(trainer.model, "save_pretrained", as_in_memory))
+            override(stack, trainer.model, save_pretrained=as_in_memory)
         if has_own_shards(trainer):
-            stack.enter_context(patch.multiple(trainer, save_model=nothing, _save_optimizer_and_scheduler=nothing))
+            override(stack, trainer, save_model=nothing, _save_optimizer_and_scheduler=nothing)
         checkpoint = folder / f"checkpoint-{trainer.state.global_step}"
         checkpoint.mkdir(exist_ok=True)
         trainer._save_checkpoint(trainer.model_wrapped, None)

@@ -1,4 +1,4 @@
-"""Upgrades the JSON of `command.json`."""
+"""Upgrades the JSON of a run that supervises a command."""
 
 from typing import Any
 
@@ -9,3 +9,8 @@ def upgrade_command(stored: dict[str, Any]) -> dict[str, Any]:
         return stored
     training = {name: stored[name] for name in ("identity", "total_steps", "micro_batch_size")}
     return stored | {"trainings": [training]}
+
+
+def upgrade_saved(state: dict[str, Any], step: int) -> dict[str, Any]:
+    """Completes the `state.json` of a command's checkpoint. In format 1, each was one of the first training."""
+    return {"training": 1, "own_step": step, "is_finished": False} | state
