@@ -41,7 +41,8 @@ class KtoRecipe(PreferenceRecipe):
 
     @classmethod
     def check(cls, config: Config, data: Path) -> list[Finding]:
-        examples, options = Examples(data, "train"), config.trainer_args
+        examples = Examples(data, "train")
+        options = config.trainer_args
         good = np.count_nonzero(examples.chosen_lengths)
         bad = len(examples) - good
         message = f"{good:,} answers are marked good and {bad:,} bad"
@@ -65,7 +66,8 @@ class KtoRecipe(PreferenceRecipe):
         return super().local_batch(step, rows)
 
     def loss(self, model: Any, values: list[Example]) -> torch.Tensor:
-        args, ratios = self.args, self._log_ratios(model, values)
+        args = self.args
+        ratios = self._log_ratios(model, values)
         is_good = torch.tensor([each.desirable for each in values], device=ratios.device)
         signs = torch.where(is_good, 1.0, -1.0)
         self.sums["accuracy"] += (signs * ratios > 0).sum()
@@ -75,17 +77,21 @@ class KtoRecipe(PreferenceRecipe):
     def _log_ratios(self, model: Any, values: list[Example]) -> torch.Tensor:
         """Returns each answer's log-probability less that under the starting weights, as (answers,)."""
         sequences: list[Labelled] = [(each.input_ids, each.labels) for each in values]
-        tuned, reference = self.log_probs(model, sequences).sum(1), self.trainer.ref_model
+        tuned = self.log_probs(model, sequences).sum(1)
+        reference = self.trainer.ref_model
         with torch.no_grad(), nullcontext() if reference else self.model.disable_adapter():
             original = self.log_probs(reference or self.model, sequences).sum(1)
         return tuned - original.to(tuned.device)
 
     def _estimate_kl(self, rows: list[int]) -> float:
         """Estimates how far the model has moved, by giving each prompt the answer of the row before it."""
-        context, examples, items = self.context, self.context.train_rows, []
+        context = self.context
+        examples = self.context.train_rows
+        items = []
         limit = length_limit(context.config, context.record.shape).tokens
         for place in range(context.rank, len(rows), context.world):
-            own, other = examples[rows[place]], examples[rows[place - 1]]
+            own = examples[rows[place]]
+            other = examples[rows[place - 1]]
             prompt = own.input_ids[: own.labels.count(IGNORE_INDEX)]
             answer = other.input_ids[other.labels.count(IGNORE_INDEX) :][: limit - len(prompt)]
             mismatched = Example(prompt + answer, [IGNORE_INDEX] * len(prompt) + answer)

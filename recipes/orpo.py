@@ -35,7 +35,8 @@ class OrpoRecipe(PreferenceRecipe):
         return self.items(examples, self.context.local_rows(examples, rows), rows)
 
     def loss(self, model: Any, values: list[tuple[Example, float]]) -> torch.Tensor:
-        pairs, tokens = [pair for pair, _ in values], values[0][1]
+        pairs = [pair for pair, _ in values]
+        tokens = values[0][1]
         sequences: list[Labelled] = [(pair.input_ids, pair.input_ids) for pair in pairs]
         sequences += [(pair.rejected_ids or [], pair.rejected_labels or []) for pair in pairs]
         log_probs = self.log_probs(model, sequences)

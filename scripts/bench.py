@@ -30,7 +30,8 @@ from ftlaunch.data.store import Example, Examples
 from ftlaunch.inference.models import quiet_libraries
 from ftlaunch.run.folder import RunFolder
 
-BATCH, COMPLETION_TOKENS = 8, 64
+BATCH = 8
+COMPLETION_TOKENS = 64
 GSM8K = ("gsm8k/train.jsonl", "data.prompt=question", "data.response=answer")
 WORK = {
     "gsm8k": GSM8K,
@@ -80,7 +81,8 @@ class Bench:
     options: argparse.Namespace
 
     def rows(self, first: int, last: int) -> list[int]:
-        config, count = self.ours.config(), len(Examples(self.ours.data, "train"))
+        config = self.ours.config()
+        count = len(Examples(self.ours.data, "train"))
         return [row for step in range(first, last + 1) for row in rows_of_step(config, count, step)]
 
     def examples(self, first: int, last: int) -> list[Example]:
@@ -88,18 +90,22 @@ class Bench:
         return [train[row] for row in self.rows(first, last)]
 
     def run_ftlaunch(self) -> Result:
-        (file, *settings), options, run = WORK[self.work], self.options, self.ours.path
+        (file, *settings) = WORK[self.work]
+        options = self.options
+        run = self.ours.path
         data = _as_pairs(options.data / file, run.parent) if self.work == "dpo" else options.data / file
         words = [f"data.path={data}", *settings, "data.eval_size=0", f"run.dir={run}"]
         words += [f"train.batch_size={BATCH}", f"train.max_steps={options.steps}"]
         words += [f"hardware.threads={options.threads}", "hardware.processes=1"]
-        measured, steps = measure([*FTLAUNCH, *words], run.with_suffix(".log")), events(run, "step")
+        measured = measure([*FTLAUNCH, *words], run.with_suffix(".log"))
+        steps = events(run, "step")
         times = [steps[0]["time"] - steps[0]["seconds"], *(step["time"] for step in steps)]
         gpu_gib = max(step["memory_gib"] for step in steps) * (self.ours.plan().device == "cuda")
         return Result(measured, times, [step["tokens"] for step in steps], gpu_gib, self.ours.model)
 
     def run_peer(self, tool: str, changes: dict[str, Any]) -> Result:
-        peer, job = tool.partition("-")[0], self._job(tool, changes)
+        peer = tool.partition("-")[0]
+        job = self._job(tool, changes)
         timing = job.scratch / "timing.json"
         command = [python_of(peer), str(HERE / "timed.py"), str(timing), *PEERS[peer](job)]
         one_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
@@ -113,7 +119,9 @@ class Bench:
         return Result(measured, noted["times"], tokens, noted["gpu_bytes"] / GIB, job.out)
 
     def _job(self, tool: str, changes: dict[str, Any]) -> Job:
-        scratch, config, plan = Path(tempfile.mkdtemp(dir=self.ours.path.parent)), self.ours.config(), self.ours.plan()
+        scratch = Path(tempfile.mkdtemp(dir=self.ours.path.parent))
+        config = self.ours.config()
+        plan = self.ours.plan()
         lines: list[dict[str, Any]]
         if self.work == "grpo":
             train = Examples(self.ours.data, "train")
@@ -149,7 +157,9 @@ class Bench:
 
     def figures(self, result: Result) -> list[float]:
         """In the order of `COLUMNS`; 0 where there is none."""
-        measured, seconds, is_sft = result.measured, result.times[-1] - result.times[1], self.work != "grpo"
+        measured = result.measured
+        seconds = result.times[-1] - result.times[1]
+        is_sft = self.work != "grpo"
         return [
             sum(result.tokens[1:]) / seconds,
             seconds / (self.options.steps - 1),
@@ -164,22 +174,29 @@ class Bench:
     @torch.no_grad()
     def held_out_loss(self, result: Path) -> float:
         """The mean over label tokens, on the batch that would have come next."""
-        plan, after = self.ours.plan(), self.options.steps + 1
+        plan = self.ours.plan()
+        after = self.options.steps + 1
         has_adapter = self.ours.config().lora.enabled
         folder = self.ours.record().model.folder if has_adapter else result
         model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         model = PeftModel.from_pretrained(model, result).merge_and_unload() if has_adapter else model
-        model, total, count = model.to(plan.device), 0.0, 0
+        model = model.to(plan.device)
+        total = 0.0
+        count = 0
         for example in self.examples(after, after):
             ids, labels = (torch.tensor([each], device=plan.device) for each in (example.input_ids, example.labels))
             learned = int((labels >= 0).sum())
-            total, count = total + learned * model(input_ids=ids, labels=labels).loss.item(), count + learned
+            total = total + learned * model(input_ids=ids, labels=labels).loss.item()
+            count = count + learned
         return total / count
 
     def limit(self) -> float:
         """Tokens per second if a step were only the frozen weights' matrix products, forward and backward."""
-        plan, shape, examples = self.ours.plan(), self.ours.record().shape, self.examples(2, self.options.steps)
-        dtype, fastest = getattr(torch, DTYPES[plan.precision]), float("inf")
+        plan = self.ours.plan()
+        shape = self.ours.record().shape
+        examples = self.examples(2, self.options.steps)
+        dtype = getattr(torch, DTYPES[plan.precision])
+        fastest = float("inf")
         left, right = (
             torch.randn(rows, shape.hidden, dtype=dtype, device=plan.device) for rows in (2048, shape.intermediate)
         )

@@ -64,7 +64,8 @@ def recipe(folder: Path, words: list[str]) -> None:
     run = RunFolder(folder / "recipe")
     seconds_of(sys.executable, "-m", "ftlaunch", f"trainer={__file__}:TimedRecipe", f"run.dir={run.path}", *words)
     steps = run.events("step")
-    spent, elapsed = steps[-1]["check_seconds"], steps[-1]["time"] - steps[0]["time"]
+    spent = steps[-1]["check_seconds"]
+    elapsed = steps[-1]["time"] - steps[0]["time"]
     print(f"{len(steps)} steps in {elapsed:.0f} s, of which checks {spent:.1f} s: {spent / elapsed:.2%}")
     print("warnings:", [event["code"] for event in run.events("warning")], "held out:", run.events("eval")[-1]["loss"])
 
@@ -83,7 +84,8 @@ def script(folder: Path) -> None:
         lead = [sys.executable, "-m", "ftlaunch", "run", f"run.dir={out / 'run'}", "--"] * supervised
         return seconds_of(*lead, sys.executable, *trl(job)), RunFolder(out / "run")
 
-    rows, tiny = write_rows(folder / "rows.jsonl"), build_tiny_model(folder / "tiny")
+    rows = write_rows(folder / "rows.jsonl")
+    tiny = build_tiny_model(folder / "tiny")
     once = statistics.median(timed(tiny, 1, True)[0] - timed(tiny, 1, False)[0] for _ in range(3))
     each = (timed(tiny, 500, True)[0] - timed(tiny, 500, False)[0] - once) / 500
     run = timed("HuggingFaceTB/SmolLM2-135M-Instruct", 40, True)[1]

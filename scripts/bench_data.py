@@ -26,7 +26,8 @@ TEAMS = ["billing", "shipping", "account", "technical"]
 
 
 def write_rows(path: Path, count: int) -> None:
-    generator, words = random.Random(0), WORDS.split()
+    generator = random.Random(0)
+    words = WORDS.split()
     with path.open("w", encoding="utf-8") as file:
         for number in range(count):
             prompt = f"Ticket {number}: {' '.join(generator.choices(words, k=10))}"
@@ -44,7 +45,8 @@ def measure(path: str, model: str) -> None:
     files = locate_model(config.model)
     shape = describe_model(config, files.folder)
     tokenizer, vocabulary, _ = prepare_tokenizer(config, files.tokenizer_folder, shape)
-    start, before = time.perf_counter(), sum(os.times()[:4])
+    start = time.perf_counter()
+    before = sum(os.times()[:4])
     with ThreadPoolExecutor(1) as watcher:
         done = threading.Event()
         in_workers = watcher.submit(workers_peak, done)
@@ -52,7 +54,8 @@ def measure(path: str, model: str) -> None:
             summary, _ = prepare_data(config, tokenizer, vocabulary, shape)
         finally:
             done.set()
-    seconds, cpu = time.perf_counter() - start, sum(os.times()[:4]) - before
+    seconds = time.perf_counter() - start
+    cpu = sum(os.times()[:4]) - before
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     gib = (peak + in_workers.result()) / 2**30
     print(json.dumps({"seconds": seconds, "cpu": cpu, "gib": gib, "tokens": summary.mean_length}))

@@ -29,8 +29,10 @@ MODELS = {
     "llama": {"hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 8, "num_key_value_heads": 1}
     | {"num_hidden_layers": 12},
 }
-ONE, SHARDED = "hardware.processes=1", "strategy=fsdp"
-RECOMPUTE, KEEP = "train.gradient_checkpointing=true", "train.gradient_checkpointing=false"
+ONE = "hardware.processes=1"
+SHARDED = "strategy=fsdp"
+RECOMPUTE = "train.gradient_checkpointing=true"
+KEEP = "train.gradient_checkpointing=false"
 CASES = [
     ("qwen3_moe", [ONE, RECOMPUTE]),
     ("qwen3_moe", [ONE, KEEP]),
@@ -75,9 +77,11 @@ def main(folder: Path, numbers: list[int]) -> None:
         words = [*COMMON, *settings, f"model.name={build(folder / kind, kind)}", f"data.path={data}"]
         words += [f"trainer={__file__}:Watched", "train.batch_size=4", f"run.dir={run.path}"]
         measure([*FTLAUNCH, *words], folder / "log")
-        parts, step = estimate(run.record().planner_inputs(run.config()), run.plan()), events(run.path, "step")[-1]
+        parts = estimate(run.record().planner_inputs(run.config()), run.plan())
+        step = events(run.path, "step")[-1]
         expected = 1024 * replace(parts, runtime=0, working=parts.working / ALLOCATOR_SLACK).gib
-        peak, name = 1024 * step["memory_gib"], " ".join(settings).removeprefix(f"{ONE} ")
+        peak = 1024 * step["memory_gib"]
+        name = " ".join(settings).removeprefix(f"{ONE} ")
         figures = f"{expected:.0f} | {peak:.0f} | {expected / peak - 1:+.0%} | {step['loading']:.0f}"
         print(f"| `{kind}` | `{name}` | {run.record().data.longest} | {figures} |", flush=True)
 

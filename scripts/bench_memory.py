@@ -13,7 +13,8 @@ from pathlib import Path
 from measuring import FTLAUNCH, events, measure
 
 WORDS = "red blue green house river stone small large walk run see hear north south day night".split()  # noqa: SIM905
-GPT2, T5 = "model.name=distilgpt2", "model.name=google/flan-t5-small"
+GPT2 = "model.name=distilgpt2"
+T5 = "model.name=google/flan-t5-small"
 # Words in the prompt and in the answer, the batch, and the other settings. The default model is SmolLM2-135M-Instruct.
 CASES = [
     (20, 20, 4, []),
@@ -45,7 +46,8 @@ def real_runs(folder: Path, numbers: list[int]) -> None:
     print("| Settings | Longest example | Batch | Estimate, GiB | Measured, GiB | Error |\n" + "|---" * 6 + "|")
     for number in numbers or range(len(CASES)):
         prompt_words, answer_words, batch, settings = CASES[number]
-        run, data = folder / f"run-{number}", write_rows(folder / "rows.jsonl", prompt_words, answer_words)
+        run = folder / f"run-{number}"
+        data = write_rows(folder / "rows.jsonl", prompt_words, answer_words)
         words = [*COMMON, *settings, f"data.path={data}", f"train.batch_size={batch}", "train.max_steps=3"]
         peak = measure([*FTLAUNCH, *words, f"run.dir={run}"], folder / "log").process_gib
         estimate = json.loads((run / "plan.json").read_text())["memory"]["estimate_gib"]

@@ -23,14 +23,16 @@ def wait_for_progress(run: Path, attempts: int, beyond: int) -> None:
 
 
 def main(folder: Path, overrides: list[str]) -> None:
-    run, delays = folder / "run", []
+    run = folder / "run"
+    delays = []
     words = [f"model.name={build_tiny_model(folder / 'tiny')}", "train.max_steps=100000", "checkpoint.every_steps=2"]
     with subprocess.Popen(
         [*FTLAUNCH, *words, *overrides, f"run.dir={run}"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     ) as supervisor:
         wait_for_progress(run, 1, 3)
         for attempt in range(1, KILLS + 1):
-            highest, killed = events(run, "step")[-1]["step"], time.time()
+            highest = events(run, "step")[-1]["step"]
+            killed = time.time()
             psutil.Process(events(run, "attempt")[-1]["pids"][0]).kill()
             wait_for_progress(run, attempt + 1, highest + 3)
             restarted = events(run, "attempt")[-1]["time"]

@@ -19,7 +19,8 @@ Samples = list[tuple[float, int]]
 
 def watched(run: Path, *words: str) -> Samples:
     """Runs ftlaunch, and reads its worker's resident memory every 5 ms."""
-    samples, earlier = [], len(events(run, "attempt"))
+    samples = []
+    earlier = len(events(run, "attempt"))
     with subprocess.Popen([*FTLAUNCH, *words, f"run.dir={run}"], stdout=subprocess.DEVNULL) as launch:
         while len(events(run, "attempt")) == earlier and launch.poll() is None:
             time.sleep(0.05)
@@ -40,9 +41,11 @@ def peak(samples: Samples, start: float, end: float) -> int:
 def show_saves(run: Path, samples: Samples) -> None:
     steps = {event["step"]: event for event in events(run, "step")}
     (file,) = (run / "checkpoints").glob("step-*/rank-00000.safetensors")
-    size, has_room = file.stat().st_size, json.loads((run / "plan.json").read_text())["background_saves"]
+    size = file.stat().st_size
+    has_room = json.loads((run / "plan.json").read_text())["background_saves"]
     save = events(run, "checkpoint")[0]
-    before, after = steps[save["step"]], steps[save["step"] + 1]
+    before = steps[save["step"]]
+    after = steps[save["step"] + 1]
     resumed = after["time"] - after["seconds"]
     # The room for a copy is taken ahead of the save, from the end of the first step.
     added = peak(samples, before["time"], resumed) - (steps[1] if has_room else before)["memory_gib"] * GIB
@@ -60,12 +63,14 @@ def main(folder: Path, overrides: list[str]) -> None:
         "| Room for a copy | Checkpoint, GiB | Memory added, MiB | Training waits, s | The copy, s | Until whole, s |"
     )
     print("|---" * 6 + "|")
-    roomy, tight = folder / "roomy", folder / "tight"
+    roomy = folder / "roomy"
+    tight = folder / "tight"
     show_saves(roomy, watched(roomy, *words, "train.max_steps=7"))
     estimate = json.loads((roomy / "plan.json").read_text())["memory"]["estimate_gib"]
     words.append(f"hardware.host_memory_gib={estimate * 1.15}")
     show_saves(tight, watched(tight, *words, "train.max_steps=7"))
-    samples, step = watched(tight, *words, "train.max_steps=8"), events(tight, "step")[-1]
+    samples = watched(tight, *words, "train.max_steps=8")
+    step = events(tight, "step")[-1]
     loaded = [size for when, size in samples if when <= step["time"] - step["seconds"]]
     print(f"\nResuming peaks {(max(loaded) - loaded[-1]) / MIB:.0f} MiB above what it then holds.")
 

@@ -18,7 +18,8 @@ from ftlaunch.generation.sampling import Sampling
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.run.folder import RunFolder
 
-WHITE, MOST_INK = 255, 16
+WHITE = 255
+MOST_INK = 16
 
 
 def write(folder: Path) -> None:
@@ -35,9 +36,11 @@ def write(folder: Path) -> None:
 def score(folder: Path) -> None:
     """Unlike `eval`'s exact match, this forgives the original model a full stop or a word around its digit."""
     run = RunFolder(folder)
-    trained, examples = TrainedRun.open(run, run.config()), Examples(run.data, "eval")
+    trained = TrainedRun.open(run, run.config())
+    examples = Examples(run.data, "eval")
     for side in ("original", "tuned"):
-        model, right = trained.load(side), 0
+        model = trained.load(side)
+        right = 0
         for row in map(examples.row, range(len(examples))):
             (answer,) = trained.generator("tuned", model).generate(
                 [Request(row.prompt_ids)], Sampling(max_new_tokens=8)

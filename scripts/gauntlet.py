@@ -107,7 +107,8 @@ def two_runs(trial: Trial) -> None:
 
 def ruinous_rate(trial: Trial) -> None:
     """Random weights have nothing to lose, so this model has first learned other rows."""
-    rows, taught = write_rows(trial.folder / "other.jsonl", 7), trial.folder / "taught"
+    rows = write_rows(trial.folder / "other.jsonl", 7)
+    taught = trial.folder / "taught"
     words = [f"model.name={trial.settings.model}", f"data.path={rows}", "train.lr=0.01", "train.max_steps=100"]
     words += ["recipe=sft_full", "hardware.device=cpu", "train.precision=fp32", f"run.dir={taught}"]
     subprocess.run([*FTLAUNCH, *words], check=True, capture_output=True)
@@ -187,7 +188,8 @@ def outcome(trial: Trial, calm: Trial, fault: str) -> str:
         return "not run: needs root"
     if status:
         return "clear refusal" if re.search(words, trial.output) else "crash"
-    found, expected = weights(trial), weights(trial.undisturbed or calm)
+    found = weights(trial)
+    expected = weights(trial.undisturbed or calm)
     distance = np.max([np.abs(found[name] - expected[name]).max() for name in expected])
     if not distance <= ROUNDING:
         return "wrong, with a warning" if re.search(f"warning: .*({words})", trial.output) else "silently wrong"

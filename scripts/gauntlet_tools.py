@@ -18,7 +18,9 @@ from peers.jobs import NO_TELEMETRY, PEERS, Job, Tuning
 
 from ftlaunch.common.system import free_port
 
-STEPS, BATCH, SAVE_EVERY = 14, 4, 3
+STEPS = 14
+BATCH = 4
+SAVE_EVERY = 3
 SILENCE_SECONDS = 60
 
 

@@ -31,7 +31,9 @@ from ftlaunch.hardware.nvml import read_driver
 from ftlaunch.planning.speed import step_seconds
 from ftlaunch.run.folder import RunFolder
 
-STEPS, WARM_STEPS, BATCH = 14, 2, 32
+STEPS = 14
+WARM_STEPS = 2
+BATCH = 32
 LONGEST_PART_SECONDS = 240
 MEMORY_CASES = [
     ("small", ()),
@@ -64,7 +66,8 @@ class Report:
     _runs: dict[tuple[str, ...], Trained] = field(default_factory=dict)
 
     def words(self, size: str, *settings: str) -> list[str]:
-        model, data = self.scratch / self.shapes[size], self.scratch / "rows.jsonl"
+        model = self.scratch / self.shapes[size]
+        data = self.scratch / "rows.jsonl"
         if not model.exists():
             measure([sys.executable, str(ROOT / "scripts/random_model.py"), model.name, str(model)], self.log)
         if not data.exists():
@@ -78,14 +81,16 @@ class Report:
 
     def trained(self, size: str, *settings: str) -> Trained:
         if (key := (size, *settings)) not in self._runs:
-            run, words = Path(tempfile.mkdtemp(dir=self.scratch)), self.words(size, *settings)
+            run = Path(tempfile.mkdtemp(dir=self.scratch))
+            words = self.words(size, *settings)
             with lowest_free_memory(self.gpu) as free:
                 measure([*words, f"run.dir={run}"], self.log)
             self._runs[key] = Trained(RunFolder(run), free[0] - min(free))
         return self._runs[key]
 
     def kill(self) -> Iterator[str]:
-        calm, run = self.trained("small").run, self.scratch / "killed"
+        calm = self.trained("small").run
+        run = self.scratch / "killed"
         words = [*self.words("small", "checkpoint.every_steps=3"), f"run.dir={run}"]
         with self.log.open("w") as log, subprocess.Popen(words, stdout=log, stderr=log) as process:
             while process.poll() is None and len(events(run, "step")) < 5:
@@ -130,7 +135,8 @@ class Report:
         yield f"LoRA on {self.shapes['small']}: {on:,.0f} tokens/s with it, {off:,.0f} without: {on / off - 1:+.0%}."
 
     def compiling(self) -> Iterator[str]:
-        plain, compiled = self.trained("small"), self.trained("small", "train.compile=true")
+        plain = self.trained("small")
+        compiled = self.trained("small", "train.compile=true")
         notes = [event["message"] for event in events(compiled.run.path, "note") if event.get("code") == "kernel"]
         gain = compiled.tokens_per_second / plain.tokens_per_second - 1
         yield f"LoRA on {self.shapes['small']}: {gain:+.0%} with torch.compile. {'; '.join(notes)}"
@@ -174,7 +180,8 @@ def lowest_free_memory(gpu: str) -> Iterator[list[float]]:
         while not done.wait(0.2):
             readings.append(read())
 
-    readings, done = [read()], threading.Event()
+    readings = [read()]
+    done = threading.Event()
     threading.Thread(target=watch, daemon=True).start()
     try:
         yield readings
@@ -194,7 +201,8 @@ def end_the_part(*_: Any) -> None:
 
 
 def main(options: argparse.Namespace, scratch: Path) -> int:
-    deadline, failed = time.monotonic() + options.seconds, []
+    deadline = time.monotonic() + options.seconds
+    failed = []
     options.out.parent.mkdir(parents=True, exist_ok=True)
     options.out.write_text("")
 
@@ -212,13 +220,15 @@ def main(options: argparse.Namespace, scratch: Path) -> int:
     if not (machine["ok"] and machine["gpus"]):
         write("\nThis machine has no GPU that works, so there is nothing to report.")
         return 2
-    gpu, is_simulated = machine["gpus"][0], machine["gpus"][0]["name"].startswith("Simulated")
+    gpu = machine["gpus"][0]
+    is_simulated = machine["gpus"][0]["name"].startswith("Simulated")
     write(f"\n{len(machine['gpus'])} x {gpu['name']}, driver {machine['driver']}, torch {machine['torch']['version']}.")
     if is_simulated:
         write("**A rehearsal on the simulator, with a tiny model. No figure here says anything about a GPU.**")
         os.environ["SIMULATOR_WITHOUT_TRITON"] = "1"
     shapes = {"small": "tiny", "large": "tiny"} if is_simulated else {"small": "1b", "large": "8b"}
-    report, everywhere = Report(scratch, shapes, gpu["id"]), dict(os.environ)
+    report = Report(scratch, shapes, gpu["id"])
+    everywhere = dict(os.environ)
     parts: dict[str, Callable[[], Iterator[str]]] = {
         "A kill": report.kill,
         "The GPU tests": report.tests,

@@ -29,7 +29,10 @@ class Measured:
 
 
 def measure(command: list[str], log: Path, **options: Any) -> Measured:
-    started, one, tree, looks = time.time(), 0, 0, count()
+    started = time.time()
+    one = 0
+    tree = 0
+    looks = count()
     with log.open("w") as file, psutil.Popen(command, stdout=file, stderr=subprocess.STDOUT, **options) as root:
         while root.poll() is None:
             with suppress(psutil.Error, OSError, IndexError):

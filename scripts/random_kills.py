@@ -54,14 +54,18 @@ def compare(model: object, folder: Path, wanted: int, seed: int, start: Start) -
 
 def disturb(start: Callable[[], subprocess.Popen[bytes]], run: Path, wanted: int, seed: int) -> int:
     """Each kill comes a random number of events into an attempt, and a random moment later: in a step or a save."""
-    dice, reader, kills = random.Random(seed), EventReader(run / "events.jsonl"), 0
-    worker, countdown = None, 0
+    dice = random.Random(seed)
+    reader = EventReader(run / "events.jsonl")
+    kills = 0
+    worker = None
+    countdown = 0
     supervisor = start()
     while supervisor.poll() is None:
         for event in reader.read():
             countdown -= 1
             if event["event"] == "attempt":
-                worker, countdown = event["pids"][0], dice.randrange(STEPS_PER_KILL)
+                worker = event["pids"][0]
+                countdown = dice.randrange(STEPS_PER_KILL)
         if worker and countdown <= 0 and kills < wanted:
             time.sleep(dice.uniform(0, 0.03))
             if dice.random() < SUPERVISOR_SHARE:
@@ -71,7 +75,8 @@ def disturb(start: Callable[[], subprocess.Popen[bytes]], run: Path, wanted: int
             else:
                 with suppress(psutil.NoSuchProcess):
                     psutil.Process(worker).kill()
-            worker, kills = None, kills + 1
+            worker = None
+            kills = kills + 1
         time.sleep(0.002)
     return kills
 

@@ -12,7 +12,8 @@ from ftlaunch.config.schema import Config, SlurmConfig
 from ftlaunch.findings import Exit, Finding, error, warning
 
 CPUS_PER_GPU = 4
-LEAST_SIGNAL_SECONDS, ENDING_SECONDS = 180, 120
+LEAST_SIGNAL_SECONDS = 180
+ENDING_SECONDS = 120
 """The latter is for the step under way, a mirror's last round, and the requeue."""
 TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 

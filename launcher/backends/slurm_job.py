@@ -22,7 +22,8 @@ def on_all_nodes(argv: list[str], launch: Callable[[], int]) -> int:
         return launch()
     nodes = os.environ["SLURM_JOB_NUM_NODES"]
     # One supervisor per node takes all of its node's share, however many tasks the script asked for.
-    cores, gpus = os.environ.get("SLURM_CPUS_ON_NODE"), os.environ.get("SLURM_GPUS_ON_NODE")
+    cores = os.environ.get("SLURM_CPUS_ON_NODE")
+    gpus = os.environ.get("SLURM_GPUS_ON_NODE")
     shape = [
         f"--nodes={nodes}",
         f"--ntasks={nodes}",

@@ -28,7 +28,8 @@ class Group:
 
     def run_collectively(self, kind: type[T], work: Callable[[], T], *, here: bool) -> list[T]:
         """Does `work` on the supervisors where `here` holds, and returns their results. When one refuses, all do."""
-        results, findings = [], []
+        results = []
+        findings = []
         try:
             results = [work()] if here else []
         except (Refusal, OSError) as problem:

@@ -10,7 +10,9 @@ from dataclasses import asdict, dataclass
 from ftlaunch.cluster.foreign_launchers import foreign_place, is_under_mpirun
 from ftlaunch.findings import refuse
 
-FIRST_PORT, PORTS = 15000, 15000  # below Linux's ephemeral range
+# below Linux's ephemeral range
+FIRST_PORT = 15000
+PORTS = 15000
 STEP_STRIDE = 4099  # keeps a job's steps away from the ports of the jobs that were queued beside it
 
 
@@ -98,7 +100,8 @@ def _under_slurm(environment: Mapping[str, str]) -> Placement:
     if tasks == 1:
         return Placement(job=job)
     counts = _tasks_per_node(environment["SLURM_STEP_TASKS_PER_NODE"])
-    per_node, gpus = counts[0], int(environment.get("SLURM_GPUS_ON_NODE", 0))
+    per_node = counts[0]
+    gpus = int(environment.get("SLURM_GPUS_ON_NODE", 0))
     visible = [each for each in environment.get("CUDA_VISIBLE_DEVICES", "").split(",") if each]
     binds_gpus = any(name in environment for name in ("SLURM_GPUS_PER_TASK", "SLURM_TRES_BIND", "SLURM_GPU_BIND"))
     if 0 < len(visible) < per_node and (binds_gpus or len(visible) < gpus):

@@ -48,7 +48,8 @@ class StoreGroup(Group):
 
     def _agree_on_launch(self, store: Store) -> str:
         """Finds a prefix that only this launch knows: torchrun's store outlives its restarts."""
-        mine, deadline = uuid.uuid4().hex, time.monotonic() + self._wait
+        mine = uuid.uuid4().hex
+        deadline = time.monotonic() + self._wait
         store.set(f"hello/{self.placement.index}", mine)
         missing = [0]
         while time.monotonic() < deadline:
@@ -80,7 +81,8 @@ class StoreGroup(Group):
                 self._closed.wait(PULSE_SECONDS)
 
     def _check_alive(self, index: int) -> None:
-        count, now = self._store.add(f"pulse/{index}", 0), time.monotonic()
+        count = self._store.add(f"pulse/{index}", 0)
+        now = time.monotonic()
         if self._pulses.get(index, (None,))[0] != count:
             self._pulses[index] = count, now
         elif now - self._pulses[index][1] > self._wait:

@@ -47,7 +47,8 @@ def main(argv: list[str]) -> int:
 
 
 def _runs(words: list[str]) -> tuple[list[RunFolder], list[Finding]]:
-    runs, notes = {}, []
+    runs = {}
+    notes = []
     for path in (Path(word).expanduser() for word in words):
         members = [] if RunFolder(path).exists() else find_runs(path)
         for run in sorted(members, key=lambda each: (len(str(each.path)), each.path)) or [RunFolder.open(path)]:

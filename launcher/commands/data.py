@@ -111,7 +111,8 @@ def _dump(summary: DataSummary, file: IO[str]) -> None:
 
 def histogram(lengths: NDArray[np.int64]) -> list[tuple[int, int, int]]:
     """Lowest length, highest length and count, for bins of equal width."""
-    low, high = int(lengths.min()), int(lengths.max())
+    low = int(lengths.min())
+    high = int(lengths.max())
     width = -(-(high - low + 1) // BINS)
     counts = np.bincount((lengths - low) // width)
     edges = pairwise(range(low, high + width + 1, width))

@@ -30,7 +30,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--gguf-type", type=str.lower, choices=CONVERTED_TYPES + QUANTIZED_TYPES, help="default: f16")
     parser.add_argument("--llama-cpp", type=Path, help="its checkout or installation; default: $LLAMA_CPP, or the PATH")
     arguments = parser.parse(argv)
-    run, folder = RunFolder.open(arguments.run), arguments.folder.expanduser().resolve()
+    run = RunFolder.open(arguments.run)
+    folder = arguments.folder.expanduser().resolve()
     check_outside_runs(folder, [run])
     check_folder(folder, arguments.overwrite)
     if arguments.gguf or arguments.gguf_type:

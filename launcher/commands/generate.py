@@ -38,7 +38,8 @@ def main(argv: list[str]) -> int:
     require_generation(run)
     if arguments.image and arguments.prompt is None and not arguments.chat:
         arguments.prompt = _trained_question(run)
-    typed, tools = None if arguments.file else _typed_prompts(arguments), _read_tools(arguments.tools)
+    typed = None if arguments.file else _typed_prompts(arguments)
+    tools = _read_tools(arguments.tools)
 
     say_waiting("loading the model")
     from ftlaunch.generation.sampling import Sampling  # These import torch.

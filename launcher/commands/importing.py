@@ -25,7 +25,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--tool", choices=TOOLS, help="unset: told from the keys")
     parser.add_argument("--recipe", choices=LEARNING_RATES, help="for trl: the command that the file was for")
     arguments = parser.parse(argv)
-    imported, out = import_config(arguments.file.expanduser(), arguments.tool, arguments.recipe), arguments.output
+    imported = import_config(arguments.file.expanduser(), arguments.tool, arguments.recipe)
+    out = arguments.output
     text = "".join(_lines(imported, arguments.file))
     if out and not imported.unsupported:
         _write(out.expanduser(), text)
@@ -58,7 +59,8 @@ def _lines(imported: Imported, source: Path) -> Iterator[str]:
         group, _, name = key.rpartition(".")
         if group != section:
             yield f"\n{group}:\n" if group else "\n"
-        section, indent = group, "  " * bool(group)
+        section = group
+        indent = "  " * bool(group)
         yield from _setting(indent, name, value, imported.origins[key])
 
 

@@ -20,7 +20,8 @@ def main(argv: list[str]) -> int:
     parser.add_config()
     parser.add_argument("--measure", action="store_true", help="load the weights, and time a few steps here")
     arguments = parser.parse(argv)
-    config, times = config_from(arguments), None
+    config = config_from(arguments)
+    times = None
     if arguments.measure:
         if config.hardware.profile:
             raise refuse("config", "--measure times this machine, not hardware.profile", "leave one of the two out")

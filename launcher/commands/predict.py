@@ -25,7 +25,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--free", action="store_true", help="answer freely, also where the data has a set of labels")
     parser.add_argument("--step", type=int, help="use this checkpoint")
     arguments = parser.parse(argv)
-    run, out = RunFolder.open(arguments.run), arguments.out.expanduser()
+    run = RunFolder.open(arguments.run)
+    out = arguments.out.expanduser()
     config = run.config(arguments.overrides)
     if out.suffix.lower() not in ENDINGS or out.is_dir():
         raise refuse("usage", f"{out} is not a file of a known format", f"end it in one of {', '.join(ENDINGS)}")
@@ -42,7 +43,9 @@ def main(argv: list[str]) -> int:
     with open_prediction(
         trained, arguments.file, keys_set_by(arguments.overrides), output, arguments.free
     ) as prediction:
-        findings, labels, rows = prediction.file.findings, prediction.labels, prediction.file.count
+        findings = prediction.file.findings
+        labels = prediction.labels
+        rows = prediction.file.count
         if labels:
             message = f"the data has a closed set of {len(labels.names):,} labels, so each prediction is one of them"
             findings.append(note("labels", f"{message}; --free lifts that"))

@@ -21,8 +21,10 @@ CAN_FORK = sys.platform == "linux"
 INTERRUPT = getattr(signal, "CTRL_BREAK_EVENT", signal.SIGINT)
 """What asks a `detached` child to stop."""
 RENAME_SECONDS = 10
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
 
 
 def has_nvidia_driver() -> bool:

@@ -7,7 +7,8 @@ from typing import Any
 
 import yaml
 
-MOST_NODES, MOST_CHARACTERS = 100_000, 64_000_000
+MOST_NODES = 100_000
+MOST_CHARACTERS = 64_000_000
 
 
 def check_config_file(path: Path) -> None:
@@ -47,10 +48,12 @@ def _check_aliases(text: bytes) -> None:
             anchored[anchor] = nodes - nodes_before, characters - characters_before
         elif isinstance(event, yaml.ScalarEvent):
             anchored[event.anchor] = 1, len(event.value)
-            nodes, characters = nodes + 1, characters + len(event.value)
+            nodes = nodes + 1
+            characters = characters + len(event.value)
         elif isinstance(event, yaml.AliasEvent):
             more_nodes, more_characters = anchored.get(event.anchor, (0, 0))
-            nodes, characters = nodes + more_nodes, characters + more_characters
+            nodes = nodes + more_nodes
+            characters = characters + more_characters
             if nodes > MOST_NODES or characters > MOST_CHARACTERS:
                 limits = f"{MOST_NODES:,} values or {MOST_CHARACTERS:,} characters"
                 raise yaml.YAMLError(f"its aliases, such as *{event.anchor}, expand to more than {limits}")

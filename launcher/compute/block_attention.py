@@ -53,15 +53,18 @@ class _BlockAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], scale: float) -> Tensor:
         heads, tokens, group, _ = query.shape
-        output, kept = value.new_empty(tokens, heads, group, value.shape[-1]), []
+        output = value.new_empty(tokens, heads, group, value.shape[-1])
+        kept = []
         for block in blocks:
-            queries, keys = query[:, block.queries].flatten(1, 2), key.index_select(1, block.keys)
+            queries = query[:, block.queries].flatten(1, 2)
+            keys = key.index_select(1, block.keys)
             weights = _probabilities(queries, keys, block, scale)
             attended = weights.bmm(value.index_select(1, block.keys))
             output[block.queries] = torch.unflatten(attended, 1, (-1, group)).transpose(0, 1)
             kept.append(weights if len(block.keys) <= MOST_KEPT_KEYS else None)
         ctx.save_for_backward(query, key, value, *kept)
-        ctx.blocks, ctx.scale = blocks, scale
+        ctx.blocks = blocks
+        ctx.scale = scale
         return output
 
     @staticmethod
@@ -70,7 +73,8 @@ class _BlockAttention(torch.autograd.Function):
         to_query = torch.empty_like(query)
         to_key, to_value = (torch.zeros(each.shape, dtype=torch.float32) for each in (key, value))
         for block, weights in zip(ctx.blocks, kept, strict=True):
-            queries, keys = query[:, block.queries].flatten(1, 2), key.index_select(1, block.keys)
+            queries = query[:, block.queries].flatten(1, 2)
+            keys = key.index_select(1, block.keys)
             if weights is None:
                 weights = _probabilities(queries, keys, block, ctx.scale)
             gradient = upstream[block.queries].transpose(0, 1).flatten(1, 2)

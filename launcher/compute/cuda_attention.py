@@ -23,7 +23,8 @@ def lean_sdpa(
     groups = query.shape[1] // key.shape[1]
     is_grouped = query.is_cuda and groups > 1 and use_gqa_in_sdpa(attention_mask, key, value)
     if is_grouped and not _takes_grouped_keys(query, key, value, options.get("dropout", 0.0)):
-        key, value = repeat_kv(key, groups), repeat_kv(value, groups)
+        key = repeat_kv(key, groups)
+        value = repeat_kv(value, groups)
     result: tuple[Tensor, None] = sdpa_attention_forward(module, query, key, value, attention_mask, *others, **options)
     return result
 

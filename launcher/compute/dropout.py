@@ -40,7 +40,9 @@ class SeededDropout(torch.nn.Dropout):
 
     def mask_maker(self, x: Tensor, dtype: torch.dtype) -> Callable[[], Tensor]:
         """Returns a function that makes the same (tokens, width) of ones and zeros at each call."""
-        tokens, width, now = math.prod(x.shape[:-1]), x.shape[-1], current_pass.get()
+        tokens = math.prod(x.shape[:-1])
+        width = x.shape[-1]
+        now = current_pass.get()
         offsets = now.mask_offsets.get(tokens) if now else None
         if offsets is None:  # These are not the pass's tokens: an encoder's, an expert's or an image's.
             offsets = torch.randint(WINDOWS, (tokens,), device=x.device)
@@ -65,5 +67,6 @@ def seed_dropout(model: Any) -> bool:
     found = False
     for name, layer in layers.items():
         if isinstance(own := getattr(layer.lora_dropout, "default", None), torch.nn.Dropout):
-            layer.lora_dropout["default"], found = SeededDropout(own.p, name).train(own.training), True
+            layer.lora_dropout["default"] = SeededDropout(own.p, name).train(own.training)
+            found = True
     return found

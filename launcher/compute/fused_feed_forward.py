@@ -32,7 +32,8 @@ def _gated(gate: Tensor, up: Tensor, kind: str) -> Tensor:
 def _gated_backward(upstream: Tensor, gate: Tensor, up: Tensor, kind: str) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the product again, and the gradients of `gate` and `up`. It overwrites `upstream`."""
     activated = _activated(gate, kind)
-    to_up, to_activated = upstream * activated, upstream.mul_(up)
+    to_up = upstream * activated
+    to_activated = upstream.mul_(up)
     if kind == "silu":
         return activated.mul_(up), torch.ops.aten.silu_backward(to_activated, gate), to_up
     return activated.mul_(up), torch.ops.aten.gelu_backward(to_activated, gate, approximate=kind), to_up
@@ -43,7 +44,8 @@ class _GatedLinear(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor, kind: str, projection: Projection, *tensors: Any) -> Tensor:
         output, kept = projection.forward(_gated(gate, up, kind).to(projection.dtype), *tensors)
         ctx.save_for_backward(gate, up, *kept)
-        ctx.kind, ctx.projection = kind, projection
+        ctx.kind = kind
+        ctx.projection = projection
         return output
 
     @staticmethod
@@ -87,5 +89,6 @@ def _equals_block(block: Any, kind: str, scorer: "Scorer") -> bool:
 def _fused_block(block: Any, kind: str, x: Tensor) -> Any:
     if x.ndim < 2 or not x.numel() or is_decoding(x):
         return type(block).forward(block, x)
-    gate, up = block.gate_proj(x), block.up_proj(x)
+    gate = block.gate_proj(x)
+    up = block.up_proj(x)
     return _GatedLinear.apply(gate, up, kind, *projection_of(block.down_proj, gate))  # type: ignore[no-untyped-call]

@@ -72,8 +72,10 @@ class _HeadLogProbs(torch.autograd.Function):
 def _to_head(
     factor: Tensor, temperature: float, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, *softmax: Any
 ) -> tuple[Tensor, Tensor | None]:
-    (totals, kept), weighted = softmax, (hidden * factor).to(hidden.dtype)
-    to_weight, to_bias = torch.empty_like(weight), None if bias is None else torch.empty_like(bias)
+    (totals, kept) = softmax
+    weighted = (hidden * factor).to(hidden.dtype)
+    to_weight = torch.empty_like(weight)
+    to_bias = None if bias is None else torch.empty_like(bias)
     for part in [slice(0, None)] if kept is not None else _chunks(len(weight), len(hidden), hidden.device):
         if (excess := kept) is None:
             logits = _logits(hidden, weight[part], None if bias is None else bias[part], temperature)
@@ -100,7 +102,8 @@ def head_proves_itself(head: torch.nn.Linear) -> bool:
     """Compares with the plain log-softmax, on the head's first rows."""
     weight = head.weight[:PROVEN_ROWS].detach().requires_grad_(head.weight.requires_grad)
     bias = None if head.bias is None else head.bias[:PROVEN_ROWS].detach()
-    hidden, targets = sample_like(weight, 3, weight.shape[1]).requires_grad_(), torch.arange(3, device=weight.device)
+    hidden = sample_like(weight, 3, weight.shape[1]).requires_grad_()
+    targets = torch.arange(3, device=weight.device)
 
     def plain() -> Tensor:
         return _logits(hidden, weight, bias, 1).log_softmax(1, torch.float32).diagonal()

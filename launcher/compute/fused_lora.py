@@ -38,12 +38,15 @@ class Projection:
 
     def forward(self, x: Tensor, weight: Tensor, bias: Any, a: Any, b: Any) -> tuple[Tensor, list[Any]]:
         """Returns the output, and what the backward pass needs besides `x`."""
-        inputs, matrix, low_rank = x.flatten(0, -2), self._matrix(weight), None
+        inputs = x.flatten(0, -2)
+        matrix = self._matrix(weight)
+        low_rank = None
         output = x.new_empty(*x.shape[:-1], len(matrix))
         if a is None:
             torch.mm(inputs, matrix.T, out=output.flatten(0, -2))
         else:
-            a, b = a.to(self.dtype), b.to(self.dtype)
+            a = a.to(self.dtype)
+            b = b.to(self.dtype)
             low_rank = self._dropped(inputs).mm(a.T).mul_(self.scale)
             # The adapter's product comes first. Added to an output that is rounded to 16 bits, much would be lost.
             torch.mm(low_rank, b.T, out=output.flatten(0, -2)).addmm_(inputs, matrix.T)
@@ -51,9 +54,11 @@ class Projection:
 
     def backward(self, upstream: Tensor, kept: list[Any], to_input: bool) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
         """Returns the gradient of `x`, and a function from `x` to those of the other tensors."""
-        (weight, a, b, low_rank), gradient = kept, upstream.flatten(0, -2)
+        (weight, a, b, low_rank) = kept
+        gradient = upstream.flatten(0, -2)
         through_b: Any = None if a is None else gradient.mm(b).mul_(self.scale)
-        mask, to_x = self.make_mask() if self.make_mask else None, None
+        mask = self.make_mask() if self.make_mask else None
+        to_x = None
         if to_input and a is None:
             to_x = gradient.mm(self._matrix(weight))
         elif to_input:
@@ -107,7 +112,9 @@ def _is_candidate(layer: Any) -> bool:
 
 def _equals_peft(layer: Any, dtype: torch.dtype) -> bool:
     """A new adapter's B is zero, so a random one stands in for it."""
-    a, b, dropout = layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.lora_dropout["default"]
+    a = layer.lora_A["default"].weight
+    b = layer.lora_B["default"].weight
+    dropout = layer.lora_dropout["default"]
     x = sample_like(a, 2, a.shape[1]).to(dtype).requires_grad_()
 
     def with_same_masks(forward: Callable[[Tensor], Tensor]) -> Tensor:
@@ -115,10 +122,13 @@ def _equals_peft(layer: Any, dtype: torch.dtype) -> bool:
             return forward(x)
 
     rounding = INT8_ROUNDING if layer.base_layer.weight.dtype == torch.int8 else rounding_of(dtype)
-    own, b.data, was_training = b.data, 0.1 * sample_like(b, *b.shape), dropout.training
+    own = b.data
+    b.data = 0.1 * sample_like(b, *b.shape)
+    was_training = dropout.training
     dropout.train()
     try:
-        fused, plain = partial(_fused_layer, layer), layer.forward
+        fused = partial(_fused_layer, layer)
+        plain = layer.forward
         return agree(partial(with_same_masks, fused), partial(with_same_masks, plain), (x, a, b), rounding)
     finally:
         b.data = own
@@ -133,13 +143,18 @@ def is_fusible(layer: Any) -> bool:
 def projection_of(layer: Any, x: Tensor) -> tuple[Any, ...]:
     """Returns the layer's `Projection`, then the arguments of its `forward` after `x`."""
     base = getattr(layer, "base_layer", layer)
-    dtype, dequantize = compute_dtype(x), internals.dequantizer(base)
+    dtype = compute_dtype(x)
+    dequantize = internals.dequantizer(base)
     if base is layer or layer.disable_adapters or layer.merged:
         return Projection(dtype, dequantize), base.weight, base.bias, None, None
-    dropout, scale, make_mask = layer.lora_dropout["default"], layer.scaling["default"], None
+    dropout = layer.lora_dropout["default"]
+    scale = layer.scaling["default"]
+    make_mask = None
     if isinstance(dropout, SeededDropout) and dropout.is_active:
-        scale, make_mask = scale / (1 - dropout.p), dropout.mask_maker(x, dtype)
-    a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        scale = scale / (1 - dropout.p)
+        make_mask = dropout.mask_maker(x, dtype)
+    a = layer.lora_A["default"].weight
+    b = layer.lora_B["default"].weight
     return Projection(dtype, dequantize, scale, make_mask), base.weight, base.bias, a, b
 
 

@@ -25,7 +25,8 @@ def _normalized(x: Tensor, gain: Tensor, epsilon: float) -> tuple[Tensor, Tensor
 
 @Compilable
 def _normalized_backward(upstream: Tensor, x: Tensor, gain: Tensor, inverse: Tensor) -> Tensor:
-    gradient, wide = upstream.float().mul(gain), x.float()
+    gradient = upstream.float().mul(gain)
+    wide = x.float()
     along = (gradient * wide).mean(-1, keepdim=True).mul_(inverse.square())
     return gradient.addcmul_(wide, along, value=-1).mul_(inverse).to(x.dtype)
 
@@ -56,7 +57,8 @@ def fuse_norms(scorer: "Scorer") -> list[bool]:
             continue
         # The second row is small enough for epsilon to count. Gemma's weights are offsets from 1.
         x = torch.outer(torch.tensor([1, epsilon**0.5]), torch.linspace(-1, 3, len(weight))).to(weight)
-        plain, inputs = partial(norm.forward, x.requires_grad_()), (x, weight)
+        plain = partial(norm.forward, x.requires_grad_())
+        inputs = (x, weight)
         forms = (partial(_fused_norm, norm, offset, epsilon) for offset in (0, 1) if plain().dtype == x.dtype)
         fused = next((each for each in forms if agree(partial(each, x), plain, inputs, rounding_of(x.dtype))), None)
         verdicts.append(fused is not None)

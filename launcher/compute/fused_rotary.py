@@ -20,7 +20,8 @@ FUNCTION = "apply_rotary_pos_emb"
 
 @Compilable
 def _rotated(x: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, sign: int) -> Tensor:
-    output, half = x * cos, x.shape[-1] // 2
+    output = x * cos
+    half = x.shape[-1] // 2
     output[..., :half].addcmul_(x[..., half:], first_sin, value=-sign)
     output[..., half:].addcmul_(x[..., :half], second_sin, value=sign)
     return output

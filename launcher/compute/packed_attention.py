@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
     packing: Packing | None = options.pop("packing", None)
-    scale, window = options.get("scaling") or query.shape[-1] ** -0.5, options.get("sliding_window")
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    window = options.get("sliding_window")
     if packing is None:
         is_sampling = query.is_cpu and query.shape[2] == 1 and not options.get("dropout")
         if is_sampling and (mask is None or mask.dtype == torch.bool):
@@ -50,11 +51,13 @@ def _suits_flash(query: Tensor, value: Tensor) -> bool:
 
 def _varlen(query: Tensor, key: Tensor, value: Tensor, packing: Packing, window: int | None, scale: float) -> Tensor:
     """FlashAttention aligns its causal mask at the end, so queries that follow a shared beginning see all of it."""
-    spans, groups = packing.spans, len(query) // len(key)
+    spans = packing.spans
+    groups = len(query) // len(key)
     query, key, value = (each.transpose(0, 1).to(value.dtype) for each in (query, key, value))
     if spans.keys is not None:
         places = spans.keys.to(key.device)  # Under device_map, later layers are on other GPUs.
-        key, value = key.index_select(0, places), value.index_select(0, places)
+        key = key.index_select(0, places)
+        value = value.index_select(0, places)
     options: dict[str, Any] = {"enable_gqa": True} if TAKES_GROUPED_KEYS else {}
     if not TAKES_GROUPED_KEYS:
         key, value = (each[:, :, None].expand(-1, -1, groups, -1).flatten(1, 2) for each in (key, value))
@@ -64,7 +67,9 @@ def _varlen(query: Tensor, key: Tensor, value: Tensor, packing: Packing, window:
 
 
 def _side_by_side(module: Any, query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: Any) -> Tensor:
-    longest, window, mask = max(map(len, packing.places)), options.get("sliding_window"), None
+    longest = max(map(len, packing.places))
+    window = options.get("sliding_window")
+    mask = None
     if window and longest > window:
         mask = torch.ones(1, 1, longest, longest, dtype=torch.bool, device=query.device).tril().triu(1 - window)
     if len(packing.places) == 1:
@@ -83,7 +88,8 @@ def _side_by_side(module: Any, query: Tensor, key: Tensor, value: Tensor, packin
 def attention_proves_itself(kind: str, text: Any, like: Tensor) -> bool:
     """Whether `blocks` or `varlen` gives plain attention's output and gradients, at the sizes of a text config."""
     heads = getattr(text, "num_attention_heads", 1)
-    key_heads, width = getattr(text, "num_key_value_heads", None) or heads, getattr(text, "head_dim", None) or 64
+    key_heads = getattr(text, "num_key_value_heads", None) or heads
+    width = getattr(text, "head_dim", None) or 64
     packing = Packing([np.array(row) for row in ([1, 2, 3, 4, 5], [1, 2, 6], [7, 8, 9, 10])], like.device, kind)
     query, key, value = states = [
         sample_like(like, 1, count, len(packing.tokens), width, seed=seed).requires_grad_()

@@ -36,20 +36,23 @@ class Spans:
 
 class Packing:
     def __init__(self, sequences: Sequence[Tokens], device: torch.device, attention: str = "side by side") -> None:
-        self.device, self.attention = device, attention
+        self.device = device
+        self.attention = attention
         self.places: list[Tokens] = [np.arange(0)] * len(sequences)
         """Where each example's tokens are in the row."""
         self._shared: dict[int, int] = {}
         """For each example, in the row's order, how many tokens it takes from the one before."""
         self._blocks: dict[int | None, list[Block]] = {}
-        size, previous = 0, 0
+        size = 0
+        previous = 0
         # In sorted order, an example shares its longest beginning with the one before it.
         for row in sorted(range(len(sequences)), key=lambda each: sequences[each].tobytes()):
             common = min(len(sequences[row]), len(self.places[previous]))
             shared = self._shared[row] = int(np.cumprod(sequences[row][:common] == sequences[previous][:common]).sum())
             own = np.arange(size, size + len(sequences[row]) - shared)
             self.places[row] = np.concatenate([self.places[previous][:shared], own])
-            size, previous = size + len(own), row
+            size = size + len(own)
+            previous = row
         self.tokens = self.in_row(sequences)
         self.positions = self.in_row([np.arange(len(each)) for each in sequences])
 
@@ -77,7 +80,8 @@ class Packing:
     @cached_property
     def _ends(self) -> Tokens:
         """For each place, where the tokens that continue it end. Only those see it."""
-        ends, size = np.zeros_like(self.tokens), 0
+        ends = np.zeros_like(self.tokens)
+        size = 0
         for row, shared in self._shared.items():
             size += len(self.places[row]) - shared
             ends[self.places[row]] = size
@@ -101,7 +105,8 @@ class Packing:
         return [*edges, cuts[-1]]
 
     def _block(self, start: int, stop: int, window: int | None) -> Block:
-        queries, keys = np.arange(start, stop)[:, None], np.flatnonzero(self._ends[:stop] > start)
+        queries = np.arange(start, stop)[:, None]
+        keys = np.flatnonzero(self._ends[:stop] > start)
         sees = (keys <= queries) & (queries < self._ends[keys])
         if window:
             sees &= self.positions[queries] - self.positions[keys] < window

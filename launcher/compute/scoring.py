@@ -54,7 +54,8 @@ def _padded(rows: Rows, filler: int) -> Tokens:
 
 def host_batch(sequences: Rows, labels: Rows) -> dict[str, Any]:
     """Like `padded_batch`, for `fused_lm_head=True` alone. It stays on the host, so the device is not waited for."""
-    ids, mask = _padded(sequences, 0), _padded([[1] * len(sequence) for sequence in sequences], 0)
+    ids = _padded(sequences, 0)
+    mask = _padded([[1] * len(sequence) for sequence in sequences], 0)
     batch = {"input_ids": ids, "attention_mask": mask, "labels": _padded(labels, IGNORE_INDEX)}
     return batch | image_arrays(sequences, ids)
 
@@ -99,7 +100,8 @@ class Scorer:
     """Of the step, where the adapter has `SeededDropout`."""
 
     def __post_init__(self) -> None:
-        self._forward, self._is_trial = self.model.forward, False
+        self._forward = self.model.forward
+        self._is_trial = False
         self.device: torch.device = self.model.get_input_embeddings().weight.device
         """Where the model takes its input."""
         self.dtype: torch.dtype = self.model.dtype
@@ -129,7 +131,8 @@ class Scorer:
             wanted = targets != IGNORE_INDEX
             inputs = {"input_ids": self._upload(ids), "attention_mask": self._upload(mask)}
             inputs["decoder_input_ids"] = decoder_inputs(self.model, self._upload(targets))
-            places, now = np.flatnonzero(wanted), Pass()
+            places = np.flatnonzero(wanted)
+            now = Pass()
         else:
             targets = targets[:, 1:]
             wanted = targets != IGNORE_INDEX
@@ -141,7 +144,8 @@ class Scorer:
 
         with inside(now):
             values = self._at_places(inputs, self._upload(places), self._upload(targets[wanted]))
-        zeros, labelled = torch.zeros(wanted.shape, device=self.device), self._upload(np.flatnonzero(wanted))
+        zeros = torch.zeros(wanted.shape, device=self.device)
+        labelled = self._upload(np.flatnonzero(wanted))
         spread = {
             name: zeros.flatten().index_copy(0, labelled, value.to(zeros)).view_as(zeros)
             for name, value in values.items()
@@ -167,7 +171,8 @@ class Scorer:
         if packed:
             attention = self.attention or ("blocks" if self.device.type == "cpu" else "side by side")
             packing = inputs["packing"] = Packing(sequences, self.device, attention)
-            rows, inputs["position_ids"] = packing.tokens[None], self._upload(packing.positions[None])
+            rows = packing.tokens[None]
+            inputs["position_ids"] = self._upload(packing.positions[None])
             places = np.concatenate([row[own] for row, own in zip(packing.places, columns, strict=True)])
         else:
             rows = _padded(sequences, 0)
@@ -189,7 +194,8 @@ class Scorer:
         if gives_scores(self.model):
             forward = functools.partial(self._forward, **inputs, use_cache=False)
             return {"log_probs": scores_at(self.model, forward, places, self._is_trial)}
-        head, selected = self.model.get_output_embeddings(), []
+        head = self.model.get_output_embeddings()
+        selected = []
         fused = self.fused_head and not self.extras
 
         def select(_head: Any, arguments: tuple[Tensor, ...]) -> Tensor:
@@ -224,7 +230,8 @@ class Scorer:
     @torch.no_grad()
     def try_fused_head(self, device: torch.device | None = None) -> bool:
         """Fuses the head if the model's logits are exactly its output, and the fused one proves itself."""
-        head, calls = self.model.get_output_embeddings(), []
+        head = self.model.get_output_embeddings()
+        calls = []
         if not is_plain_linear(head):
             return False
 
@@ -248,7 +255,8 @@ class Scorer:
         self.model.set_attn_implementation(ATTENTION)
         self.packed = True
         try:
-            packed, beside_other = self._sample_beside([5, 6, 7, 8, 9, 10]), self._sample_beside([5, 6, 20, 21, 22, 23])
+            packed = self._sample_beside([5, 6, 7, 8, 9, 10])
+            beside_other = self._sample_beside([5, 6, 20, 21, 22, 23])
             apart = (packed - beside_other).abs().max() <= (1e-4 if self._is_exact() else 0.05)
             self.packed = bool(apart) and self._is_same(packed, plain)
         except (TypeError, ValueError, IndexError):

@@ -25,7 +25,8 @@ def _use_attention(kind: str, scorer: Scorer) -> list[bool]:
     return [is_right]
 
 
-use_blocks, use_varlen = partial(_use_attention, "blocks"), partial(_use_attention, "varlen")
+use_blocks = partial(_use_attention, "blocks")
+use_varlen = partial(_use_attention, "varlen")
 
 
 def use_packing(scorer: Scorer) -> list[bool]:

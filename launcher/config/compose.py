@@ -117,7 +117,8 @@ def read_yaml(path: Path) -> Tree:
 
 
 def _split_group_choices(words: Sequence[Setting], folders: list[Path]) -> tuple[dict[str, str], list[Setting]]:
-    choices, values = {}, []
+    choices = {}
+    values = []
     for word in words:
         key, text = split_override(word) if isinstance(word, str) else word
         if text and isinstance(text, str) and key.isidentifier() and group_options(key, folders):

@@ -54,7 +54,8 @@ def _build_section(section: Any, tree: Mapping[str, Any], prefix: str, findings:
 
 def _convert(value: Any, annotation: Any, key: str, findings: list[Finding]) -> Any:
     """Validates with pydantic, after reading null as empty, one value as a list of one, and choices in any case."""
-    origin, options = get_origin(annotation), alternatives(annotation)
+    origin = get_origin(annotation)
+    options = alternatives(annotation)
     if dataclasses.is_dataclass(annotation):
         return _build_section(annotation, _convert(value, dict[Any, Any], key, findings), f"{key}.", findings)
     if origin is list:
@@ -128,7 +129,8 @@ def _contradictions_in_data(data: DataConfig) -> Iterator[Finding]:
 
 
 def _contradictions(config: Config) -> Iterator[Finding]:
-    train, grpo = config.train, config.grpo
+    train = config.train
+    grpo = config.grpo
     if config.model.quantization != "none" and not config.lora.enabled:
         yield error("config", "quantized weights cannot be trained in full", "use recipe=sft_qlora")
     if train.freeze and config.lora.enabled:

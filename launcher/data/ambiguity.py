@@ -20,12 +20,15 @@ _NOTABLE_SHARE = 0.1
 
 def check_prompts(file: File, prompts: Keys, contents: Keys) -> list[Finding]:
     """Takes the hashes of the file's rows."""
-    layout, good = file.layout, contents != 0
+    layout = file.layout
+    good = contents != 0
     if layout is None or layout.is_text:
         return []
     distinct, answers = np.unique(prompts[np.unique(contents, return_index=True)[1]], return_counts=True)
     conflicting = good & np.isin(prompts, distinct[answers > 1])
-    count, rows, name = int(conflicting.sum()), int(good.sum()), file.reader.name
+    count = int(conflicting.sum())
+    rows = int(good.sum())
+    name = file.reader.name
     if count <= _NOTABLE_SHARE * rows:
         return []
     columns = _telling_columns(file, layout, conflicting.tolist(), prompts[conflicting], contents[conflicting])

@@ -38,7 +38,8 @@ def _epoch_order(seed: int, epoch: int, examples: int) -> NDArray[np.int64]:
 
 def rows_of_step(config: Config, examples: int, step: int) -> list[int]:
     """The examples of a step, counted from 1. An epoch's last batch may be short; GRPO's runs on into the next."""
-    size, seed = config.rows_per_step, config.train.seed
+    size = config.rows_per_step
+    seed = config.train.seed
     batch = (step - 1) // config.workload.steps_per_batch
     if config.workload.has_only_full_batches:
         places = (divmod(position, examples) for position in range(batch * size, (batch + 1) * size))

@@ -60,7 +60,8 @@ def write_examples(
     `uses` says for each row how often it is trained on, or that it is `HELD_OUT`.
     """
     samples: dict[_Form, Sample] = {}
-    work, pixels_per_token = partial(_encode, files, encoders, processor), 0.0
+    work = partial(_encode, files, encoders, processor)
+    pixels_per_token = 0.0
     with ExitStack() as stack:
         with_margins = any(file.layout and file.layout.margin for file in files)
         open_split = partial(SplitWriter, folder, with_images=bool(processor), with_margins=with_margins)
@@ -100,18 +101,22 @@ def _encode(
 def _add_rows(
     result: _Encoded, files: list[File], encoder: Encoder, processor: ImageProcessor | None, rows: Iterable[_Chosen]
 ) -> None:
-    drafted, drafts = [], []
+    drafted = []
+    drafts = []
     for number, line, use, columns in rows:
-        layout, keeps_row = files[number].layout, use == HELD_OUT or encoder.kind == "prompts"
+        layout = files[number].layout
+        keeps_row = use == HELD_OUT or encoder.kind == "prompts"
         assert layout is not None
         try:
             conversation = layout.conversation(columns, encoder.kind)
             draft = encoder.draft(conversation, with_prompt=keeps_row)
             if processor and conversation.images:
-                folder, paths = files[number].folder, filter(is_path, conversation.images)
+                folder = files[number].folder
+                paths = filter(is_path, conversation.images)
                 result.stamps += [stamps.stamp_line(number, str(path), folder) for path in paths]
                 encoder.add_images(draft, conversation.images, folder, processor)
-                conversation.history, columns = readable(conversation.history), _without_embedded(columns)
+                conversation.history = readable(conversation.history)
+                columns = _without_embedded(columns)
             drafts.append(draft)
             drafted.append((number, line, use, columns, conversation.history if keeps_row else None))
         except BadRow as bad:

@@ -87,7 +87,11 @@ class _Detector:
     def __init__(
         self, settings: SourceConfig, columns: dict[str, Column], file: str, kind: ExampleKind, images: str | None
     ) -> None:
-        self.settings, self.file, self.kind, self.profiles, self.images = settings, file, kind, columns, images
+        self.settings = settings
+        self.file = file
+        self.kind = kind
+        self.profiles = columns
+        self.images = images
         self.findings: list[Finding] = []
         requests = tuple(f"{name}." for name, column in columns.items() if column.kinds["request"])
         self.columns = [name for name in columns if not name.startswith(requests)]
@@ -124,7 +128,8 @@ class _Detector:
             response = self._pick(CHOSEN, "response") if rejected else None
         elif self.kind in ("pairs", "verdicts"):
             rejected = rejected or self._pick(REJECTED, "rejected")
-        system_column, tools = self.take(SYSTEMS), self.take(TOOLS)
+        system_column = self.take(SYSTEMS)
+        tools = self.take(TOOLS)
         conversation = None if prompt else self._conversation()
         context = history = None
         if not prompt and not conversation:
@@ -383,7 +388,8 @@ class _Detector:
             return Layout(prompt=text, is_conversation=True, unused=tuple(self.free.values()))
         others = [self.profiles[name] for key, name in self.free.items() if not METADATA.search(key)]
         if not self.settings.response and 0 < len(others) < 3:
-            own, other = shlex.quote(text.names[0]), shlex.quote([*suggestions(others), "COLUMN"][0])
+            own = shlex.quote(text.names[0])
+            other = shlex.quote([*suggestions(others), "COLUMN"][0])
             raise refuse(
                 "data_columns",
                 f"cannot tell whether {self.file} is raw text or has answers; its columns are {listed(self.columns)}",

@@ -109,7 +109,8 @@ class Encoder:
             remarks = {"special_tokens"} if self.tokens.special.search(conversation.text) else set()
             remarks.update(f"lost_text:{name}" for name in self.tokens.unwritable(conversation.text))
             return Draft([[Piece(conversation.text, True)]], is_text=True, remarks=remarks)
-        remarks, tools = set(conversation.remarks), conversation.tools
+        remarks = set(conversation.remarks)
+        tools = conversation.tools
         answers = [each for each in (conversation.answer, conversation.rejected) if each and self.kind != "prompts"]
         messages = [self._cleaned(each, remarks) for each in (*conversation.history, *answers)]
         if (
@@ -144,7 +145,8 @@ class Encoder:
         expansion = processor.expand(images)
 
         def expanded(pieces: list[Piece]) -> list[Piece]:
-            parts, texts = [piece.text.split(processor.token) for piece in pieces], iter(expansion.texts)
+            parts = [piece.text.split(processor.token) for piece in pieces]
+            texts = iter(expansion.texts)
             if sum(len(each) - 1 for each in parts) != len(sources):
                 raise BadRow("has an image that the chat template leaves out", TEMPLATE_FIX)
             return [
@@ -182,7 +184,8 @@ class Encoder:
         draft = Draft([], reference=_plain(answers[0]).replace(BREAK, "") if answers else None)
         if self.template:
             history = self.template.with_call_ids(history)
-            draft.rendered, draft.steps = (history, tools), self.template.steps_for(history, tools)
+            draft.rendered = (history, tools)
+            draft.steps = self.template.steps_for(history, tools)
             source = self.template.render(history, tools, draft.steps, True)
             check_shown(source, history if checked else [])
         else:
@@ -203,7 +206,8 @@ class Encoder:
         with_prompt: bool,
         checked: bool,
     ) -> Draft:
-        steps, remarks = template.steps_for(history + answers, tools), set[str]()
+        steps = template.steps_for(history + answers, tools)
+        remarks = set[str]()
         shapes = [shape_of([*history, each]) for each in answers]
         if len(history) > 1 or any(len(each) > 2 for each in answers):
             answers = [template.with_call_ids([*history, each])[-1] for each in answers]
@@ -251,7 +255,8 @@ class Encoder:
         encoded = iter(self.tokens.encode([each for draft in drafts for each in draft.sequences], way))
         results: list[Encoded | BadRow] = []
         for draft in drafts:
-            pieces, prompt = [next(encoded) for _ in draft.sequences], next(prompts)[0] if draft.prompt else []
+            pieces = [next(encoded) for _ in draft.sequences]
+            prompt = next(prompts)[0] if draft.prompt else []
             try:
                 if draft.tokens:
                     results.append(self._unprompted(draft, *draft.tokens))

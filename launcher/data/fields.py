@@ -61,7 +61,9 @@ class Field:
             return cls.column(name)
         if "\n" not in spec:
             spec = spec.replace("\\n", "\n")  # A shell passes \n on as two characters.
-        texts, names, at = [""], [], 0
+        texts = [""]
+        names = []
+        at = 0
         for match in _BRACES.finditer(spec):
             texts[-1] += spec[at : match.start()]
             at = match.end()

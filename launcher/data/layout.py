@@ -115,7 +115,8 @@ class Layout:
         if self.winner and self.winner.place_in(row) == 1:
             return replace(self, response=self.rejected, rejected=self.response, winner=None).conversation(row, kind)
         remarks: set[str] = set()
-        opening, optional = self._opening(row, remarks), kind == "prompts"
+        opening = self._opening(row, remarks)
+        optional = kind == "prompts"
         history, answer = _last_answer(
             self._continued(opening, self.response, row, optional, remarks), optional, remarks
         )

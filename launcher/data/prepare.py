@@ -212,7 +212,9 @@ class _Job:
         return digest_of([cache.code_hash(), files, settings, model, cache.tokenizer_hash(self.tokenizer)])
 
     def _build(self, folder: Path) -> None:
-        config, task, encoder_decoder = self.config, self.config.task_spec, self.shape.encoder_decoder
+        config = self.config
+        task = self.config.task_spec
+        encoder_decoder = self.shape.encoder_decoder
         limit = length_limit(config, self.shape)
         tally = Tally()
         scan = Scan([*self.sources, *self.eval_sources], config, self.shape, tally)
@@ -245,7 +247,8 @@ class _Job:
         processor = self._keep_processor(folder) if scan.images else None
         written = write_examples(folder, scan.files, split.uses, encoders, tally, processor)
         encoded = int(np.count_nonzero(split.uses)) - (tally.skipped - skipped_before)
-        train, held = written.writers["train"], written.writers["eval"]
+        train = written.writers["train"]
+        held = written.writers["eval"]
         main = train if self.sources else held
         if not main.count and not has_errors(tally.findings(skip=skip, limit=limit)):
             findings.append(error("data_empty", "no usable rows are left", "correct the rows that were left out"))
@@ -305,9 +308,11 @@ class _Job:
         if not scan.images or (self.shape.takes_images and self.config.task_spec.takes_images):
             return []
         if self.shape.takes_images:
-            who, fix = f"task={self.config.task} takes", "use an SFT recipe or recipe=dpo"
+            who = f"task={self.config.task} takes"
+            fix = "use an SFT recipe or recipe=dpo"
         else:
-            who, fix = f"{self.config.model.name} reads", "name a vision-language model, such as Qwen2.5-VL or SmolVLM"
+            who = f"{self.config.model.name} reads"
+            fix = "name a vision-language model, such as Qwen2.5-VL or SmolVLM"
         if any(file.layout and file.layout.images for file in scan.files):
             fix += "; or leave the images out with data.images=none"
         else:

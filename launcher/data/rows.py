@@ -113,7 +113,8 @@ def has_too_many_values(text: str, limit: int = MAX_VALUES) -> bool:
 
 def leading(items: Iterable[T], count: int, size: Callable[[T], int]) -> list[T]:
     """The first `count` items; fewer where together they are as large as the largest row."""
-    taken, total = [], 0
+    taken = []
+    total = 0
     for item in islice(items, count):
         taken.append(item)
         if (total := total + size(item)) > MAX_ROW_CHARACTERS:

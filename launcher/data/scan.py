@@ -75,7 +75,8 @@ class Scan:
             self._add(source)
         first_row = 0
         for file in self.files:
-            file.first_row, first_row = first_row, first_row + len(file.rows)
+            file.first_row = first_row
+            first_row = first_row + len(file.rows)
             tally.add_file(file.reader, len(file.rows))
 
         keys = array("Q")
@@ -105,13 +106,15 @@ class Scan:
                 self.findings += refusal.findings
             self.findings += file.reader.findings
         if source.slice and (total := sum(len(file.rows) for file in files)):
-            wanted, before = source.slice.of(total), 0
+            wanted = source.slice.of(total)
+            before = 0
             if not wanted:
                 message = f"data.split={source.settings.split} takes none of the {total:,} rows"
                 self.findings.append(error("data_split", message, "widen the slice"))
             for file in files:
                 own = file.rows
-                file.rows, before = own[max(0, wanted.start - before) : max(0, wanted.stop - before)], before + len(own)
+                file.rows = own[max(0, wanted.start - before) : max(0, wanted.stop - before)]
+                before = before + len(own)
 
     def _detect(self, file: File) -> None:
         name = file.reader.name
@@ -142,7 +145,8 @@ class Scan:
         return detect_layout(settings, file.columns, name, self.kind, images, takes_margin=takes_margin)
 
     def _check(self, rows: list[_Row]) -> tuple["array[int]", list[Event], int]:
-        keys, images = array("Q"), 0
+        keys = array("Q")
+        images = 0
         events: list[Event] = []
         bare_layouts = [file.layout and file.layout.without_fixed_text() for file in self.files]
         for number, line, columns in rows:

@@ -37,7 +37,8 @@ class ImageTokens(list[int]):
 
     def __init__(self, ids: Iterable[int], images: Sequence[bytes], processor: Path) -> None:
         super().__init__(ids)
-        self.images, self.processor = images, processor
+        self.images = images
+        self.processor = processor
 
     def __add__(self, more: list[int]) -> "ImageTokens":  # type: ignore[override]
         return ImageTokens([*self, *more], self.images, self.processor)
@@ -131,7 +132,8 @@ class Examples:
     """
 
     def __init__(self, folder: str | Path, split: Split) -> None:
-        self.folder, self.split = Path(folder), split
+        self.folder = Path(folder)
+        self.split = split
         manifest = read_manifest(folder)
         self._places: list[str] = manifest["places"]
         self._encoder_decoder: bool = manifest["encoder_decoder"]
@@ -157,7 +159,8 @@ class Examples:
     def __getitem__(self, index: int) -> Example:
         record = self._index[index]
         edges = record["start"] + np.cumsum([0, *record["sizes"]])
-        images, is_chosen = self.images(index), bool(record["sizes"][0])
+        images = self.images(index)
+        is_chosen = bool(record["sizes"][0])
         first = self._sequence(images, *edges[:3]) if is_chosen else self._sequence(images, *edges[2:])
         if is_chosen and record["sizes"][2]:
             margin = None if self._margins is None else float(self._margins[index])
@@ -207,8 +210,12 @@ class Chunk:
 
     def __init__(self, encoder_decoder: bool) -> None:
         self._encoder_decoder = encoder_decoder
-        self.tokens, self.index, self.rows, self.hashed = bytearray(), bytearray(), bytearray(), bytearray()
-        self.images, self.image_index = bytearray(), array("q")
+        self.tokens = bytearray()
+        self.index = bytearray()
+        self.rows = bytearray()
+        self.hashed = bytearray()
+        self.images = bytearray()
+        self.image_index = array("q")
         self.margins = array("f")
         self.longest = self.longest_labels = 0
 
@@ -221,7 +228,8 @@ class Chunk:
             self.images += struct.pack(f"<{len(images) + 1}I", len(images), *map(len, images)) + b"".join(images)
             self.hashed += b"".join(map(xxhash.xxh3_128_digest, images))
         if row is not None:
-            row_offset, encoded = len(self.rows), json.dumps(vars(row), default=str).encode() + b"\n"
+            row_offset = len(self.rows)
+            encoded = json.dumps(vars(row), default=str).encode() + b"\n"
             self.rows += encoded
             self.hashed += encoded
         for example in examples:

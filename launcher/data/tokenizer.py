@@ -48,7 +48,8 @@ def prepare_tokenizer(
     learnable = set(tokenizer.convert_tokens_to_ids(list(config.tokenizer.add_tokens)))
     findings += _set_pad(tokenizer, config.tokenizer.pad_token, may_add=not for_raw_text)
     findings += _set_template(tokenizer, config, folder, is_needed=not (shape.encoder_decoder or for_raw_text))
-    end_ids, template_ids = stops, []
+    end_ids = stops
+    template_ids = []
     if tokenizer.chat_template:
         template = _try_template(tokenizer, config, stops, findings)
         end_ids = list(dict.fromkeys([tokenizer.convert_tokens_to_ids(template.end), *stops]))

@@ -42,7 +42,9 @@ def in_batches(work: Callable[[list[Item]], Result], items: Iterable[Item], most
 
     `most` limits the items in a batch, where small items give large results.
     """
-    batches, workers, start = _batches(items, most), worker_count(), time.monotonic()
+    batches = _batches(items, most)
+    workers = worker_count()
+    start = time.monotonic()
     for batch in batches:
         yield work(list(map(pickle.loads, batch)))
         if workers > 1 and time.monotonic() - start > ALONE_SECONDS:
@@ -68,12 +70,14 @@ def in_batches(work: Callable[[list[Item]], Result], items: Iterable[Item], most
 
 
 def _batches(items: Iterable[Any], most: int) -> Iterator[list[bytes]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for item in items:
         batch.append(packed := pickle.dumps(item))
         if (size := size + len(packed)) > BATCH_BYTES or len(batch) == most:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 

@@ -27,16 +27,19 @@ MOST_MISTAKES = 20
 
 class Evaluation:
     def __init__(self, trained: TrainedRun, suspect_rows: int | None = None) -> None:
-        self._trained, self._suspect_rows = trained, suspect_rows
+        self._trained = trained
+        self._suspect_rows = suspect_rows
         self._scoring = Scoring(trained, eval_rows(trained))
-        self.findings, self._folder = self._scoring.findings, trained.run
+        self.findings = self._scoring.findings
+        self._folder = trained.run
         if problem := write_problem(trained.run.path):
             self._folder = RunFolder(Path(tempfile.mkdtemp(prefix="ftlaunch-eval-")))
             message = f"{trained.run.path} cannot be written to ({problem}), so the scores go to {self._folder.path}"
             self.findings.append(warning("access", message))
 
     def run(self) -> dict[str, Any]:
-        trained, scoring = self._trained, self._scoring
+        trained = self._trained
+        scoring = self._scoring
         original = scoring.score(LoadedModel(trained, "original"))
         model = LoadedModel(trained, "tuned")
         tuned = scoring.score(model)
@@ -73,7 +76,8 @@ class Evaluation:
         return result
 
     def _answer(self, place: int, original: Scores, tuned: Scores) -> dict[str, Any]:
-        turn, rows = self._scoring.turns[place], self._scoring.rows
+        turn = self._scoring.turns[place]
+        rows = self._scoring.rows
         origin = rows.examples.origin(rows.numbers[turn.row])
         fields: dict[str, Any] = {
             "row": origin,
@@ -94,7 +98,8 @@ class Evaluation:
 
     def _suspects(self, model: LoadedModel, earlier: dict[str, Any]) -> dict[str, Any]:
         """They depend on the weights alone, so those of an earlier evaluation serve again."""
-        trained, weights = self._trained, self._trained.result.weights
+        trained = self._trained
+        weights = self._trained.result.weights
         if not (numbers := rows_to_search(trained, self._suspect_rows)):
             return {}
         if weights and (earlier.get("weights"), earlier.get("rows_searched")) == (weights, len(numbers)):

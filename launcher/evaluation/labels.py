@@ -16,10 +16,12 @@ from ftlaunch.inference.models import TrainedRun
 from ftlaunch.inference.progress import Advance
 from ftlaunch.model.generation import decoder_prompt
 
-MOST_LABELS, LONGEST_LABEL = 1000, 32
+MOST_LABELS = 1000
+LONGEST_LABEL = 32
 MOST_UNIQUE = 0.1
 """The share of answers that may occur only once. It estimates how often a new row needs a label outside the set."""
-BEAMS, LEAST_SHARE = 5, 0.01
+BEAMS = 5
+LEAST_SHARE = 0.01
 """The search follows this many beginnings, and none that has less than this share of the leader's probability."""
 TOKENS_PER_BATCH = 4096
 

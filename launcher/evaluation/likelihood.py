@@ -14,14 +14,16 @@ from ftlaunch.inference.progress import Advance
 from ftlaunch.model.internals import transformers_model
 from ftlaunch.model.shape import ModelShape
 
-EXAMPLES_PER_PASS, TOKENS_PER_PASS = 64, 2048
+EXAMPLES_PER_PASS = 64
+TOKENS_PER_PASS = 2048
 EXAMPLES_SORTED_TOGETHER = 512
 Labelled = tuple[list[int], list[int]]
 
 
 class Likelihood:
     def __init__(self, model: Any, shape: ModelShape) -> None:
-        self._scorer, self._device = Scorer(transformers_model(model)), model.get_input_embeddings().weight.device
+        self._scorer = Scorer(transformers_model(model))
+        self._device = model.get_input_embeddings().weight.device
         self._pad_id = model.config.get_text_config().pad_token_id
         if shape.packable and not shape.takes_images and model.config._attn_implementation == "sdpa":
             self._scorer.try_packing(self._device)

@@ -60,16 +60,20 @@ class Measure:
     def difference(self, other: "Measure") -> "Difference":
         """This less the other, on the same rows. Pairing them takes out how hard each row is."""
         applies = (np.asarray(self.weights or 1) > 0) & (np.asarray(other.weights or 1) > 0)
-        (ours, our_weights), (theirs, their_weights) = self._counted(applies), other._counted(applies)
+        (ours, our_weights) = self._counted(applies)
+        (theirs, their_weights) = other._counted(applies)
 
         def gap(picks: Any) -> Any:
             mean = np.average(ours[picks], weights=our_weights[picks])
             return mean - np.average(theirs[picks], weights=their_weights[picks])
 
         if self._is_share() and other._is_share():  # Agresti and Min's interval for paired shares.
-            count, won, lost = len(ours) + 2, (ours > theirs).sum() + 0.5, (ours < theirs).sum() + 0.5
+            count = len(ours) + 2
+            won = (ours > theirs).sum() + 0.5
+            lost = (ours < theirs).sum() + 0.5
             radius = Z_95 * np.sqrt(won + lost - (won - lost) ** 2 / count) / count
-            low, high = max(-1, (won - lost) / count - radius), min(1, (won - lost) / count + radius)
+            low = max(-1, (won - lost) / count - radius)
+            high = min(1, (won - lost) / count + radius)
         else:
             low, high = _bootstrap(len(ours), gap)
         is_real = (low > 0 or high < 0) and (ours != theirs).sum() >= LEAST_DIFFERING
@@ -133,7 +137,8 @@ def own_measure(
     spec: str, answers: Sequence[str], rows: Sequence[Row], references: Sequence[str | None]
 ) -> dict[str, Measure]:
     """The user's `function(predictions, references)`. It gets `rows`, the columns, if it names that argument."""
-    function, name = load_object(spec, "metric"), spec.rpartition(":")[2]
+    function = load_object(spec, "metric")
+    name = spec.rpartition(":")[2]
     extra = {"rows": [row.columns for row in rows]} if "rows" in inspect.signature(function).parameters else {}
     try:
         result: Any = function(list(answers), list(references), **extra)

@@ -44,7 +44,8 @@ class LoadedModel:
         free_memory()
         model: Any = trained.load(side)
         self.side = side
-        self._model, self._trained = model, trained
+        self._model = model
+        self._trained = trained
 
     @cached_property
     def likelihood(self) -> Likelihood:
@@ -63,7 +64,9 @@ class Scoring:
     """It finds what is wrong with the rows, the rewards and the metrics before any weights load."""
 
     def __init__(self, trained: TrainedRun, rows: EvalRows) -> None:
-        self._trained, self._config, self.rows = trained, trained.config, rows
+        self._trained = trained
+        self._config = trained.config
+        self.rows = rows
         self.findings = list(rows.findings)
         only_scores = self._config.task_spec.gives_scores
         self.turns = [] if only_scores else turns_of(trained, rows.examples, rows.numbers, rows.rows)
@@ -128,7 +131,8 @@ class Scoring:
             by_token = zip(found.measures["loss"].values, rejected.values, strict=True)
             found.measures["preference_accuracy"] = Measure([float(good < bad) for good, bad in by_token])
         if self._config.task_spec.examples == "verdicts":
-            every, is_good = found.measures["loss"], np.array([each.desirable for each in examples])
+            every = found.measures["loss"]
+            is_good = np.array([each.desirable for each in examples])
             found.preference = (np.where(is_good, -1, 1) * every.sums).tolist()
             if is_good.any():  # A lower loss on bad answers would be no gain.
                 found.measures["loss"] = Measure(every.values, (is_good * every.weights).tolist())
@@ -137,7 +141,9 @@ class Scoring:
             found.measures["forgetting_loss"] = loss([(each.input_ids, each.labels) for each in others], "second file")
 
     def _score_answers(self, found: Scores, model: LoadedModel) -> dict[str, Measure]:
-        trained, turns, measures = self._trained, self.turns, dict[str, Measure]()
+        trained = self._trained
+        turns = self.turns
+        measures = dict[str, Measure]()
         longest = max(map(len, trained.tokenizer(self.references)["input_ids"]))
         room = _answer_room(trained, longest)
         with progress(f"{model.side}: answers", len(turns)) as advance:
@@ -181,7 +187,8 @@ class Scoring:
             return {}
         with progress(f"{model.side}: labels", len(self.turns)) as advance:
             found.choices = self.labels.choose(model.generator, [turn.prompt_ids for turn in self.turns], advance)
-        known, chosen = set(map(plain, self.labels.names)), [choice.label for choice in found.choices]
+        known = set(map(plain, self.labels.names))
+        chosen = [choice.label for choice in found.choices]
         pairs = zip(chosen, self.references, strict=True)
         return {
             "invalid_labels": Measure([float(plain(answer) not in known) for answer in found.answers]),

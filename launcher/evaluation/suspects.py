@@ -17,7 +17,8 @@ from ftlaunch.generation.generator import BuiltInGenerator
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.inference.progress import progress
 
-LISTED, LEAST_LOSS = 100, 0.1
+LISTED = 100
+LEAST_LOSS = 0.1
 DEFAULT_TOKENS = 1_000_000
 """Unless told otherwise, as many rows are searched as have this many tokens and patches of images."""
 ROWS_IN_MEMORY = 4096
@@ -41,7 +42,8 @@ def find_suspects(
     labels: LabelSet | None,
 ) -> list[dict[str, Any]]:
     """The least likely first: a label by its probability, and other answers by their mean loss."""
-    examples, losses = Examples(trained.run.data, "train"), list[float]()
+    examples = Examples(trained.run.data, "train")
+    losses = list[float]()
     with progress("tuned: training rows", len(numbers)) as advance:
         for start in range(0, len(numbers), ROWS_IN_MEMORY):
             some = [examples[number] for number in numbers[start : start + ROWS_IN_MEMORY]]

@@ -44,7 +44,8 @@ def learned_answers(example: Example, encoder_decoder: bool) -> Iterator[tuple[l
 
 def turns_of(trained: TrainedRun, examples: Examples, numbers: list[int], rows: list[Row]) -> list[Turn]:
     """Every learned answer of these rows. Earlier answers in a prompt are the data's, not the model's."""
-    record, turns = trained.record, []
+    record = trained.record
+    turns = []
     has_stretches = learns_answers_alone(trained) and not record.shape.encoder_decoder
 
     def text(ids: list[int]) -> str:

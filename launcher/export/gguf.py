@@ -86,7 +86,8 @@ def _go(text: str) -> str:
 
 def modelfile(trained: TrainedRun) -> str:
     opening, after_user = _between(trained, "user")
-    start, after_answer = _go(opening), "\n"
+    start = _go(opening)
+    after_answer = "\n"
     try:
         before_system, after_system, _ = _between(trained, "system", "user")
         start = (

@@ -30,11 +30,14 @@ from ftlaunch.inference.models import TrainedRun
 
 TEXT_TOKENS = 4
 """Raw text is continued from so many."""
-PROMPTS, ANSWER_TOKENS, PATIENCE_SECONDS = 8, 64, 1200
+PROMPTS = 8
+ANSWER_TOKENS = 64
+PATIENCE_SECONDS = 1200
 LARGEST_SHORTFALL = 0.1
 """By how much the log-probability of llama.cpp's tokens may lie below the likeliest ones', on average. Rounding only
 turns near ties, after which two answers differ for good, so equal text cannot be the test."""
-STARTS, LAST_WORDS = 5, "exiting due to"
+STARTS = 5
+LAST_WORDS = "exiting due to"
 """On a busy machine llama.cpp can exit before its logging thread has written why. It is then started again."""
 LIKELIEST_TOKENS = 40
 PLAIN = {"temperature": 0, "repeat_penalty": 1, "cache_prompt": True}
@@ -53,7 +56,8 @@ class GgufCheck:
 
 class _Server:
     def __init__(self) -> None:
-        self.port, self.key = free_port(), secrets.token_hex()
+        self.port = free_port()
+        self.key = secrets.token_hex()
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def ask(self, route: str, **body: Any) -> Any:
@@ -101,7 +105,8 @@ def _rows(trained: TrainedRun) -> list[Row]:
     """Held-out ones. Failing those, training's, of which only the tokens are kept."""
     if len(examples := Examples(trained.run.data, "eval")):
         return [examples.row(number) for number in range(min(PROMPTS, len(examples)))]
-    examples, rows = Examples(trained.run.data, "train"), []
+    examples = Examples(trained.run.data, "train")
+    rows = []
     for example in (examples[number] for number in range(min(PROMPTS, len(examples)))):
         prompt, _ = next(learned_answers(example, False), (example.input_ids, []))
         rows.append(Row([], None, example.input_ids[: max(len(prompt), TEXT_TOKENS)], {}))
@@ -150,7 +155,8 @@ def _shortfalls(model: Any, prompt: list[int], answer: list[int]) -> list[float]
 
 def _judge(server: _Server, reference: Reference) -> Verdict:
     """Compares llama.cpp's predictions of its likeliest tokens with the tuned and the original model's."""
-    tokens, log_probs = [], []
+    tokens = []
+    log_probs = []
     for probe in reference.probes:
         for place in probe.places:
             answer = server.ask(
@@ -166,7 +172,9 @@ def check_gguf(
     trained: TrainedRun, merged: Any, reference: Reference, server_program: str, file: Path, is_quantized: bool
 ) -> GgufCheck:
     """Refuses a file that llama.cpp cannot run or answers otherwise with, and warns of one that has lost the tuning."""
-    rows, findings, end_ids = _rows(trained), list[Finding](), trained.record.vocabulary.end_ids
+    rows = _rows(trained)
+    findings = list[Finding]()
+    end_ids = trained.record.vocabulary.end_ids
     positions = trained.record.shape.max_positions or 2**31
     longest = max(*(len(row.prompt_ids) for row in rows), *(len(probe.ids) for probe in reference.probes))
     with _serving(server_program, file, 2 * longest + 8 * ANSWER_TOKENS) as server:

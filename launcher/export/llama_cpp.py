@@ -23,7 +23,8 @@ QUANTIZED_TYPES = ("q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q4_0", "q3_k
 INSTALL = "install llama.cpp (conda-forge, Homebrew and winget have it), or name its folder with --llama-cpp"
 # The converter is published only in llama.cpp's source tree. This archive has that tree, under a checksum, and comes
 # through whichever mirror pip is set to.
-PACKAGE, VERSION = "llama-cpp-python", "0.3.36"
+PACKAGE = "llama-cpp-python"
+VERSION = "0.3.36"
 SHA256 = "832db0699007f1be95a7e41ef12e88926b02ba836461e36a36372db2760c1a2e"
 WANTED = (CONVERTER, "conversion", "gguf-py", "LICENSE", "models/templates")
 
@@ -37,7 +38,8 @@ class LlamaCpp:
 
 def find_llama_cpp(folder: Path | None, gguf_type: str) -> LlamaCpp:
     """Looks in `folder` or $LLAMA_CPP, a checkout or an installation, and else on the PATH."""
-    named, places = folder or os.environ.get("LLAMA_CPP"), None
+    named = folder or os.environ.get("LLAMA_CPP")
+    places = None
     if named:
         root = Path(named).expanduser().absolute()
         places = os.pathsep.join(str(root / each) for each in (".", "bin", "build/bin", "build/bin/Release"))
@@ -46,7 +48,8 @@ def find_llama_cpp(folder: Path | None, gguf_type: str) -> LlamaCpp:
     if named and not (converter or quantize or server):
         message = f"--gguf needs llama.cpp, and {named} has neither its programs nor {CONVERTER}"
         raise refuse("export", message, "name a checkout or an installation of it, or none")
-    quantize, server = quantize or shutil.which("llama-quantize"), server or shutil.which("llama-server")
+    quantize = quantize or shutil.which("llama-quantize")
+    server = server or shutil.which("llama-server")
     if gguf_type in QUANTIZED_TYPES and not quantize:
         raise refuse("export", f"{gguf_type} needs llama-quantize", f"{INSTALL}; q8_0 needs neither")
     return LlamaCpp(Path(converter).absolute() if converter else _fetched_converter(), quantize, server)

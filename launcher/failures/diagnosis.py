@@ -62,7 +62,8 @@ def _suspect(line: Line, signature: Signature | None) -> _Suspect:
 
 def _displaces(new: _Suspect, old: _Suspect, is_chained: bool) -> bool:
     """Whether a later error is the better account. Unless there is a reason, the first one stands."""
-    first, later = old.diagnosis, new.diagnosis
+    first = old.diagnosis
+    later = new.diagnosis
     is_real = later.weight >= Weight.VAGUE
     if old.is_outlived and is_real and not new.is_metric:
         return True
@@ -139,7 +140,8 @@ class _Reader:
 
     def _read_progress(self, line: Line) -> bool:
         """Notes a logged loss or the end of training. Returns whether the line is only such a report."""
-        loss, best = LOSS.search(line.text), self.best
+        loss = LOSS.search(line.text)
+        best = self.best
         if FINISHED.search(line.text) and not (best and best.is_metric):
             self.best = best = None
         if not loss or (TROUBLE.search(line.text) and line.signature()):

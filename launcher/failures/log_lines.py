@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from ftlaunch.failures.signatures import SIGNATURES, UNCAUGHT, Signature, find_signature
 
-LONGEST_LINE, MOST_BREAKS = 4000, 4
+LONGEST_LINE = 4000
+MOST_BREAKS = 4
 ESCAPES = re.compile(r"\x1b(\[[0-9;?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))|[\x00\ufeff]")
 # Put before every line by torch, torchrun, srun, mpirun, pdsh, Ray, vLLM, docker compose and log collectors.
 PREFIX = re.compile(
@@ -86,7 +87,8 @@ def shortened(text: str, size: int) -> str:
 
 
 def parse_line(raw: str) -> Line:
-    text, writer = ESCAPES.sub("", shortened(raw, LONGEST_LINE)).rstrip(), ""
+    text = ESCAPES.sub("", shortened(raw, LONGEST_LINE)).rstrip()
+    writer = ""
     if "<" in text and (bar := PROGRESS_BAR.match(text)) and text[bar.end() :].strip():  # A bar leaves its line open.
         text = text[bar.end() :].lstrip()
     while prefix := PREFIX.match(text):

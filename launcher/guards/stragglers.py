@@ -16,9 +16,11 @@ from ftlaunch.model import internals
 from ftlaunch.training.hooks import MicroBatch, Runner, StepHook
 from ftlaunch.training.recipe import Recipe, StepResult
 
-WINDOW_STEPS, WINDOWS_IN_A_ROW = 10, 2
+WINDOW_STEPS = 10
+WINDOWS_IN_A_ROW = 2
 SLOWER = 1.3
-NOTICEABLE_SHARE, NOTICEABLE_SECONDS = 0.05, 0.5
+NOTICEABLE_SHARE = 0.05
+NOTICEABLE_SECONDS = 0.5
 """The least delay that is worth a word, of a window's time."""
 
 
@@ -79,7 +81,8 @@ class StragglerWatch(StepHook):
             self._warn(step, rank, slower)
 
     def _warn(self, step: int, rank: int, slower: float) -> None:
-        context, reasons = self.context, []
+        context = self.context
+        reasons = []
         if context.rank == rank and context.device.type == "cuda":
             reasons = throttle_reasons(f"GPU-{torch.cuda.get_device_properties(context.device).uuid}")
         device, reasons = context.all_gather((context.device_name, reasons))[rank]

@@ -63,7 +63,8 @@ def machine_named(name: str) -> Machine | None:
     match = re.fullmatch(r"(?:([1-9]\d?)x)?(.+)", name.lower())
     if not match or match[2] not in CARDS:
         return None
-    count, card = int(match[1] or 1), CARDS[match[2]]
+    count = int(match[1] or 1)
+    card = CARDS[match[2]]
     builds = (
         TorchBuild(version="2.13.0", cuda=cuda, arch_list=[f"sm_{code}" for code in codes["x86_64"]], nccl=True)
         for cuda, codes in reversed(PUBLISHED.items())

@@ -43,7 +43,8 @@ def detect_hardware(
         fix = failure.fix or "check that `nvidia-smi` and `python -c 'import torch'` work; if not, reboot or reinstall"
         return read_host(), [error(failure.cause, f"{probe.doing} failed: {failure.evidence}", fix)]
     reading: Reading = verdict.result
-    machine, findings = reading.machine, reading.findings
+    machine = reading.machine
+    findings = reading.findings
     if has_errors(findings):
         return machine, findings
     checks = HardwareChecks(children, machine, thorough, one_by_one=reading.is_exclusive)
@@ -68,7 +69,8 @@ class HardwareChecks:
             self._environment = {"CUDA_VISIBLE_DEVICES": ",".join(ids)}
 
     def run(self, bitsandbytes: bool) -> None:
-        devices, first = self._devices, self._devices[0]
+        devices = self._devices
+        first = self._devices[0]
         packages = [name for name in OPTIONAL_KERNELS if importlib.util.find_spec(name)]
         probes = {device: self._probe(KERNEL(device), doing=f"a kernel on {self._name(device)}") for device in devices}
         if len(devices) > 1:
@@ -151,7 +153,8 @@ class HardwareChecks:
     def _collective(self) -> Probe:
         has_nccl = self.machine.device == "cuda" and self.machine.torch.nccl
         devices = self._devices if has_nccl else ["cpu", "cpu"]
-        backend, folder = "nccl" if has_nccl else "gloo", tempfile.mkdtemp(dir=self.children.scratch)
+        backend = "nccl" if has_nccl else "gloo"
+        folder = tempfile.mkdtemp(dir=self.children.scratch)
         calls = [COLLECTIVE(rank, devices, backend, folder) for rank in range(len(devices))]
         # NCCL's exceptions are vague; its warnings carry the CUDA error behind them.
         environment = {"NCCL_DEBUG": "WARN"}
@@ -168,7 +171,8 @@ class HardwareChecks:
         is_transport = failure.cause in ("hang", "communication", "cuda_fault", "crash", "unknown")
         if is_needed and is_transport and self.machine.peer_to_peer == "ok":
             # Plain copies can work where NCCL's own use of the same path hangs.
-            trusting, self.machine = self.machine, replace(self.machine, peer_to_peer="broken")
+            trusting = self.machine
+            self.machine = replace(self.machine, peer_to_peer="broken")
             if not self._run(self._collective())[0].failure:
                 self._give_up_on_peers(_message(probe, failure))
                 return

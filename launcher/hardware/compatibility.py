@@ -39,7 +39,8 @@ def _kinds(machine: Machine) -> list[Gpu]:
 
 
 def _check_cuda(machine: Machine) -> Iterator[Finding]:
-    torch, fix = machine.torch, which_build(machine)
+    torch = machine.torch
+    fix = which_build(machine)
     if not torch.cuda:
         message = f"torch {torch.version} is built without CUDA, so it cannot use the {machine.gpus[0].name}"
         yield error("kernel_mismatch", message, f"{fix}; to train on the CPU instead, set hardware.device=cpu")
@@ -47,7 +48,8 @@ def _check_cuda(machine: Machine) -> Iterator[Finding]:
     if not machine.driver_cuda:
         yield error("driver_mismatch", f"no NVIDIA driver answers for the {machine.gpus[0].name}", fix)
         return
-    driver, wheel = version_of(machine.driver_cuda), version_of(torch.cuda)
+    driver = version_of(machine.driver_cuda)
+    wheel = version_of(torch.cuda)
     versions = f"the driver supports CUDA {machine.driver_cuda}, and torch {torch.version} is built for {torch.cuda}"
     if driver[0] < wheel[0]:  # Within one major version, any driver will do.
         other_way = "" if "NVIDIA driver" in fix else f", or update the driver to {driver_for(torch.cuda)}"
@@ -80,7 +82,8 @@ def _check_rocm(machine: Machine) -> Iterator[Finding]:
 
 
 def _check_room(machine: Machine) -> Iterator[Finding]:
-    shared, disk = machine.shared_memory_gib, machine.disk_free_gib
+    shared = machine.shared_memory_gib
+    disk = machine.disk_free_gib
     if shared is not None and shared < LEAST_SHARED_MEMORY_GIB and len(machine.gpus) > 1:
         message = f"/dev/shm has {shared * 1024:.0f} MiB free, and NCCL passes data between GPUs through it"
         yield warning("host_out_of_memory", message, "start the container with --shm-size=8g or --ipc=host")

@@ -26,7 +26,8 @@ def total_memory() -> int:
 
 def available_memory() -> int:
     """Bytes that processes here can still take."""
-    available, left = int(psutil.virtual_memory().available), memory_cgroup().memory_left()
+    available = int(psutil.virtual_memory().available)
+    left = memory_cgroup().memory_left()
     return available if left is None else min(available, left)
 
 

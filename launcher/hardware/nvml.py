@@ -176,7 +176,8 @@ def visible_cards(cards: list[Card], setting: str | None) -> tuple[list[Card], s
 
 
 def health_of(card: Card) -> Iterator[Finding]:
-    name, gpu = f"GPU {card.index} ({card.gpu.name})", card.gpu
+    name = f"GPU {card.index} ({card.gpu.name})"
+    gpu = card.gpu
     if card.is_lost:
         yield error("gpu_lost", f"GPU {card.index} does not answer: {gpu.name}", CAUSES["gpu_lost"].fix)
     if card.ecc_errors:  # Newer GPUs contain such an error and go on, so the probe has the last word.

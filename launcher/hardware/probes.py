@@ -18,7 +18,8 @@ class WrongResultError(Exception):
 
 def expect(found: torch.Tensor, wanted: torch.Tensor, what: str, tolerance: float = 0.0) -> None:
     """`tolerance` is a share of the largest wanted value."""
-    found, wanted = found.detach().cpu().double(), wanted.detach().cpu().double()
+    found = found.detach().cpu().double()
+    wanted = wanted.detach().cpu().double()
     wrong = int((~((found - wanted).abs() <= tolerance * wanted.abs().max())).sum())  # A NaN is wrong too.
     if wrong:
         raise WrongResultError(f"{what} gave wrong numbers ({wrong:,} of {wanted.numel():,})")
@@ -52,13 +53,15 @@ def copies(devices: list[str]) -> bool:
 
 
 def collective(rank: int, devices: list[str], backend: str, folder: str) -> None:
-    world, device = len(devices), torch.device(devices[rank])
+    world = len(devices)
+    device = torch.device(devices[rank])
     if device.type == "cuda":
         torch.cuda.set_device(device)
     store = dist.FileStore(str(Path(folder) / "store"), world)  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timedelta(minutes=10))
     base = (torch.arange(2**18) % 251).float()
-    sent, summed = (base + rank).to(device), (base + rank).to(device)
+    sent = (base + rank).to(device)
+    summed = (base + rank).to(device)
     dist.broadcast(sent, 0)
     dist.all_reduce(summed)
     expect(sent, base, "a broadcast")
@@ -75,7 +78,8 @@ def quantized_layer(device: str) -> None:
     from bitsandbytes.nn import Linear4bit
 
     torch.manual_seed(0)
-    exact, inputs = torch.nn.Linear(128, 64, bias=False), torch.randn(8, 128)
+    exact = torch.nn.Linear(128, 64, bias=False)
+    inputs = torch.randn(8, 128)
     layer = Linear4bit(128, 64, bias=False, compute_dtype=torch.float32, quant_type="nf4")
     layer.load_state_dict(exact.state_dict())
     placed = inputs.to(device, copy=True).requires_grad_()

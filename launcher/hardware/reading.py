@@ -80,7 +80,8 @@ def cards_of_cuda(known: list[Card], setting: str | None) -> list[Card]:
     cards = []
     for index in range(torch.cuda.device_count()):
         properties = torch.cuda.get_device_properties(index)
-        card, total = by_uuid.get(str(properties.uuid)), gib(properties.total_memory)
+        card = by_uuid.get(str(properties.uuid))
+        total = gib(properties.total_memory)
         if card and card.gpu.memory_gib:
             cards.append(replace(card, gpu=replace(card.gpu, memory_gib=total, free_gib=min(total, card.gpu.free_gib))))
         else:
@@ -103,7 +104,8 @@ def _with_nvidia_gpus(machine: Machine, setting: str | None) -> tuple[Machine, l
     driver = read_driver()
     machine = replace(machine, driver=driver.version, driver_cuda=driver.cuda)
     cards, bad_entry = visible_cards(driver.cards, setting)
-    findings, failure = list(driver.findings), None
+    findings = list(driver.findings)
+    failure = None
     if built_for := machine.torch.cuda:
         try:
             cards = cards_of_cuda(driver.cards, setting)

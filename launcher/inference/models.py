@@ -87,7 +87,8 @@ class TrainedRun:
         quiet_libraries()
         check_stored_settings(run)
         require_whole_tokens(run)
-        record, steps = run.record(), checkpoints.saved_steps(run.checkpoints)
+        record = run.record()
+        steps = checkpoints.saved_steps(run.checkpoints)
         if step is not None and (step not in steps or checkpoints.verify_checkpoint(run.checkpoints, step)):
             fix = f"choose from {', '.join(map(str, steps))}" if steps else "leave --step out"
             raise refuse("run", f"{run.path} has no whole checkpoint of step {step}", fix)
@@ -115,7 +116,8 @@ class TrainedRun:
         is_full_result = side == "tuned" and not config.lora.enabled and self.checkpoint is None
         folder = str(self.run.model) if is_full_result else self._starting_weights()
         quantization = config.model.quantization
-        dtype, placement = export_as or self._dtype(device), {"": device} if device.type == "cpu" else None
+        dtype = export_as or self._dtype(device)
+        placement = {"": device} if device.type == "cpu" else None
         if device.type == "cuda":
             placement = device_map_on_cuda(weight_bytes(self.record.shape, quantization, dtype.itemsize))
         packs = bool(self.record.shape.expert_parameters)

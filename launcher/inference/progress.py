@@ -27,9 +27,11 @@ def progress(what: str, total: int, done: int = 0) -> Iterator[Advance]:
 
     def advance(count: int) -> None:
         nonlocal reached, printed
-        reached, now = reached + count, time.monotonic()
+        reached = reached + count
+        now = time.monotonic()
         if now - printed >= SECONDS_BETWEEN_LINES and done < reached < total:
-            left, printed = (now - started) * (total - reached) / (reached - done), now
+            left = (now - started) * (total - reached) / (reached - done)
+            printed = now
             say(f"{what} {reached:,}/{total:,}  {duration(left)} left", console=err)
 
     yield advance

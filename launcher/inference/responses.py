@@ -40,7 +40,8 @@ def read_calls(template: ResponseTemplate, text: str, tools: Any = None) -> list
 
 def response_template(trained: TrainedRun) -> tuple[ResponseTemplate, bool]:
     """A template for the run's answers, and whether it reads a call as training writes one."""
-    tokenizer, end_ids = trained.tokenizer, trained.record.vocabulary.end_ids
+    tokenizer = trained.tokenizer
+    end_ids = trained.record.vocabulary.end_ids
     encoder = Encoder(trained.config, tokenizer, end_ids, LengthLimit(), trained.record.shape.encoder_decoder)
     opening, closing = encoder.template.thought_marks if encoder.template else ("<think>", "</think>")
     tagged = _tagged(opening.strip(), closing.strip(), [tokenizer.decode([token]) for token in end_ids])
@@ -56,7 +57,8 @@ def response_template(trained: TrainedRun) -> tuple[ResponseTemplate, bool]:
 def _written(encoder: Encoder, tokenizer: Any, call: Call) -> str:
     """What training would teach for this call."""
     answer = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call._asdict()}]}
-    encoder.kind, encoder.train_on = "responses", "last"
+    encoder.kind = "responses"
+    encoder.train_on = "last"
     try:
         draft = encoder.draft(Conversation([{"role": "user", "content": "Look it up."}], answer, tools=[TOOL]))
     except BadRow:

@@ -58,7 +58,8 @@ def check_access(hub: HubConfig) -> list[Finding]:
 def upload(run: RunFolder, hub: HubConfig) -> str:
     """Uploads `model/`, and returns the repository's address."""
     try:
-        repo, message = with_retries(lambda: _own_repo(hub)), f"Train {run.path.name}"
+        repo = with_retries(lambda: _own_repo(hub))
+        message = f"Train {run.path.name}"
         with_retries(
             lambda: HfApi().upload_folder(
                 repo_id=repo.repo_id, folder_path=run.model, commit_message=message, delete_patterns=MODEL_FILES

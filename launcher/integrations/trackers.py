@@ -60,7 +60,8 @@ def _tensorboard(run: RunFolder, _cursor: Cursor) -> Sink:
 def _wandb(run: RunFolder, cursor: Cursor) -> Sink:
     import wandb
 
-    identity, project = cursor.setdefault("id", uuid.uuid4().hex[:12]), run.config().track.project
+    identity = cursor.setdefault("id", uuid.uuid4().hex[:12])
+    project = run.config().track.project
     tracked = wandb.init(
         project=project, name=run.path.name, id=identity, resume="allow", dir=run.path, config=_settings(run)
     )
@@ -87,7 +88,8 @@ def _mlflow(run: RunFolder, cursor: Cursor) -> Sink:
     from mlflow import MlflowClient
     from mlflow.entities import Metric, Param
 
-    client, project = MlflowClient(), run.config().track.project
+    client = MlflowClient()
+    project = run.config().track.project
     if "id" not in cursor:
         known = client.get_experiment_by_name(project)
         experiment = known.experiment_id if known else client.create_experiment(project)

@@ -34,14 +34,17 @@ FOLLOW = ChildTask[[RunFolder, str, Writer, Path], MirrorState](
     "ftlaunch.integrations.mirror.sending:follow", "sending to the mirror", seconds=DAY, idle_seconds=60
 )
 """Its time counts from the end of training."""
-AFTER_TRAINING_SECONDS, BEFORE_REQUEUE_SECONDS = 1800, 60
+AFTER_TRAINING_SECONDS = 1800
+BEFORE_REQUEUE_SECONDS = 60
 
 
 class Mirror:
     """Does nothing where `url` is None: without a mirror, and on all supervisors but the first."""
 
     def __init__(self, children: Children, run: RunFolder, url: str | None) -> None:
-        self._children, self._run, self._url = children, run, url
+        self._children = children
+        self._run = run
+        self._url = url
         self._signals = children.scratch / "mirror"
         self._sender: Child[MirrorState] | None = None
         self._fetched: list[Path] = []
@@ -55,9 +58,11 @@ class Mirror:
         """Proves access, brings the run back if the mirror is further on, and keeps the mirror from other launches."""
         if not self._url:
             return
-        run, writer = self._run, Writer.this_process()
+        run = self._run
+        writer = Writer.this_process()
         check_apart(self._url, run.path)
-        before, is_new = set(run.path.iterdir()), not run.has_record()
+        before = set(run.path.iterdir())
+        is_new = not run.has_record()
         if is_new:
             (run.path / BEING_SET_UP).touch()  # A folder that is half fetched is still ours.
         try:
@@ -93,7 +98,8 @@ class Mirror:
         """Waits for the last round, while it gets on. Only a launch with nothing else to do waits however long."""
         if not (sender := self._sender):
             return
-        self._sender, has_sent = None, (self._signals / "go").exists()
+        self._sender = None
+        has_sent = (self._signals / "go").exists()
         seconds = BEFORE_REQUEUE_SECONDS if must_requeue else AFTER_TRAINING_SECONDS if has_trained else DAY
         (self._signals / "done").touch()
         try:

@@ -70,9 +70,12 @@ def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None) -> In
     if not (files and shape):
         return Inspection(findings=checks.findings)
 
-    vocabulary, data, described = None, None, shape
+    vocabulary = None
+    data = None
+    described = shape
     if run and _keeps_its_tokens(run, config, checks):
-        vocabulary, data = run.record().vocabulary, replace(run.record().data, folder=str(run.data))
+        vocabulary = run.record().vocabulary
+        data = replace(run.record().data, folder=str(run.data))
     elif config.hardware.profile and not (config.tokenizer.name or has_tokenizer(files.tokenizer_folder)):
         checks.findings.append(note("tokenizer", "with no tokenizer, every example is taken to fill data.max_length"))
     elif prepared := checks.attempt(lambda: _prepare(config, files, described, run)):

@@ -49,7 +49,8 @@ def _set_aside(folder: Path) -> Finding:
 
 def lost_steps(run: RunFolder) -> Iterator[Finding]:
     """Warns where training will begin further back than the run had been saved."""
-    reached, saved = max([run.finished_at() or 0, *history_of(run).checkpoints]), last_step(run.checkpoints)
+    reached = max([run.finished_at() or 0, *history_of(run).checkpoints])
+    saved = last_step(run.checkpoints)
     if saved < reached:
         kept = f"; what {run.model} holds is kept beside the new result" if run.model.exists() else ""
         message = f"the checkpoint of step {reached} is gone, so training starts again from step {saved}{kept}"

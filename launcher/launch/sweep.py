@@ -60,7 +60,8 @@ def members_of(words: Sequence[str], compose: Compose, stem: str | None = None) 
         if not _valid_configs(combinations, compose):  # Otherwise a swept key has made the shared ones valid.
             raise
         parent, mirror = map(dict(map(split_override, shared)).get, ("run.dir", "checkpoint.mirror"))
-    stem, members = stem or _new_stem(words), []
+    stem = stem or _new_stem(words)
+    members = []
     for number, overrides in enumerate(combinations):
         folder = Path(parent) / str(number) if parent else RUNS / f"{stem}-{number}"
         varied = " ".join(word for word in overrides if word not in shared)
@@ -86,9 +87,12 @@ def _valid_configs(combinations: list[list[str]], compose: Compose) -> list[Conf
 
 def run_sweep(words: Sequence[str], compose: Compose) -> Exit:
     """Runs each member in turn. The same command continues a sweep that was stopped or killed."""
-    place, bookmark = detect_placement(), _bookmark(words, compose)
+    place = detect_placement()
+    bookmark = _bookmark(words, compose)
     stem = bookmark.read_text(encoding="utf-8") if bookmark.exists() else _new_stem(words)
-    members, statuses, speaks = members_of(words, compose, stem), [], place.index == 0
+    members = members_of(words, compose, stem)
+    statuses = []
+    speaks = place.index == 0
     if speaks and members[0].folder.name.startswith(stem):
         RUNS.mkdir(exist_ok=True)
         atomic_write(bookmark, stem)

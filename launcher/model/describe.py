@@ -71,7 +71,8 @@ def empty_model(folder: str, trust_remote_code: bool, with_score_head: bool = Fa
 
 
 def _empty_score_model(model_config: Any, trust_remote_code: bool) -> Any:
-    model_config.num_labels, model = 1, None
+    model_config.num_labels = 1
+    model = None
     with suppress(ValueError), torch.device("meta"):
         model = AutoModelForSequenceClassification.from_config(model_config, trust_remote_code=trust_remote_code)
     if not isinstance(getattr(model, HEAD, None), torch.nn.Linear):
@@ -87,7 +88,8 @@ def empty_model_for(config: Config, folder: str) -> Any:
 def describe_model(config: Config, folder: str, model: Any = None) -> ModelShape:
     model = model or empty_model_for(config, folder)
     text = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
-    embedding, head = model.get_input_embeddings().weight, head_of(model).weight
+    embedding = model.get_input_embeddings().weight
+    head = head_of(model).weight
     hidden = _first(text, "hidden_size", "d_model") or embedding.shape[1]
     heads = _first(text, "num_attention_heads", "num_heads") or 1
     width = _first(text, "moe_intermediate_size", "intermediate_size", "d_ff", "n_inner", "ffn_dim") or 4 * hidden

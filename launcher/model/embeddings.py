@@ -45,7 +45,8 @@ def trainable_token_indices(model: Any, ids: list[int]) -> dict[str, list[int]] 
     """Returns the value for peft's `LoraConfig`. peft follows a tied head by itself; an untied one has to be named."""
     if not ids:
         return None
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     # peft goes by the config, here and when the adapter is loaded, also where the weights are not really tied.
     wanted = [embedding] if getattr(model.config, "tie_word_embeddings", False) else [embedding, head]
     return {name: list(ids) for name, module in model.named_modules() if any(module is each for each in wanted)}
@@ -66,7 +67,8 @@ def _grow(model: Any, rows: int) -> None:
 
 def _tables(model: Any) -> list[torch.Tensor]:
     """Returns the weights with a row for each token."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     if head is None or head.weight is embedding.weight:
         return [embedding.weight]
     return [embedding.weight, head.weight]

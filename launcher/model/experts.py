@@ -80,7 +80,8 @@ def fit_expert_adapters(model: Any) -> None:
     for wrapper in model.modules():
         if type(wrapper).__name__ == "ParamWrapper":
             wrapper.forward = partial(_recomputed, wrapper.forward)
-            experts, name = wrapper.get_base_layer(), wrapper.parameter_name
+            experts = wrapper.get_base_layer()
+            name = wrapper.parameter_name
             if parametrize.is_parametrized(experts, name):
                 unpacking = experts.parametrizations[name][0]
                 wrapper.get_param = unpacking.placeholder

@@ -62,7 +62,8 @@ def _locate_with_base(model: ModelConfig) -> ModelFiles:
     if files.revision:
         _download(files.name, files.revision, [ADAPTER_WEIGHTS])
     adapter = read_json(adapter_config)
-    name, beside = adapter["base_model_name_or_path"], Path(files.folder).parent / "base"
+    name = adapter["base_model_name_or_path"]
+    beside = Path(files.folder).parent / "base"
     if Path(name).name == beside.name and beside.with_name("run.json").exists() and beside.exists():
         name = str(beside)  # The adapter's run may have moved, with its own starting weights.
     base = _locate(name, adapter.get("revision"), model.trust_remote_code)

@@ -16,7 +16,8 @@ def reset_generation_config(model: Any, vocabulary: Vocabulary) -> None:
     transformers fills whatever a call leaves unset from that config, so a summarizer's `min_length` or a chat model's
     penalties would bend every answer, here and wherever the result is loaded.
     """
-    before, ends = model.generation_config, vocabulary.end_ids
+    before = model.generation_config
+    ends = vocabulary.end_ids
     model.generation_config = GenerationConfig(
         bos_token_id=before.bos_token_id,
         pad_token_id=vocabulary.pad_id,

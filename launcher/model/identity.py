@@ -39,7 +39,8 @@ def fingerprint(files: ModelFiles) -> str:
 
 
 def identify(files: ModelFiles, known: Identity | None = None) -> Identity:
-    paths, sampled = _local_files(files), fingerprint(files)
+    paths = _local_files(files)
+    sampled = fingerprint(files)
     stamp = digest_of([(status.st_size, status.st_mtime_ns) for status in map(Path.stat, paths)])
     if known and (known.sampled, known.stamp) == (sampled, stamp):
         return known

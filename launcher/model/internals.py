@@ -56,7 +56,8 @@ def peft_can_adapt(model: Any, names: Iterable[str]) -> set[str]:
     from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
     from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 
-    settings, keys = LoraConfig(), {}
+    settings = LoraConfig()
+    keys = {}
     for name in names:
         with suppress(ValueError):
             _check_lora_target_modules_mamba(settings, model, name.rpartition(".")[2])
@@ -141,7 +142,8 @@ def prepare_trainer(trainer: Any) -> None:
     """Does what `Trainer.train` does before its loop: kernels, NEFTune, optimizer, schedule, mixed precision, DDP."""
     # Where `device_map` has put a whole model on one of several GPUs, the Trainer would copy it to the others.
     trainer.args._n_gpu = min(1, trainer.args.n_gpu)
-    trainer.state.max_steps, trainer.state.epoch = trainer.args.max_steps, 0
+    trainer.state.max_steps = trainer.args.max_steps
+    trainer.state.epoch = 0
     with replaced(trainer, "_inner_training_loop", do_nothing):
         trainer.train()
     trainer._prepare_for_training(trainer.args.max_steps, None, None)

@@ -49,7 +49,8 @@ def is_inside(name: str, modules: Iterable[str]) -> bool:
 
 
 def _targeted(model: Any, lora: LoraSettings) -> dict[str, Any]:
-    layers, wanted = dict(linear_layers(model)), lora.target_modules
+    layers = dict(linear_layers(model))
+    wanted = lora.target_modules
     if wanted in ("all-linear", ["all-linear"]):
         # A router may also be a module around its linear layer.
         return {name: layer for name, layer in layers.items() if set(name.split(".")).isdisjoint(ROUTER_NAMES)}

@@ -34,8 +34,10 @@ def load_weights(
     **options: Any,
 ) -> Any:
     """`pack_experts` is about 4 bits, and `on_weight` gets each weight as soon as it is loaded and quantized."""
-    trust, with_score_head = config.model.trust_remote_code, config.task_spec.gives_scores
-    model_config, actions = read_model_config(folder, trust), []
+    trust = config.model.trust_remote_code
+    with_score_head = config.task_spec.gives_scores
+    model_config = read_model_config(folder, trust)
+    actions = []
     if dict(getattr(model_config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
         options["quantization_config"] = Mxfp4Config(dequantize=True)  # Its kernels have no backward pass.
     if quantization != "none":
@@ -124,7 +126,8 @@ def add_adapter(model: Any, config: Config, token_ids: list[int], layers: Iterab
     experts = expert_weight_names(model)
     owners = {name.rpartition(".")[0] for name in experts}
     targets = [name for name in targets if not is_inside(name, owners)]  # A checkpoint lists those too.
-    whole, dtype = saved_modules(model, config), model.get_input_embeddings().weight.dtype
+    whole = saved_modules(model, config)
+    dtype = model.get_input_embeddings().weight.dtype
     token_rows = {
         name: ids for name, ids in (trainable_token_indices(model, token_ids) or {}).items() if name not in whole
     }

@@ -20,7 +20,8 @@ from ftlaunch.findings import Refusal, refuse
 from ftlaunch.model.layers import linear_layers
 from ftlaunch.model.score_models import gives_scores, head_of
 
-PAST, FUTURE = 6, 7
+PAST = 6
+FUTURE = 7
 LARGEST_LEAK = 1e-4
 """In a causal model the future's gradient is zero in any precision. This share of the past's allows for noise."""
 LARGEST_FP32_ERROR = 2e-3
@@ -51,7 +52,8 @@ def probe_model(model: Any, device: torch.device) -> Probe:
     In 16 bits, comparing two passes would mistake rounding, or a change of expert, for a look at the future.
     Call it before peft, and under FSDP on every rank.
     """
-    layers, ids = dict(linear_layers(model)), _ordinary_tokens(model, device)
+    layers = dict(linear_layers(model))
+    ids = _ordinary_tokens(model, device)
     layer_taps: list[tuple[str, Tensor]] = []
     token_taps: list[tuple[Tensor, Tensor]] = []
     dropping = [each for each in model.modules() if getattr(each, "layerdrop", 0)]
@@ -196,7 +198,8 @@ def _tap_layer(taps: list[tuple[str, Tensor]], name: str, layer: Any, inputs: tu
 
 def _leaves(loss: Tensor) -> set[int]:
     """Returns the `id` of each tensor that a backward pass would give a gradient."""
-    seen, waiting = set(), [loss.grad_fn]
+    seen = set()
+    waiting = [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
@@ -223,7 +226,8 @@ def _depends_on_length(model: Any, ids: Tensor) -> bool:
         return False
     # Rounding may send a token to another expert, but not in each of several rows.
     rows = torch.cat([ids.roll(shift, 1) for shift in range(4)])
-    alone, followed = _logits(model, rows[:, :PAST]), _logits(model, rows)[:, :PAST]
+    alone = _logits(model, rows[:, :PAST])
+    followed = _logits(model, rows)[:, :PAST]
     errors = (alone - followed).abs().amax((1, 2))
     return bool(errors.min() > LARGEST_FP32_ERROR * alone.abs().median())
 

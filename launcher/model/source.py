@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # In order of preference. transformers reads the older .bin files with `weights_only=True`.
 WEIGHT_FILES = [["model*.safetensors"], ["pytorch_model*.bin"]]
 

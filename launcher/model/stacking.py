@@ -36,7 +36,8 @@ def stack(earlier: Path, later: Path, target: Path, base: str, revision: str | N
     joined = others[0] | others[1]
     for layer in layers:
         down, up = (next(each[layer + end] for each in adapters if layer + end in each) for end in FACTORS)
-        downs, ups = [], []
+        downs = []
+        ups = []
         for config, adapter in zip(configs, adapters, strict=True):
             # Where only one of them adapts a layer, zeros keep the rank the same everywhere.
             downs.append(adapter.get(layer + FACTORS[0], torch.zeros(config["r"], down.shape[1])).float())

@@ -61,7 +61,8 @@ def host_copy(tensors: Mapping[str, Tensor], block: Tensor | None = None) -> dic
 
 def write_file(path: Path, tensors: Mapping[str, Tensor], on_progress: Callable[[], None]) -> str:
     """Returns the file's checksum once it is on disk. Flushing piece by piece keeps a slow disk from falling silent."""
-    layout, codes = _laid_out(tensors), {dtype: code for code, dtype in DTYPES.items()}
+    layout = _laid_out(tensors)
+    codes = {dtype: code for code, dtype in DTYPES.items()}
     entries = {
         name: {"dtype": codes[tensor.dtype], "shape": tensor.shape, "data_offsets": [span.start, span.stop]}
         for name, tensor, span in layout
@@ -69,7 +70,8 @@ def write_file(path: Path, tensors: Mapping[str, Tensor], on_progress: Callable[
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     body = (piece.cpu().numpy().data for _, tensor, _ in layout for piece in _pieces(tensor))
-    digest, flushed = xxhash.xxh3_128(), 0
+    digest = xxhash.xxh3_128()
+    flushed = 0
     with path.open("wb") as file:
         for data in chain([memoryview(HEADER_SIZE.pack(len(header)) + header)], body):
             file.write(data)

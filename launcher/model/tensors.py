@@ -71,7 +71,8 @@ def share_of_rank(model: Any, optimizer: Any, rank: int) -> tuple[dict[str, Tens
 @torch.no_grad()
 def read_tensors(folder: Path, model: Any, optimizer: Any = None, scalars: Tree | None = None) -> None:
     """Loads a checkpoint into the model's trainable weights, and into the optimizer if there is one."""
-    weights, files = trainable(model), [stored_tensors(path) for path in sorted(folder.glob("rank-*.safetensors"))]
+    weights = trainable(model)
+    files = [stored_tensors(path) for path in sorted(folder.glob("rank-*.safetensors"))]
     stored = {key: [file[key] for file in files if key in file] for key in files[0]}
     shapes = {key.removeprefix("model/"): _shape(parts) for key, parts in stored.items() if key.startswith("model/")}
     if others := shapes.items() ^ {name: tuple(weight.shape) for name, weight in weights.items()}.items():
@@ -100,7 +101,8 @@ def _shape(parts: list[StoredTensor]) -> tuple[int, ...]:
 
 def _read_state(parts: list[StoredTensor], weight: Tensor) -> Tensor:
     """Reads straight to where the weight is, and sharded as it is. Counters stay on the host."""
-    shape, dtype = _shape(parts), parts[0].dtype
+    shape = _shape(parts)
+    dtype = parts[0].dtype
     if shape and shape == weight.shape:
         return _fill(torch.empty_like(weight, dtype=dtype, requires_grad=False), parts)
     return _fill(torch.empty(shape, dtype=dtype, device=weight.device if shape else "cpu"), parts)
@@ -108,7 +110,8 @@ def _read_state(parts: list[StoredTensor], weight: Tensor) -> Tensor:
 
 def _fill(tensor: Tensor, parts: list[StoredTensor]) -> Tensor:
     """Reads this rank's rows, from whichever files hold them."""
-    own, start = torch.atleast_1d(local(tensor)), 0
+    own = torch.atleast_1d(local(tensor))
+    start = 0
     if isinstance(tensor, DTensor):
         start = tensor.device_mesh.get_local_rank() * -(-len(tensor) // tensor.device_mesh.size())
     rows = own.contiguous()

@@ -27,7 +27,9 @@ class ShardedLinear4bit(nn.Linear):
 
     def __init__(self, layer: Any) -> None:
         super().__init__(layer.in_features, layer.out_features, bias=False, device="meta")
-        self.weight, self.bias, self.quant_state = layer.weight, layer.bias, layer.quant_state
+        self.weight = layer.weight
+        self.bias = layer.bias
+        self.quant_state = layer.quant_state
 
     def forward(self, inputs: Tensor) -> Tensor:
         from bitsandbytes import matmul_4bit
@@ -41,7 +43,9 @@ class ShardedLinear4bit(nn.Linear):
 class FrozenShards:
     def __init__(self, empty: Any, whole: Iterable[str], device: torch.device, on_host: bool) -> None:
         """`empty` is the model on the meta device, and `whole` are modules that must not be sharded."""
-        self._device, self._on_host, self._blocks = device, on_host, text_blocks(empty)
+        self._device = device
+        self._on_host = on_host
+        self._blocks = text_blocks(empty)
         names = [*(f"{name}.weight" for name, _ in linear_layers(empty)), *fused_experts(empty)]
         self._names = {name for name in names if is_inside(name, self._blocks) and not is_inside(name, whole)}
         self._shapes: dict[str, torch.Size] = {}
@@ -52,7 +56,8 @@ class FrozenShards:
             return
         path, _, leaf = name.rpartition(".")
         if nn.utils.parametrize.is_parametrized(model.get_submodule(path), leaf):
-            path, leaf = f"{path}.parametrizations.{leaf}", "original"
+            path = f"{path}.parametrizations.{leaf}"
+            leaf = "original"
         module = model.get_submodule(path)
         values = (weight := getattr(module, leaf)).data
         if values.dtype == torch.uint8:

@@ -84,7 +84,9 @@ def _longest_sequence(inputs: PlannerInputs) -> int:
 
 
 def _changed(inputs: PlannerInputs, change: Change) -> PlannerInputs:
-    config, shape, sizes = inputs.config, inputs.shape, inputs.sizes
+    config = inputs.config
+    shape = inputs.shape
+    sizes = inputs.sizes
     for key, value in change.items():
         section, _, name = key.rpartition(".")
         update = {section: replace(getattr(config, section), **{name: value})} if section else {name: value}
@@ -94,7 +96,8 @@ def _changed(inputs: PlannerInputs, change: Change) -> PlannerInputs:
         shape = replace(shape, adapter_parameters=adapter)
     if length := change.get("data.max_length"):
         longest = sizes.longest - (_longest_sequence(inputs) - length) * config.task_spec.sequences_per_example
-        labels, typical = min(sizes.longest_labels, longest), min(sizes.typical, longest)
+        labels = min(sizes.longest_labels, longest)
+        typical = min(sizes.typical, longest)
         sizes = replace(sizes, longest=longest, longest_labels=labels, typical=typical)
     return replace(inputs, config=config, shape=shape, sizes=sizes)
 
@@ -124,10 +127,12 @@ def _machines_that_fit(inputs: PlannerInputs) -> list[str]:
 
 def check_batch(inputs: PlannerInputs, plan: Plan) -> list[Finding]:
     """Says so when the default batch leaves the GPUs waiting for the host, and the data has room for a larger one."""
-    config, sizes = inputs.config, inputs.sizes
+    config = inputs.config
+    sizes = inputs.sizes
     if plan.device != "cuda" or config.train.batch_size or config.task_spec.generates:
         return []
-    gains, tokens = {}, 1024
+    gains = {}
+    tokens = 1024
     while (tokens := 2 * tokens) <= SATURATING_TOKENS["cuda"] * max(1, len(inputs.machine.gpus)):
         train = replace(config.train, batch_tokens=tokens, max_steps=None)
         larger = replace(inputs, config=with_batch_size(replace(config, train=train), sizes))

@@ -13,7 +13,8 @@ SECONDS_THAT_REPAY_COMPILING = 1200
 
 
 def choose_precision(inputs: PlannerInputs) -> tuple[Precision, str]:
-    wanted, machine = inputs.config.train.precision, inputs.machine
+    wanted = inputs.config.train.precision
+    machine = inputs.machine
     if wanted != "auto":
         return wanted, f"{wanted}, as train.precision asks."
     if supports_bf16(machine):
@@ -27,7 +28,9 @@ def choose_precision(inputs: PlannerInputs) -> tuple[Precision, str]:
 
 def choose_attention(inputs: PlannerInputs, precision: Precision) -> tuple[str, bool, str]:
     """The kernel, and whether examples are packed."""
-    config, machine, shape = inputs.config, inputs.machine, inputs.shape
+    config = inputs.config
+    machine = inputs.machine
+    shape = inputs.shape
     kernel = config.model.attention
     if kernel == "auto" and not shape.supports_sdpa:
         if shape.supports_flash and "flash_attn" in machine.kernels and precision == "bf16":

@@ -18,21 +18,27 @@ def shrink(
     """The next leaner plan, and what changed. `failed_size` is the number of examples in the pass that failed."""
     size = min(plan.micro_batch_size, failed_size or plan.micro_batch_size)
     if size > 1:
-        smaller, change = replace(plan, micro_batch_size=size // 2), f"micro-batch {size // 2}"
+        smaller = replace(plan, micro_batch_size=size // 2)
+        change = f"micro-batch {size // 2}"
     elif not plan.gradient_checkpointing and inputs.config.train.gradient_checkpointing == "auto":
-        smaller, change = replace(plan, gradient_checkpointing=True), "gradient checkpointing"
+        smaller = replace(plan, gradient_checkpointing=True)
+        change = "gradient checkpointing"
     elif plan.micro_batch_size > 1:
-        smaller, change = replace(plan, micro_batch_size=1), "micro-batch 1"
+        smaller = replace(plan, micro_batch_size=1)
+        change = "micro-batch 1"
     elif plan.device != "cuda" or cause == "host_out_of_memory":  # The rest only relieves a GPU, at the host's cost.
         return None
     elif plan.gradient_checkpointing and not plan.activation_offload:
-        smaller, change = replace(plan, activation_offload=True), "activations in host memory"
+        smaller = replace(plan, activation_offload=True)
+        change = "activations in host memory"
     elif plan.strategy == inputs.config.strategy or any(check_strategy(inputs, "fsdp", plan.processes)):
         return None
     elif plan.strategy == "ddp":
-        smaller, change = replace(plan, strategy="fsdp"), "weights sharded with FSDP"
+        smaller = replace(plan, strategy="fsdp")
+        change = "weights sharded with FSDP"
     elif not plan.offload and inputs.config.hardware.offload == "auto":
-        smaller, change = replace(plan, offload=True), "shards in host memory"
+        smaller = replace(plan, offload=True)
+        change = "shards in host memory"
     else:
         return None
     return _changed(inputs, smaller, change, "running out of memory")

@@ -46,7 +46,8 @@ class Forecast:
 
 def forecast(inputs: PlannerInputs, plan: Plan, measured: Times | None = None) -> Forecast:
     """From the first step on, without failures or downloads."""
-    config, times = inputs.config, measured or _estimated(inputs, plan)
+    config = inputs.config
+    times = measured or _estimated(inputs, plan)
     steps = total_steps(config, inputs.sizes.examples)
     evaluations = 1 + math.ceil(steps / (steps_between_evaluations(config, inputs.sizes.examples, steps) or steps))
     saving = checkpoint_gib(config, inputs.shape) * GIB / SLOW_DISK_BYTES_PER_SECOND
@@ -63,7 +64,9 @@ def forecast(inputs: PlannerInputs, plan: Plan, measured: Times | None = None) -
 
 
 def _estimated(inputs: PlannerInputs, plan: Plan) -> Times:
-    config, shape, held_out = inputs.config, inputs.shape, math.ceil(inputs.sizes.held_out / plan.processes)
+    config = inputs.config
+    shape = inputs.shape
+    held_out = math.ceil(inputs.sizes.held_out / plan.processes)
     step = speed.step_seconds(inputs, plan)
     passes = 1 + config.task_spec.needs_reference(config.trainer_args)
     scoring = passes * speed.forward_seconds(inputs, plan, held_out)

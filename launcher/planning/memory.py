@@ -17,8 +17,10 @@ PACKED_BYTES = 0.5
 # The CUDA context with its workspaces; on a CPU, the interpreter with its libraries.
 RUNTIME_BYTES = {"cuda": 0.8 * GIB, "mps": 0.6 * GIB, "cpu": 0.52 * GIB}
 NCCL_BYTES = 0.7 * GIB
-BITSANDBYTES_IMPORTED_BYTES, BITSANDBYTES_IN_USE_BYTES = 0.16 * GIB, 0.25 * GIB
-ALLOCATOR_SLACK, UNEVEN_HEAP_SLACK = 1.1, 0.4
+BITSANDBYTES_IMPORTED_BYTES = 0.16 * GIB
+BITSANDBYTES_IN_USE_BYTES = 0.25 * GIB
+ALLOCATOR_SLACK = 1.1
+UNEVEN_HEAP_SLACK = 0.4
 ADAPTED_EXPERT_COPIES = 2
 GATHERED_LAYERS = 3
 """FSDP holds the layer at work, the buffer that it came in, and the next one's."""
@@ -58,7 +60,8 @@ def share_of_batch(inputs: PlannerInputs, plan: Plan) -> int:
 
 
 def estimate(inputs: PlannerInputs, plan: Plan) -> Estimate:
-    config, shape = inputs.config, inputs.shape
+    config = inputs.config
+    shape = inputs.shape
     trainable = trainable_parameters(config, shape)
     weights = _frozen_bytes(inputs, plan) + 4 * trainable
     training = trainable * (4 + optimizer_bytes(config))
@@ -69,7 +72,9 @@ def estimate(inputs: PlannerInputs, plan: Plan) -> Estimate:
     if plan.strategy == "device_map":
         devices = plan.gpus or max(1, len(inputs.machine.gpus))
         logits = _logits(inputs, plan)
-        weights, training, working = weights / devices, training / devices, working / devices + logits
+        weights = weights / devices
+        training = training / devices
+        working = working / devices + logits
     resident = 0 if plan.offload else 1 / plan.processes
     if plan.strategy == "fsdp" and config.lora.enabled:
         sharded = frozen_shard_bytes(shape, plan)
@@ -102,7 +107,8 @@ def optimizer_bytes(config: Config) -> float:
 
 
 def _frozen_bytes(inputs: PlannerInputs, plan: Plan) -> float:
-    config, shape = inputs.config, inputs.shape
+    config = inputs.config
+    shape = inputs.shape
     if not config.lora.enabled:
         reference = plan.width * shape.parameters if config.task_spec.needs_reference(config.trainer_args) else 0
         return reference + 4 * shape.frozen_parameters
@@ -140,7 +146,8 @@ def _has_fp32_states(inputs: PlannerInputs, plan: Plan) -> bool:
 
 
 def _training_pass(inputs: PlannerInputs, plan: Plan) -> float:
-    shape, per_layer = inputs.shape, _saved_by_layer(inputs, plan)
+    shape = inputs.shape
+    per_layer = _saved_by_layer(inputs, plan)
     layers = shape.layers * (0.6 if shape.encoder_decoder else 1)  # each token passes through one of the two stacks
     if plan.gradient_checkpointing:
         # On a CPU, each layer's saved input splits the heap, and the gaps between them are only partly used again.
@@ -159,8 +166,10 @@ def _training_pass(inputs: PlannerInputs, plan: Plan) -> float:
 
 def _copies_of_experts(inputs: PlannerInputs, plan: Plan) -> float:
     """A layer's fused experts are unpacked, or added to their adapter, all at once. An adapter also has a gradient."""
-    shape, lora = inputs.shape, inputs.config.lora
-    is_adapted, is_packed = lora.enabled and lora.experts, plan.quantization == "4bit"
+    shape = inputs.shape
+    lora = inputs.config.lora
+    is_adapted = lora.enabled and lora.experts
+    is_packed = plan.quantization == "4bit"
     if not (is_adapted or is_packed):
         return 0
     return plan.width * shape.expert_parameters / max(1, shape.layers) * (ADAPTED_EXPERT_COPIES if is_adapted else 1)
@@ -178,7 +187,9 @@ def _per_patch(inputs: PlannerInputs, plan: Plan) -> float:
 
 def _saved_by_layer(inputs: PlannerInputs, plan: Plan) -> float:
     """What one layer keeps of each token for the backward pass."""
-    shape, lora, used = inputs.shape, inputs.config.lora, kernels.kernels_of(inputs, plan)
+    shape = inputs.shape
+    lora = inputs.config.lora
+    used = kernels.kernels_of(inputs, plan)
     # Two norms keep their input, and the layers after them its output: under autocast, each of the five a copy.
     outputs = (5 if _has_fp32_states(inputs, plan) else 2) * plan.width
     if kernels.NORMS in used:
@@ -208,8 +219,10 @@ def _saved_by_experts(shape: ModelShape) -> int:
 
 def _saved_by_attention(inputs: PlannerInputs, plan: Plan) -> float:
     """In numbers for each token: its query, key, value and output, and what the kernel adds to those."""
-    shape, used = inputs.shape, kernels.kernels_of(inputs, plan)
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    shape = inputs.shape
+    used = kernels.kernels_of(inputs, plan)
+    queries = shape.heads * shape.head_dim
+    keys = shape.kv_heads * shape.head_dim
     if kernels.BLOCKS in used:
         kept = min(inputs.sizes.longest, MOST_KEPT_KEYS)
         return 2 * queries + 2 * keys + shape.heads * kept * (kept + BLOCK_QUERIES) / 2 / inputs.sizes.longest
@@ -220,7 +233,8 @@ def _saved_by_attention(inputs: PlannerInputs, plan: Plan) -> float:
 
 
 def _logits(inputs: PlannerInputs, plan: Plan) -> float:
-    shape, sizes = inputs.shape, inputs.sizes
+    shape = inputs.shape
+    sizes = inputs.sizes
     if inputs.config.task_spec.gives_scores:
         return 0
     is_trained = not inputs.config.lora.enabled or shape.saves_head
@@ -236,7 +250,8 @@ def _logits(inputs: PlannerInputs, plan: Plan) -> float:
 def _generation(inputs: PlannerInputs, plan: Plan) -> float:
     if not inputs.config.task_spec.generates:
         return 0
-    shape, sequences = inputs.shape, generation_batch(inputs.config.batch_size, plan)
+    shape = inputs.shape
+    sequences = generation_batch(inputs.config.batch_size, plan)
     cache = 2 * (shape.layers + 2) * shape.kv_heads * shape.head_dim * plan.width * inputs.sizes.longest
     return sequences * (cache + 16 * shape.vocab_size)
 

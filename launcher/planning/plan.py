@@ -93,11 +93,13 @@ def sizes_of(config: Config, shape: ModelShape, data: DataSummary | None) -> Exa
     task = config.task_spec
     limit = config.data.max_length or min(shape.max_positions or 2048, 512 if task.generates else 2048)
     longest, labels = (data.longest, data.longest_labels) if data else (limit, limit)
-    longest, labels = task.sequences_per_example * longest, task.sequences_per_example * labels
+    longest = task.sequences_per_example * longest
+    labels = task.sequences_per_example * labels
     typical = data.mean_length if data else longest
     if task.generates:
         labels = config.workload.generated_tokens
-        longest, typical = longest + labels, typical + labels
+        longest = longest + labels
+        typical = typical + labels
     sizes = ExampleSizes(longest=longest, longest_labels=labels, typical=math.ceil(min(typical, longest)))
     return replace(sizes, examples=data.train, held_out=data.eval) if data else sizes
 

@@ -89,13 +89,15 @@ def faster_candidates(inputs: PlannerInputs, plan: Plan) -> list[Plan]:
 def still_holds(inputs: PlannerInputs, plan: Plan) -> bool:
     """Whether a stored plan passes today's rules, and fits beside whatever has taken the GPUs' memory since."""
     objections = [*check_settings(inputs), *check_strategy(inputs, plan.strategy, plan.processes)]
-    now, measured = with_memory(inputs, plan), plan.memory.measured_gib
+    now = with_memory(inputs, plan)
+    measured = plan.memory.measured_gib
     has_room = fits(now) if measured is None else measured <= now.memory.available_gib
     return not has_errors(objections) and (not inputs.machine.gpus or has_room)
 
 
 def with_memory(inputs: PlannerInputs, plan: Plan) -> Plan:
-    machine, per_node = inputs.machine, plan.processes // inputs.machine.nodes
+    machine = inputs.machine
+    per_node = plan.processes // inputs.machine.nodes
     if machine.gpus:
         used = machine.gpus[: plan.gpus or None] if plan.strategy == "device_map" else machine.gpus[:per_node]
         available = min(gpu.free_gib - _vllm_share(inputs) * gpu.memory_gib for gpu in used)
@@ -116,7 +118,8 @@ def _vllm_share(inputs: PlannerInputs) -> float:
 
 def _layouts(inputs: PlannerInputs) -> list[tuple[Strategy, int]]:
     """Strategies with their numbers of processes, fastest first."""
-    config, machine = inputs.config, inputs.machine
+    config = inputs.config
+    machine = inputs.machine
     requested = requested_processes(inputs)
     most = (requested or max(1, len(machine.gpus))) * machine.nodes
     busy = most
@@ -157,7 +160,8 @@ def _sized(inputs: PlannerInputs, base: Plan) -> Iterator[Plan]:
 
 
 def _base_plan(inputs: PlannerInputs, strategy: Strategy, processes: int) -> Plan:
-    config, machine = inputs.config, inputs.machine
+    config = inputs.config
+    machine = inputs.machine
     precision, _ = choices.choose_precision(inputs)
     attention, packing, _ = choices.choose_attention(inputs, precision)
     backend, environment, _ = choices.choose_backend(inputs) if processes > 1 else (None, {}, "")
@@ -186,7 +190,8 @@ def _base_plan(inputs: PlannerInputs, strategy: Strategy, processes: int) -> Pla
 
 def _micro_batches(inputs: PlannerInputs, plan: Plan) -> Iterator[tuple[int, int]]:
     """Examples and tokens per pass, halving down to one example."""
-    sizes, wanted = inputs.sizes, inputs.config.train.micro_batch_size
+    sizes = inputs.sizes
+    wanted = inputs.config.train.micro_batch_size
     most = min(share_of_batch(inputs, plan), 10**9 if wanted == "auto" else wanted)
     budget = most * sizes.longest
     if wanted == "auto":
@@ -199,12 +204,14 @@ def _micro_batches(inputs: PlannerInputs, plan: Plan) -> Iterator[tuple[int, int
 
 
 def _nothing_fits(leanest: Plan) -> Finding:
-    need, have = leanest.memory.estimate_gib, leanest.memory.available_gib
+    need = leanest.memory.estimate_gib
+    have = leanest.memory.available_gib
     message = f"the leanest plan needs {need:.1f} GiB per device, and {have:.1f} GiB are free"
     return error("out_of_memory", message, "use a smaller model or shorter examples, or more memory")
 
 
 def _barely_fits(plan: Plan) -> Finding:
-    need, have = plan.memory.estimate_gib, plan.memory.available_gib
+    need = plan.memory.estimate_gib
+    have = plan.memory.available_gib
     message = f"the leanest plan needs an estimated {need:.1f} GiB per device, and {have:.1f} GiB are free"
     return warning("tight_memory", f"{message}; a rehearsal before the first step will show whether it fits")

@@ -25,9 +25,11 @@ def reasons_for(inputs: PlannerInputs, plan: Plan, fastest: Plan) -> list[str]:
     if plan.backend:
         reasons.append(choices.choose_backend(inputs)[2])
     limit = "memory allows" if plan.token_budget < fastest.token_budget else "is useful or asked for"
-    tokens, why = plan.token_budget, f"as much as {limit}"
+    tokens = plan.token_budget
+    why = f"as much as {limit}"
     if inputs.sizes.longest > tokens:
-        tokens, why = inputs.sizes.longest, "which is the longest example, alone"
+        tokens = inputs.sizes.longest
+        why = "which is the longest example, alone"
     reasons.append(f"Up to {plan.micro_batch_size} examples and {tokens} tokens per pass, {why}.")
     if inputs.config.train.gradient_checkpointing != "auto":
         reasons.append(f"Gradient checkpointing is {'on' if plan.gradient_checkpointing else 'off'}, as asked.")

@@ -15,8 +15,11 @@ def requested_processes(inputs: PlannerInputs) -> int | None:
 
 
 def check_settings(inputs: PlannerInputs) -> Iterator[Finding]:
-    config, machine, shape = inputs.config, inputs.machine, inputs.shape
-    precision, processes = config.train.precision, requested_processes(inputs)
+    config = inputs.config
+    machine = inputs.machine
+    shape = inputs.shape
+    precision = config.train.precision
+    processes = requested_processes(inputs)
     if precision == "bf16" and machine.gpus and not supports_bf16(machine):
         message = f"{machine.gpus[0].name} has no native bf16; torch would emulate it, slowly and with more memory"
         yield error("precision", message, "use train.precision=auto")
@@ -62,7 +65,8 @@ def _likely_mistakes(config: Config) -> Iterator[Finding]:
 
 
 def check_strategy(inputs: PlannerInputs, strategy: Strategy, processes: int) -> Iterator[Finding]:
-    config, machine = inputs.config, inputs.machine
+    config = inputs.config
+    machine = inputs.machine
     if strategy in ("single", "device_map") and processes > 1:
         message = f"strategy={strategy} runs in one process, but there are {processes}"
         yield error("device_mismatch" if strategy == "device_map" else "strategy", message, "use strategy=auto")
@@ -82,14 +86,16 @@ def check_strategy(inputs: PlannerInputs, strategy: Strategy, processes: int) ->
 
 
 def _check_fsdp(inputs: PlannerInputs, processes: int) -> Iterator[Finding]:
-    config, machine = inputs.config, inputs.machine
+    config = inputs.config
+    machine = inputs.machine
     if machine.os != "linux" or (machine.gpus and not machine.torch.nccl):
         yield error("strategy", f"FSDP needs Linux and NCCL, and this is {machine.os}", "use strategy=auto")
     elif processes < 2:
         yield error("strategy", "FSDP needs at least two processes", "use strategy=auto or hardware.processes=2")
     if config.model.quantization == "8bit":
         yield error("strategy", "FSDP cannot shard 8bit weights", "use strategy=ddp, or model.quantization=4bit")
-    optimizer, is_sharded = str(config.all_trainer_args.get("optim", "")), not config.lora.enabled
+    optimizer = str(config.all_trainer_args.get("optim", ""))
+    is_sharded = not config.lora.enabled
     if is_sharded and any(word in optimizer for word in ("8bit", "paged", "bnb", "adafactor")):
         yield error("strategy", "this optimizer cannot work on FSDP's shards", "leave train.optimizer out")
     if config.train.vision != "frozen":

@@ -30,7 +30,8 @@ def disk_gib(config: Config, shape: ModelShape, saved: int = 0) -> float:
 
 def host_gib_with_copy(inputs: PlannerInputs, plan: Plan) -> float:
     """What a node's workers hold on the host while a copy of the checkpoint is written from there."""
-    nodes, is_sharded = inputs.machine.nodes, plan.strategy == "fsdp" and not inputs.config.lora.enabled
+    nodes = inputs.machine.nodes
+    is_sharded = plan.strategy == "fsdp" and not inputs.config.lora.enabled
     copy = checkpoint_gib(inputs.config, inputs.shape) / (nodes if is_sharded else 1)
     worker = HOST_RUNTIME_GIB if plan.device == "cuda" else plan.memory.estimate_gib
     offloaded = offloaded_bytes(inputs, plan) / GIB / nodes if plan.offload else 0

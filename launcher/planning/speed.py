@@ -50,8 +50,11 @@ def rates_of(inputs: PlannerInputs, plan: Plan) -> Rates:
 
 
 def step_seconds(inputs: PlannerInputs, plan: Plan) -> float:
-    config, shape, rates = inputs.config, inputs.shape, rates_of(inputs, plan)
-    examples, trained = share_of_batch(inputs, plan), trainable_parameters(config, shape)
+    config = inputs.config
+    shape = inputs.shape
+    rates = rates_of(inputs, plan)
+    examples = share_of_batch(inputs, plan)
+    trained = trainable_parameters(config, shape)
     # In forward passes. A frozen weight needs no gradient of its own.
     work = (2 if config.lora.enabled else 3) + plan.gradient_checkpointing
     work += config.task_spec.needs_reference(config.trainer_args)
@@ -64,11 +67,14 @@ def step_seconds(inputs: PlannerInputs, plan: Plan) -> float:
 
 def forward_seconds(inputs: PlannerInputs, plan: Plan, examples: int) -> float:
     """For so many typical examples on one rank: the device's time, the host's or the links', whichever is longest."""
-    shape, sizes, rates = inputs.shape, inputs.sizes, rates_of(inputs, plan)
+    shape = inputs.shape
+    sizes = inputs.sizes
+    rates = rates_of(inputs, plan)
     passes = math.ceil(examples / plan.micro_batch_size)
     tokens = examples * sizes.typical * (1 if plan.packing or plan.micro_batch_size == 1 else PADDING)
     layers = shape.layers * (0.6 if shape.encoder_decoder else 1)
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    queries = shape.heads * shape.head_dim
+    keys = shape.kv_heads * shape.head_dim
     weights = shape.hidden * (2 * queries + 2 * keys + (3 if shape.gated else 2) * shape.intermediate)
     attended = sizes.typical / inputs.config.task_spec.sequences_per_example
     head = shape.vocab_size * sizes.longest_labels / sizes.longest

@@ -97,15 +97,18 @@ class Prediction:
             yield Answer(entry["file"], entry["line"], {name: entry.get(name) for name in self.table.added})
 
     def _answer_the_rest(self) -> None:
-        trained, size = self._trained, self._trained.config.eval.batch_size
-        model, encoder = LoadedModel(trained, "tuned"), PromptEncoder(trained, self._room)
+        trained = self._trained
+        size = self._trained.config.eval.batch_size
+        model = LoadedModel(trained, "tuned")
+        encoder = PromptEncoder(trained, self._room)
         chunk = size * (1 if trained.record.data.images else BATCHES_SORTED_TOGETHER)
         remaining = self.file.conversations(skip=self.journal.done)
         with progress("predicting", self.file.count, self.journal.done) as advance:
             while rows := list(islice(remaining, chunk)):
                 prompts = encoder.encode([conversation for _, conversation in rows])
                 good = [each.ids for each in prompts if not isinstance(each, BadRow)]
-                answers, entries = iter(self._answers(model, good, advance)), []
+                answers = iter(self._answers(model, good, advance))
+                entries = []
                 for (place, _), prompt in zip(rows, prompts, strict=True):
                     if isinstance(prompt, BadRow):
                         entry = {"problem": f"{prompt.problem}, and so no prediction", "fix": prompt.fix}

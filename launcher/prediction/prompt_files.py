@@ -125,7 +125,8 @@ class PromptFile:
             except Refusal as refusal:
                 failure = failure or refusal
         assert failure
-        settings, (first, *others) = self._formats[0], columns.values()
+        settings = self._formats[0]
+        (first, *others) = columns.values()
         is_only_text = not others and any(map(str.isalpha, "".join(map(str, first.samples))))  # Numbers would be ids.
         fields = set(names_in(settings.prompt or ""))
         if self._kind != "prompts" or len(fields) > 1 or "data.prompt" in self._typed:
@@ -206,7 +207,8 @@ def prompts_in(trained: TrainedRun, path: Path) -> list[Any]:
             raise refuse("data_empty", f"{path} is empty", "write a prompt on each line")
         if "\t" not in lines[0]:  # Excel saves tables as text too.
             return lines
-    file, prompts = PromptFile(trained, str(path)), list[Any]()
+    file = PromptFile(trained, str(path))
+    prompts = list[Any]()
     print_findings(file.findings)
     for place, each in file.conversations():
         if isinstance(each, BadRow):
@@ -223,7 +225,8 @@ class PromptEncoder:
     """Tokenizes many conversations at once. Only `data.max_length` cuts one, as in training."""
 
     def __init__(self, trained: TrainedRun, answer_tokens: int) -> None:
-        self._trained, shape = trained, trained.record.shape
+        self._trained = trained
+        shape = trained.record.shape
         self._saved = read_manifest(trained.run.data)["prompts"]
         self._with_answers = trained.config.task_spec.gives_scores
         limit = length_limit(trained.config, shape)

@@ -121,13 +121,15 @@ class Child(Generic[R]):
 
     def _wait_until_overdue(self) -> str | None:
         """Says how the child missed its deadline; None once it has ended."""
-        task, work = self.call.task, 0.0
+        task = self.call.task
+        work = 0.0
         began = active = time.monotonic()
         while self.wait(min(REMINDER_SECONDS, task.seconds, task.idle_seconds)) is None:
             now = time.monotonic()
             done = work_done(self.pid, may_spin=False) + self.output.characters
             if abs(done - work) > 1:
-                work, active = done, now
+                work = done
+                active = now
             if now - began >= task.seconds:
                 return f"did not finish in {duration(task.seconds)}"
             if now - active >= task.idle_seconds:

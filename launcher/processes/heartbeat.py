@@ -66,7 +66,8 @@ class HeartbeatWriter:
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """Marks a collective. A rank spins while it waits in NCCL, which must not pass for work."""
-        was_waiting, self._is_waiting = self._is_waiting, True
+        was_waiting = self._is_waiting
+        self._is_waiting = True
         self.beat()
         try:
             yield
@@ -126,14 +127,17 @@ class Watchdog:
         if beats != self._beats:
             if self._beats and all(beat.phase in (Phase.WARMING_UP, Phase.TRAINING) for beat in self._beats):
                 self._longest_gap = max(self._longest_gap or 0, now - self.last_beat)
-            self._beats, self.last_beat, self.last_progress = beats, now, now
+            self._beats = beats
+            self.last_beat = now
+            self.last_progress = now
             self._work = self._work_at_beat = work
             return False
         if was_training:
             return now - self.last_progress > self.limit
         # Loading, the first step, evaluation and saving take as long as they take, while the workers keep busy.
         if abs(work - self._work) > 1 and now - self.last_beat < max(LONGEST_BUSY_SECONDS, self.limit):
-            self._work, self.last_progress = work, now
+            self._work = work
+            self.last_progress = now
         if all(beat.phase == Phase.CONNECTING for beat in beats):
             return now - self.last_progress > max(self._fixed_limit or CONNECTING_SECONDS, LEAST_IDLE_SECONDS)
         idle = max(self.limit, self._least_idle)

@@ -9,8 +9,13 @@ from ftlaunch.report.curves import Points
 from ftlaunch.run.history import History
 
 Point = tuple[float, float]
-LEFT, RIGHT, TOP, BOTTOM = 56, 14, 12, 30
-WIDE, NARROW, SMALL = (960, 240), (380, 220), (420, 160)
+LEFT = 56
+RIGHT = 14
+TOP = 12
+BOTTOM = 30
+WIDE = (960, 240)
+NARROW = (380, 220)
+SMALL = (420, 160)
 MOST_POINTS = 300
 MOST_MARKS = 100
 SMOOTH_FROM = 60
@@ -80,7 +85,8 @@ def extremes(points: Points) -> list[Point]:
 
 def _smoothed(points: Points) -> list[Point]:
     means = [each.mean(axis=0).tolist() for each in _stretches(points)]
-    reach, last = len(means) // SMOOTH_FROM, len(means) - 1
+    reach = len(means) // SMOOTH_FROM
+    last = len(means) - 1
     # The window narrows towards both ends, so that a steep start is not flattened.
     radii = [min(reach, n, last - n) for n in range(len(means))]
     return [(means[n][0], statistics.fmean(y for _, y in means[n - r : n + r + 1])) for n, r in enumerate(radii)]
@@ -128,7 +134,8 @@ def _chart(
     history: History,
     size: tuple[int, int],
 ) -> Chart:
-    (width, height), is_small = size, size == SMALL
+    (width, height) = size
+    is_small = size == SMALL
     lines = [_smoothed(points) if len(points) >= SMOOTH_FROM else points.tolist() for points in curves]
     # Several runs' noise would hide their lines.
     outlines = [extremes(points) if len(curves) == 1 and len(points) >= SMOOTH_FROM else [] for points in curves]
@@ -137,7 +144,8 @@ def _chart(
     last = int(max(1, *ends, *(each["step"] for each in history.failures)))
     # The small ones start at zero, so that noise does not look like a trend.
     levels = ticks(0 if is_small else min(values), max(values), 3 if is_small else 6)
-    x, y = _scale(0, last, LEFT, width - RIGHT), _scale(levels[0], levels[-1], height - BOTTOM, TOP)
+    x = _scale(0, last, LEFT, width - RIGHT)
+    y = _scale(levels[0], levels[-1], height - BOTTOM, TOP)
 
     def path(some: Sequence[Point]) -> str:
         return " ".join(f"{x(step)},{y(value)}" for step, value in (list(some) * 2 if len(some) == 1 else some))

@@ -45,7 +45,8 @@ def _against_the_best(comparison: Comparison, run: dict[str, Any]) -> tuple[str,
 
 
 def _verdict(comparison: Comparison) -> str:
-    name, others = comparison["measure"], [run for run in comparison["runs"] if run["run"] != comparison["best"]]
+    name = comparison["measure"]
+    others = [run for run in comparison["runs"] if run["run"] != comparison["best"]]
     close = [run["run"] for run in others if not run["differences"].get(name, {}).get("is_real")]
     basis = f"by {name} on {comparison['rows']:,} rows"
     if any(run["seen"] for run in comparison["runs"]):
@@ -61,8 +62,10 @@ def _verdict(comparison: Comparison) -> str:
 
 def print_comparison(comparison: Comparison, page: Path | None) -> None:
     print_findings(from_json(list[Finding], comparison["findings"]))
-    runs, deciding = comparison["runs"], comparison["measure"]
-    keys, names = list(runs[0]["settings"]), list(dict.fromkeys([deciding, *runs[0]["scores"]]))
+    runs = comparison["runs"]
+    deciding = comparison["measure"]
+    keys = list(runs[0]["settings"])
+    names = list(dict.fromkeys([deciding, *runs[0]["scores"]]))
     rows = [["run", *keys, *names, "against the best", "95% interval"]]
     for run in runs:
         settings = [" ".join(spelled(run["settings"][key]).split())[-40:] for key in keys]
@@ -87,7 +90,8 @@ def page_beside(runs: list[Path]) -> Path:
 
 def write_comparison(comparison: Comparison, page: Path, overwrite: bool = False) -> Path | None:
     """Returns None, with a warning among the findings, if the page cannot be written."""
-    runs, deciding = comparison["runs"], comparison["measure"]
+    runs = comparison["runs"]
+    deciding = comparison["measure"]
     names = list(dict.fromkeys([deciding, *runs[0]["scores"]]))
     described = [
         run
@@ -118,7 +122,8 @@ def write_comparison(comparison: Comparison, page: Path, overwrite: bool = False
 
 
 def _charts(runs: list[RunFolder]) -> Iterator[list[Chart]]:
-    curves, histories = list(map(Curves, runs)), list(map(history_of, runs))
+    curves = list(map(Curves, runs))
+    histories = list(map(history_of, runs))
     name = "reward" if any(len(each["reward"]) for each in curves) else "loss"
     for title, caption, points, marks in (
         (name.capitalize(), "lines in training, dots held out", name, [held_out(each, name) for each in histories]),

@@ -34,7 +34,8 @@ def write_report(run: RunFolder) -> Path:
     # A launch writes its report after its end, while it still holds the lock.
     status = status_from(run, history, is_running=not history.ending and run.is_in_use())
     record = stored(run.path / "run.json")
-    evaluation, curves = stored(run.eval_file), Curves(run)
+    evaluation = stored(run.eval_file)
+    curves = Curves(run)
     page = render(
         "page.html.jinja",
         name=run.path.absolute().name,

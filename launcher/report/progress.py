@@ -40,11 +40,14 @@ def describe_evaluation(event: Event) -> str:
 
 class Progress:
     def __init__(self, run: RunFolder, total_steps: int, visible: bool) -> None:
-        self._run, self._total, self._visible = run, total_steps, visible
+        self._run = run
+        self._total = total_steps
+        self._visible = visible
         self._recent: deque[Event] = deque(maxlen=10)
         self._printed = 0.0
         self._phase: Phase | None = None
-        self._phase_began, self._announced = 0.0, False
+        self._phase_began = 0.0
+        self._announced = False
         columns = (BarColumn(bar_width=20), TextColumn("{task.description}", markup=False))
         self._bar = Bar(*columns, console=out, transient=True, auto_refresh=False)
         self._has_bar = visible and out.is_terminal and not out.is_dumb_terminal
@@ -64,7 +67,9 @@ class Progress:
         """Says what takes so long between events."""
         now = time.monotonic()
         if phase != self._phase:
-            self._phase, self._phase_began, self._announced = phase, now, False
+            self._phase = phase
+            self._phase_began = now
+            self._announced = False
         waited = now - self._phase_began
         if self._visible and phase in ACTIVITIES:
             if self._has_bar and waited > 1:

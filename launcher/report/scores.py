@@ -35,7 +35,8 @@ def score_rows(evaluation: dict[str, Any]) -> Iterator[tuple[str, list[tuple[str
     """Each measure of `eval.json`, with its value and interval for the original and the tuned model."""
 
     def cell(side: str, name: str) -> tuple[str, str]:
-        value, ends = _part(evaluation, side).get(name), _part(evaluation, "intervals", side).get(name)
+        value = _part(evaluation, side).get(name)
+        ends = _part(evaluation, "intervals", side).get(name)
         return figure(name, value), span(name, ends)
 
     for name, value in _part(evaluation, "tuned").items():

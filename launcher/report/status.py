@@ -88,7 +88,8 @@ def status_from(run: RunFolder, history: History, is_running: bool) -> RunStatus
     recent = [history.steps[each] for each in sorted(history.steps) if each <= step][-RECENT_STEPS:]
     pace = statistics.fmean(event["seconds"] for event in recent) if recent else 0
     tokens = [event["tokens"] for event in recent if is_number(event.get("tokens"))]
-    settings, is_over = settings_of(run), state == "finished" or bool(result)
+    settings = settings_of(run)
+    is_over = state == "finished" or bool(result)
     return RunStatus(
         run=str(run.path),
         status=state,

@@ -46,7 +46,8 @@ def show_forecast(expected: Forecast, has_data: bool = True) -> None:
 
 
 def show_result(run: RunFolder) -> None:
-    history, result = history_of(run), result_of(run)
+    history = history_of(run)
+    result = result_of(run)
     facts = [f"{history.step:,} steps in {duration(history.seconds)}"]
     if result and result.step != result.last_step:
         facts.append(f"kept the weights of step {result.step:,}")

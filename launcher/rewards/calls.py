@@ -30,7 +30,8 @@ class RewardError(Exception):
 class Reward:
     def __init__(self, spec: str, config: Config, tokenizer: Any = None) -> None:
         self._tokenizer = tokenizer
-        self.spec, self.name = spec, spec.rpartition(":")[2]
+        self.spec = spec
+        self.name = spec.rpartition(":")[2]
         self._wants_messages = False
         self._function: Callable[..., Any]
         if spec in BUILT_IN:
@@ -40,7 +41,8 @@ class Reward:
             ]
         elif names_a_model(spec):
             model = load_reward_model(spec, config.model.trust_remote_code)
-            self.name, self._wants_messages = name_of(spec), True
+            self.name = name_of(spec)
+            self._wants_messages = True
             self._function = lambda prompts, completions: model(
                 [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
             )

@@ -35,8 +35,11 @@ def _section(title: str, header: tuple[str, ...], rows: list[Row]) -> str:
 
 def model_card(run: RunFolder, result: Result, adapter_for: ModelFiles | None = None) -> str:
     """`adapter_for` is the model that an adapter names; None for full weights."""
-    config, record, plan = run.settings(), run.record(), run.plan()
-    lineage, lora = result.lineage, config.lora
+    config = run.settings()
+    record = run.record()
+    plan = run.plan()
+    lineage = result.lineage
+    lora = config.lora
     earlier = adapter_for and _earlier_result(adapter_for)
     base, is_on_hub = (adapter_for.name, adapter_for.revision) if adapter_for else (lineage.base, lineage.revision)
     metadata: dict[str, object] = {

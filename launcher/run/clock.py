@@ -1,6 +1,8 @@
 """When a checkpoint is due."""
 
-FIRST_SECONDS, USUAL_SECONDS, LONGEST_SECONDS = 30.0, 300.0, 1800.0
+FIRST_SECONDS = 30.0
+USUAL_SECONDS = 300.0
+LONGEST_SECONDS = 1800.0
 COST_SHARE = 0.01
 
 
@@ -16,4 +18,5 @@ class Clock:
         return now - self._saved >= min(LONGEST_SECONDS, max(interval, self._cost / COST_SHARE))
 
     def note_save(self, began: float, now: float) -> None:
-        self._saved, self._cost = now, now - began
+        self._saved = now
+        self._cost = now - began

@@ -1,7 +1,6 @@
 """`command.json`: the record of a run that supervises someone's own command, in place of `run.json`."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 FORMAT = 2
 COMMAND_RECIPE = "command"

@@ -56,7 +56,8 @@ def _settings(config: Config) -> dict[str, object]:
 
 
 def changes_between(old: Config, new: Config) -> dict[str, str]:
-    before, after = _settings(comparable(old)), _settings(comparable(new))
+    before = _settings(comparable(old))
+    after = _settings(comparable(new))
     changed = (key for key in before | after if before.get(key) != after.get(key))
     return {key: f"{key} was {before.get(key)!r}, is now {after.get(key)!r}" for key in changed}
 
@@ -90,7 +91,9 @@ def check_settings(run: RunFolder, config: Config) -> None:
 
 def asks_for_more(run: RunFolder, config: Config, total_steps: int) -> bool:
     """Whether a finished run is to go on: it is made longer, or it stopped early and is given more patience."""
-    planned, before, now = run.record().total_steps, run.settings().train.patience, config.train.patience
+    planned = run.record().total_steps
+    before = run.settings().train.patience
+    now = config.train.patience
     stopped_early = (run.finished_at() or planned) < min(planned, total_steps)
     return total_steps > planned or bool(stopped_early and before and (not now or now > before))
 
@@ -120,7 +123,8 @@ def check_data(run: RunFolder, config: Config, data: DataSummary) -> None:
 
 
 def check_contents(run: RunFolder, config: Config, new: RunRecord) -> None:
-    old, changes = run.record(), changes_between(run.settings(), config)
+    old = run.record()
+    changes = changes_between(run.settings(), config)
     if old.identity.sampled != new.identity.sampled or old.identity.whole not in ("", new.identity.whole):
         named = changes.get("model.name") or changes.get("model.revision")
         raise DifferentRun(run, named or f"the model's files in {new.model.name} have changed")

@@ -21,8 +21,8 @@ from ftlaunch.model.vocabulary import Vocabulary
 from ftlaunch.planning.plan import Plan, PlannerInputs, sizes_of, with_batch_size
 from ftlaunch.run.checkpoints import last_step
 from ftlaunch.run.command import CommandRecord
-from ftlaunch.run.migrations.commands import upgrade_command
 from ftlaunch.run.events import Event, EventReader, append_event
+from ftlaunch.run.migrations.commands import upgrade_command
 from ftlaunch.run.migrations.records import upgrade_record
 from ftlaunch.run.result import Lineage, read_result
 
@@ -89,14 +89,19 @@ class RunFolder:
     path: Path
 
     def __post_init__(self) -> None:
-        self.config_file, self.events_file = self.path / "config.yaml", self.path / "events.jsonl"
-        self.logs, self.checkpoints = self.path / "logs", self.path / "checkpoints"
-        self.data, self.tokenizer, self.model = self.path / "data", self.path / "tokenizer", self.path / "model"
+        self.config_file = self.path / "config.yaml"
+        self.events_file = self.path / "events.jsonl"
+        self.logs = self.path / "logs"
+        self.checkpoints = self.path / "checkpoints"
+        self.data = self.path / "data"
+        self.tokenizer = self.path / "tokenizer"
+        self.model = self.path / "model"
         self.base = self.path / "base"
         """The starting weights, where they differ from the named model's: see `worker/base_copy.py`."""
         self.samples_file = self.path / "samples.json"
         """A list of `{"prompt", "reference", "original", "tuned"}`."""
-        self.eval_file, self.code_file = self.path / "eval.json", self.path / "code.json"
+        self.eval_file = self.path / "eval.json"
+        self.code_file = self.path / "code.json"
 
     @classmethod
     def open(cls, path: str | Path, *, or_command: bool = False) -> Self:

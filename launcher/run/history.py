@@ -75,7 +75,8 @@ class History:
         self._add_block(b"".join(waiting), until)
 
     def _abridged(self, block: bytes) -> bytes:
-        others, last = lines_of_kind(block, '(?!step")'), block[block.rfind(b"\n", 0, -1) + 1 :]
+        others = lines_of_kind(block, '(?!step")')
+        last = block[block.rfind(b"\n", 0, -1) + 1 :]
         if self._is_behind or lines_of_kind(others, "attempt|failure|end"):
             return block
         return others if others.endswith(last) else others + last
@@ -97,20 +98,23 @@ class History:
             self.step = event["step"]
             self.steps[self.step] = event
             if self.step > self.highest_step:
-                self.highest_step, self._is_behind = self.step, False
+                self.highest_step = self.step
+                self._is_behind = False
             self._cause = None  # A failure that was handled in place restarts nothing.
         elif kind == "eval":
             self.evaluations[event["step"]] = event
         elif kind == "checkpoint":
             self.checkpoints.add(event["step"])
         elif kind == "end":
-            self.ending, self.step = str(event.get("status")), event["step"]
+            self.ending = str(event.get("status"))
+            self.step = event["step"]
         elif kind in ("warning", "note", "refresh"):
             self.remarks.append(event)
             self._cause = "refresh" if kind == "refresh" else self._cause
 
     def _add_failure(self, event: Event) -> None:
-        self._cause, self._is_behind = str(event.get("cause")), True
+        self._cause = str(event.get("cause"))
+        self._is_behind = True
         step = event["step"] if is_number(event.get("step")) else self.step
         self.failures.append(event | {"cause": self._cause, "step": step, "lost_seconds": 0.0})
 
@@ -120,8 +124,11 @@ class History:
             if not self._cause:
                 message = "the run was ended from outside, with no chance to say so or to save"
                 self._add_failure({"time": event["time"], "cause": INTERRUPTED, "action": "retry", "message": message})
-        self._cause, self.ending, self.step = None, None, event["from_step"]
-        self.attempts, self.earlier_remarks = self.attempts + 1, len(self.remarks)
+        self._cause = None
+        self.ending = None
+        self.step = event["from_step"]
+        self.attempts = self.attempts + 1
+        self.earlier_remarks = len(self.remarks)
 
     def _void_from(self, first: int | None) -> None:
         """Forgets the steps, evaluations and checkpoints that the run has gone back on."""

@@ -32,6 +32,7 @@ class Job:
 
     def __post_init__(self) -> None:
         self.heartbeat_file = self.scratch / f"beat-{self.rank}"
-        self.stop_file, self.stacks_file = self.scratch / "stop", self.scratch / "stacks"
+        self.stop_file = self.scratch / "stop"
+        self.stacks_file = self.scratch / "stacks"
         self.go_file = self.scratch / "go"
         """Appears once the `attempt` event is written, which must come before the attempt's own events."""

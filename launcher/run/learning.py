@@ -9,11 +9,15 @@ from ftlaunch.findings import Finding, warning
 Losses = list[tuple[int, float]]
 """Steps, each with its loss."""
 
-FIRST_STEPS, WINDOW = 3, 20
-STEPS_WORSE_THAN_UNTRAINED, STEPS_OUT_OF_RANGE = 4, 12
+FIRST_STEPS = 3
+WINDOW = 20
+STEPS_WORSE_THAN_UNTRAINED = 4
+STEPS_OUT_OF_RANGE = 12
 STEPS_TO_RECOVER = 4
 STEPS_TO_JUDGE = 10
-FLAT, WORSE, OVERFITTED = 0.001, 0.02, 0.05
+FLAT = 0.001
+WORSE = 0.02
+OVERFITTED = 0.05
 
 
 def mean_of(losses: Losses) -> float:
@@ -57,7 +61,8 @@ class LossRange:
         """A ruined model soon relearns word frequencies, so a few steps worse than the untrained one are enough."""
         if not self.trouble:
             return False
-        top, untrained = ceiling(self.best), ceiling(self.first)
+        top = ceiling(self.best)
+        untrained = ceiling(self.first)
         above = [loss for _, loss in self.trouble if loss > top]
         worse_than_untrained = sum(loss > untrained for loss in above)
         return worse_than_untrained >= STEPS_WORSE_THAN_UNTRAINED or len(above) >= STEPS_OUT_OF_RANGE
@@ -74,7 +79,8 @@ class LossRange:
 
     def _accept(self) -> None:
         self.first = (self.first + self.trouble)[:FIRST_STEPS]
-        self.recent, self.trouble = (self.recent + self.trouble)[-WINDOW:], []
+        self.recent = (self.recent + self.trouble)[-WINDOW:]
+        self.trouble = []
         if len(self.best) < WINDOW or ceiling(self.recent) < ceiling(self.best):
             self.best = self.recent
 

@@ -50,7 +50,8 @@ def describe_checkpoint(run: RunFolder, step: int) -> Result:
 
 
 def _describe(run: RunFolder, history: History, step: int) -> Result:
-    config, record = run.settings(), run.record()
+    config = run.settings()
+    record = run.record()
     rewards = [Path(reward).name for reward in config.workload.rewards]
     stage = Stage(recipe=config.recipe, data=redacted(record.data.description), steps=step, rewards=rewards)
     origin = record.origin or lineage_of(record.model)

@@ -81,7 +81,8 @@ def read_result(folder: Path) -> Result | None:
 
 def visible_damage(folder: Path) -> str | None:
     """What is wrong with a result, as far as that shows without reading its weights."""
-    configs, weights = sorted(folder.glob("*config.json")), sorted(folder.glob("*.safetensors"))
+    configs = sorted(folder.glob("*config.json"))
+    weights = sorted(folder.glob("*.safetensors"))
     if not weights or not {"config.json", "adapter_config.json"} & {file.name for file in configs}:
         return "its weights or its config are missing"
     for file in (*configs, *weights):

@@ -54,8 +54,12 @@ class Chat:
         tools: Tools = None,
         images: Sequence[str] = (),
     ) -> None:
-        self._trained, self._sampling, self._seed = trained, sampling, seed
-        self._system, self._tools, self._images = system, tools, list(images)
+        self._trained = trained
+        self._sampling = sampling
+        self._seed = seed
+        self._system = system
+        self._tools = tools
+        self._images = list(images)
         self._seeds = random.Random(seed)
         self._sides: list[Side] = ["original", "tuned"] if compare else ["tuned"]
 
@@ -106,12 +110,14 @@ class Chat:
         return Request(prompt, self._seeds.getrandbits(32))
 
     def _encode(self, prompt: Any) -> list[int]:
-        asked, tools = _asked(prompt), prompt.get("tools") if isinstance(prompt, dict) else None
+        asked = _asked(prompt)
+        tools = prompt.get("tools") if isinstance(prompt, dict) else None
         messages = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
         if self._system:
             messages = [{"role": "system", "content": self._system}, *messages[messages[0]["role"] == "system" :]]
         images = self._images or (prompt.get("images") if isinstance(prompt, dict) else None)
-        trained, whole = self._trained, {"messages": messages, "tools": self._tools or tools, "images": images}
+        trained = self._trained
+        whole = {"messages": messages, "tools": self._tools or tools, "images": images}
         return encode_prompt(trained.tokenizer, trained.run.data, trained.config, whole, image_folder=Path.cwd())
 
     def _reply(self, side: Side, generator: BuiltInGenerator, prompt: Any) -> str:

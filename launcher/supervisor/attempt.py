@@ -148,7 +148,8 @@ def keeps_a_pace(beat: Beat, has_fixed_limit: bool) -> bool:
 
 
 def _failure(job: Job, child: Child[ExitReason], found: Diagnosis) -> Failure:
-    beat, outcome = read_beat(job.heartbeat_file), child.outcome()
+    beat = read_beat(job.heartbeat_file)
+    outcome = child.outcome()
     return Failure(
         **vars(found),
         time=outcome.time if outcome else time.time(),

@@ -123,7 +123,8 @@ class CommandAttempt:
 
     def _hang(self, group: Group, now: float) -> Diagnosis | None:
         self._read_beats()
-        beats, work = list(self._beats.values()), work_done(self._keeper.pid, may_spin=False)
+        beats = list(self._beats.values())
+        work = work_done(self._keeper.pid, may_spin=False)
         # Without a fixed limit, a command may be quiet for as long as it computes, reads, writes or downloads.
         signs = self._shown + (0 if self._hang_seconds else int((work + 100 * data_sent()) / WORK_PER_BEAT))
         outside = self._outside.is_hung([Beat(signs + sum(beat.count for beat in beats))], 0, now)

@@ -34,12 +34,17 @@ class Supervisor(ABC, Generic[P]):
         self, run: RunFolder, plan: P, children: Children, group: Group, on_event: Callable[[Event], None]
     ) -> None:
         """`on_event` gets each new event of the run, and a failure that could not be recorded."""
-        self.run, self.plan, self.children, self.group, self.on_event = run, plan, children, group, on_event
+        self.run = run
+        self.plan = plan
+        self.children = children
+        self.group = group
+        self.on_event = on_event
         self._stop = StopRequest()
         self._reserve = run.path / ".reserve"
         self._attempt = 0
         self._highest_step = 0
-        self._reader, self._history = EventReader(run.events_file), History()
+        self._reader = EventReader(run.events_file)
+        self._history = History()
 
     @abstractmethod
     def _run_attempt(self, launch_blocking: bool) -> list[Ending]:
@@ -91,7 +96,8 @@ class Supervisor(ABC, Generic[P]):
         """Asks the workers to save and stop. A second Ctrl-C ends them at once."""
         if self._stop.asked and number == signal.SIGINT:
             self._stop.at_once = True
-        self._stop.asked, self._stop.signal = True, number
+        self._stop.asked = True
+        self._stop.signal = number
         self.group.shorten_timeout()
 
     def _attempt_until_over(self) -> str:

@@ -79,7 +79,8 @@ def decide(inputs: PlannerInputs, plan: Plan, failure: Failure, earlier: Sequenc
 
 def choose(remedies: Remedies[P], failure: Failure, earlier: Sequence[Failure]) -> Decision[P]:
     """Chooses between retry, shrink and stop. `earlier` are the failures since the run's last new highest step."""
-    cause, plan = CAUSES.get(failure.cause, CAUSES["unknown"]), remedies.plan
+    cause = CAUSES.get(failure.cause, CAUSES["unknown"])
+    plan = remedies.plan
     alike = [each for each in earlier if each.cause == failure.cause]
     repeats = sum(each.step == failure.step for each in alike)
     delay = min(LONGEST_BACK_OFF_SECONDS, 2 ** (len(earlier) - 2)) if earlier else 0
@@ -130,7 +131,9 @@ def without_gpu(
     inputs: PlannerInputs, plan: Plan, lost: int, cause: str = "gpu_lost"
 ) -> tuple[PlannerInputs, Decision[Plan]]:
     """Plans again for the GPUs that are left. What earlier failures have changed stays changed."""
-    machine, config, fix = inputs.machine, inputs.config, CAUSES[cause].fix
+    machine = inputs.machine
+    config = inputs.config
+    fix = CAUSES[cause].fix
     # Ranks that a launcher started cannot be taken back, and under device_map nothing tells which GPU it was.
     if inputs.given_processes or len(machine.gpus) < 2 or plan.device != "cuda" or plan.strategy == "device_map":
         return inputs, Decision(action="stop", plan=plan, remark="the run cannot do without it", fix=fix)

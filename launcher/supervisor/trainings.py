@@ -11,8 +11,8 @@ from pathlib import Path
 from ftlaunch.common.system import rename
 from ftlaunch.run import checkpoints
 from ftlaunch.run.command import TrainingRecord
-from ftlaunch.run.migrations.commands import upgrade_saved
 from ftlaunch.run.folder import RunFolder
+from ftlaunch.run.migrations.commands import upgrade_saved
 
 PASSING_NAME = re.compile(r"\d(?:[-_:.T ]?\d){5,}|\btmp\w{8}\b")
 """A time, or a temporary folder's name."""

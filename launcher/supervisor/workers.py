@@ -70,8 +70,10 @@ class WorkerSupervisor(Supervisor[Plan]):
         on_tick: Callable[[Phase], None],
     ) -> None:
         super().__init__(run, prepared.plan, children, group, on_event)
-        self.prepared, self.on_tick = prepared, on_tick
-        self.inputs, self.gpu_ids = prepared.inputs, list(prepared.gpu_ids)
+        self.prepared = prepared
+        self.on_tick = on_tick
+        self.inputs = prepared.inputs
+        self.gpu_ids = list(prepared.gpu_ids)
         self._wrong_results: Counter[int] = Counter()
 
     def _decide(self, failure: Failure, earlier: Sequence[Failure]) -> Decision[Plan] | None:
@@ -178,7 +180,8 @@ class WorkerSupervisor(Supervisor[Plan]):
 
     def _jobs(self, start: Start) -> list[Job]:
         """Returns a job for each of this supervisor's ranks."""
-        place, count = self.group.placement, self.plan.processes // self.group.size
+        place = self.group.placement
+        count = self.plan.processes // self.group.size
         scratch = Path(tempfile.mkdtemp(dir=self.children.scratch))
         return [
             Job(

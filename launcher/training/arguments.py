@@ -17,7 +17,8 @@ from ftlaunch.config.unsupported import why_unsupported
 from ftlaunch.findings import Finding, did_you_mean, error, nearest, warning
 from ftlaunch.planning.plan import Plan
 
-WARMUP_SHARE, MOST_WARMUP_STEPS = 0.05, 100
+WARMUP_SHARE = 0.05
+MOST_WARMUP_STEPS = 100
 CHOICES = {
     "optim": [each.value for each in OptimizerNames],
     "lr_scheduler_type": [each.value for each in SchedulerType],

@@ -42,7 +42,8 @@ class LoadBalancing:
             return torch.zeros_like(routing).scatter(1, routing.topk(top_k).indices, 1).sum(0, dtype=torch.float64)
 
         counts = sum_over_batch(self.recipe, items, choices)
-        routed, weight = counts.sum() / top_k, sum(self.recipe.context.all_gather(sum(item.weight for item in items)))
+        routed = counts.sum() / top_k
+        weight = sum(self.recipe.context.all_gather(sum(item.weight for item in items)))
         # The runner divides all sums by the batch's weight.
         self._factors = (len(counts) * counts / routed * weight / routed).float()
 
@@ -53,7 +54,8 @@ class LoadBalancing:
 
     def _routing(self, model: Any, values: list[Example]) -> tuple[Tensor, Tensor]:
         """Also returns the routers' probabilities, as (tokens of all layers, experts). A last token is not routed."""
-        body, logits = self.recipe.scorer.model.base_model, []
+        body = self.recipe.scorer.model.base_model
+        logits = []
 
         def ask(_body: Any, arguments: Any, options: dict[str, Any]) -> Any:
             return arguments, options | {"output_router_logits": True}

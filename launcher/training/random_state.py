@@ -15,7 +15,9 @@ def random_state(context: Context) -> Callable[[], None]:
     if context.plan.strategy == "device_map":
         devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     module = torch.get_device_module(context.device)
-    python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    python = random.getstate()
+    numpy = np.random.get_state()
+    host = torch.get_rng_state()
     on_devices = {device: module.get_rng_state(device) for device in devices}
 
     def restore() -> None:

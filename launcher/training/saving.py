@@ -19,7 +19,8 @@ from ftlaunch.run import checkpoints
 from ftlaunch.run.clock import Clock
 from ftlaunch.training.step_runner import StepRunner
 
-SLOW_WRITE_SECONDS, READYING_SECONDS = 2.0, 10.0
+SLOW_WRITE_SECONDS = 2.0
+READYING_SECONDS = 10.0
 SPARE_MEMORY = 1.25
 
 
@@ -57,7 +58,8 @@ class Saver:
         self._size: int | None = None
         self._block: Future[Tensor] | None = None
         """Memory for the next copy, which the thread takes ahead of time."""
-        self._pieces_written, self._write_seconds = 0, 0.0
+        self._pieces_written = 0
+        self._write_seconds = 0.0
 
     def is_due(self, step: int) -> bool:
         """Says whether a checkpoint is due. Every rank must call it.
@@ -66,7 +68,8 @@ class Saver:
         """
         if self._writing and self._writing.done():
             self._join()
-        context, now = self._context, time.monotonic()
+        context = self._context
+        now = time.monotonic()
         if every := context.config.checkpoint.every_steps:
             is_due = step // every > self._saved_step // every
             is_near = (step // every + 1) * every < context.record.total_steps
@@ -83,12 +86,14 @@ class Saver:
 
     def save(self, step: int, *, in_background: bool = False) -> None:
         """Returns once the checkpoint is whole; or, `in_background` and where memory allows, once it is copied."""
-        heartbeat, phase = self._context.heartbeat, self._context.heartbeat.phase
+        heartbeat = self._context.heartbeat
+        phase = self._context.heartbeat.phase
         if step == self._saved_step and in_background:
             return
         heartbeat.beat(Phase.SAVING)
         self._join()
-        began, is_new = time.monotonic(), step != self._saved_step
+        began = time.monotonic()
+        is_new = step != self._saved_step
         is_copied = is_new and self._start_writing(step, in_background)
         if not is_copied:
             self._join()
@@ -109,13 +114,17 @@ class Saver:
 
     def _start_writing(self, step: int, may_copy: bool) -> bool:
         """Hands this rank's tensors to the thread. Says whether they are a copy, so that training may go on."""
-        trainer, began = self._trainer, time.monotonic()
+        trainer = self._trainer
+        began = time.monotonic()
         share, scalars = self._share()
         scaler = trainer.accelerator.scaler
-        self.state.step, self.state.optimizer = step, scalars
+        self.state.step = step
+        self.state.optimizer = scalars
         self.state.scheduler_steps = trainer.lr_scheduler.last_epoch
         self.state.scaler = scaler.state_dict() if scaler else None
-        block, self._block, self._size = self._block, None, size_of(share)
+        block = self._block
+        self._block = None
+        self._size = size_of(share)
         is_copied = may_copy and (bool(block) or self._is_worth_a_copy(self._size))
         share = host_copy(share, block.result() if block else None) if is_copied else share
         copy_seconds = time.monotonic() - began if is_copied else None
@@ -132,8 +141,10 @@ class Saver:
         return (size > PIECE_BYTES or self._write_seconds > SLOW_WRITE_SECONDS) and size * SPARE_MEMORY < room
 
     def _write(self, share: dict[str, Tensor], state: dict[str, Any], began: float, copy_seconds: float | None) -> None:
-        context, step = self._context, state["step"]
-        root, name = context.run.checkpoints, f"rank-{context.rank:05d}.safetensors"
+        context = self._context
+        step = state["step"]
+        root = context.run.checkpoints
+        name = f"rank-{context.rank:05d}.safetensors"
         staging = checkpoints.staging_dir(root, step)
         staging.mkdir(parents=True, exist_ok=True)
         tensors.require_finite(share)
@@ -155,7 +166,9 @@ class Saver:
 
     def _join(self) -> None:
         """Waits for this rank's write. Each piece that reaches the disk is a heartbeat."""
-        writing, self._writing, seen = self._writing, None, self._pieces_written
+        writing = self._writing
+        self._writing = None
+        seen = self._pieces_written
         if not writing:
             return
         while wait([writing], timeout=1).not_done:
@@ -166,7 +179,8 @@ class Saver:
 
     def restore(self, step: int) -> None:
         """Loads a checkpoint's weights, optimizer, scaler and schedule."""
-        trainer, root = self._trainer, self._context.run.checkpoints
+        trainer = self._trainer
+        root = self._context.run.checkpoints
         self.state = from_json(TrainingState, checkpoints.read_state(root, step))
         optimizer = trainer.optimizer.optimizer
         tensors.read_tensors(checkpoints.folder_of(root, step), trainer.model, optimizer, self.state.optimizer)
@@ -180,7 +194,8 @@ class Saver:
 
     def restore_best(self) -> None:
         """Loads the weights of the best evaluation, if its checkpoint is whole."""
-        context, best = self._context, self.state.best_step
+        context = self._context
+        best = self.state.best_step
         if best is None or best == self._saved_step:
             return
         self.wait()

@@ -25,7 +25,8 @@ from ftlaunch.run.integrity import BASE_IDENTITY, same_model
 
 
 def write_base(run: RunFolder) -> None:
-    record, config = run.record(), run.config()
+    record = run.record()
+    config = run.config()
     files = same_model(record.model, record.identity, run.path)
     as_stored = replace(config, task="reward" if holds_score_model(files) else "sft")
     if config.model.random_weights:

@@ -13,7 +13,8 @@ from ftlaunch.training.context import Context
 
 def starting_weights(context: Context) -> ModelFiles:
     """The files to load on this node. Refuses if they, or the tokens, have changed under the run."""
-    run, record = context.run, context.record
+    run = context.run
+    record = context.record
     if context.rank == 0:
         require_whole_tokens(run)
     if base := own_base(run):
@@ -23,10 +24,13 @@ def starting_weights(context: Context) -> ModelFiles:
 
 def note_changed_code(context: Context) -> None:
     """A reward or a recipe may be mended between attempts, but the history and the result then say so."""
-    config, file, step = context.config, context.run.code_file, context.job.from_step
+    config = context.config
+    file = context.run.code_file
+    step = context.job.from_step
     if context.rank != 0:
         return
-    before, now = stored(file), code_checksums([config.trainer, *config.grpo.rewards])
+    before = stored(file)
+    now = code_checksums([config.trainer, *config.grpo.rewards])
     now |= model_checksums(config.grpo.rewards)
     if step and (changed := changed_files(before, now)):
         message = f"the code in {changed} changed after step {step}, so later steps may learn something else"

@@ -23,7 +23,8 @@ from ftlaunch.training.recipe import Recipe
 
 def rehearse(recipe: Recipe) -> None:
     """Leaves in `recipe.plan` the fastest plan that was seen to fit. No weight changes."""
-    context, planned = recipe.context, recipe.plan
+    context = recipe.context
+    planned = recipe.plan
     context.heartbeat.beat(Phase.WARMING_UP)
     plan, peak = _first_that_fits(recipe)
     context.heartbeat.beat(Phase.LOADING)
@@ -126,7 +127,8 @@ def _peak_gib(recipe: Recipe, plan: Plan, can_retry: bool) -> float:
 
 
 def _run_passes(recipe: Recipe, plan: Plan) -> None:
-    context, model = recipe.context, recipe.model.train()
+    context = recipe.context
+    model = recipe.model.train()
     if plan.gradient_checkpointing:
         enable_checkpointing(recipe.scorer.model, plan.activation_offload)
     state = list(_hold_training_state(recipe, plan))

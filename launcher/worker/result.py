@@ -28,7 +28,8 @@ from ftlaunch.training.context import Context
 
 def write_model(context: Context, model: Any) -> None:
     """Writes the weights, the tokenizer, the card and the result's record. Every rank must call it."""
-    run, is_adapter = context.run, context.config.lora.enabled
+    run = context.run
+    is_adapter = context.config.lora.enabled
     context.heartbeat.beat(Phase.SAVING)
     internals.reshard(model)
     tensors.require_finite(dict(tensors.trainable(model)))
@@ -37,7 +38,8 @@ def write_model(context: Context, model: Any) -> None:
         return
     result = describe_result(run, history_of(run))
     with atomic_directory(run.model) as staging:
-        base, identity = None, None
+        base = None
+        identity = None
         if is_adapter:
             base, identity = _write_adapter(context, model, staging)
         else:
@@ -60,7 +62,8 @@ def _set_earlier_result_aside(run: RunFolder, result: Result) -> None:
     """Whatever `model/` holds gets another name, unless it is only this very result, written before a crash."""
     if not run.model.exists():
         return
-    earlier, is_damaged = read_result(run.model), damage_of(run.model)
+    earlier = read_result(run.model)
+    is_damaged = damage_of(run.model)
     if earlier and (earlier.last_step, earlier.checksums) == (result.last_step, result.checksums):
         is_untouched = checksums(run.model, "**/*", without=[RESULT_FILE]) == earlier.checksums | earlier.files
         if is_untouched:
@@ -71,12 +74,14 @@ def _set_earlier_result_aside(run: RunFolder, result: Result) -> None:
 
 def _write_adapter(context: Context, model: Any, folder: Path) -> tuple[ModelFiles, Identity | None]:
     """Writes the adapter for the earliest model that it can be put on, and returns that model."""
-    run, record = context.run, context.record
+    run = context.run
+    record = context.record
     if not run.base.exists():
         named = find_same(record.model, record.identity) or record.model
         _save_adapter(context, model, folder, named)
         return named, record.identity
-    own, earlier = ModelFiles.local(run.base), run.base / EARLIER
+    own = ModelFiles.local(run.base)
+    earlier = run.base / EARLIER
     if first := stored_identity(earlier):
         _save_adapter(context, model, folder / LAST_STAGE, own)
         files = find_same(replace(record.model, adapter=None), first)
@@ -90,7 +95,8 @@ def _write_adapter(context: Context, model: Any, folder: Path) -> tuple[ModelFil
 
 def _save_adapter(context: Context, model: Any, folder: Path, base: ModelFiles) -> None:
     settings = model.peft_config["default"]
-    settings.base_model_name_or_path, settings.revision = base.name, base.revision
+    settings.base_model_name_or_path = base.name
+    settings.revision = base.revision
     settings.target_modules = sorted(settings.target_modules)  # a set, whose order differs between processes
     whole = {name: value for name, value in model.state_dict().items() if not isinstance(value, DTensor)}
     # A tied head shares the embedding's new rows. Saved twice, they would make peft warn at every load.

@@ -12,7 +12,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 FOLDER = Path(os.environ["GAUNTLET"])
-PACE_SECONDS, SLOW_SECONDS = 0.2, 2.0
+PACE_SECONDS = 0.2
+SLOW_SECONDS = 2.0
 FACTORS = {"NaN": float("nan"), "wrong gradient": -100.0}
 _backward: Any = torch.Tensor.backward
 

@@ -20,7 +20,8 @@ def length(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
 
 
 def main(job: dict[str, Any]) -> None:
-    out, is_grpo = Path(job["out"]), job["trainer"] == "GRPO"
+    out = Path(job["out"])
+    is_grpo = job["trainer"] == "GRPO"
     out.mkdir(exist_ok=True)
     set_seed(0)
     if job["in_4_bits"]:

@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-REFUSED, STOPPED = 2, 75
+REFUSED = 2
+STOPPED = 75
 POLL_SECONDS = 0.01
 
 

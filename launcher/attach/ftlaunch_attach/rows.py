@@ -17,11 +17,13 @@ import torch
 from .randomness import Randomness, is_same
 
 IGNORED_LABEL = -100
-MOST_TABLE_ROWS, MOST_OTHER_ROWS = 200_000, 2000
+MOST_TABLE_ROWS = 200_000
+MOST_OTHER_ROWS = 2000
 """Of larger data, the checks read an evenly spaced sample."""
 MOST_SECONDS = 60
 """For digesting all rows of a data set that computes them as they are asked for."""
-BATCHES, SHORT_ANSWER = 8, 3
+BATCHES = 8
+SHORT_ANSWER = 3
 MEDIA = ("Image", "Audio", "Video")
 
 
@@ -100,7 +102,8 @@ def scan(dataset: Any, tokenizer: Any) -> Rows:
                 continue
             rows.has_end_token = rows.has_end_token or end_token in ids
             if ids.max(initial=-1) > rows.highest_id:
-                rows.highest_id, rows.row_of_highest = int(ids.max()), place + 1
+                rows.highest_id = int(ids.max())
+                rows.row_of_highest = place + 1
             if tokenizer and _has_empty_answer(columns, ids, tokenizer):
                 rows.empty_answers.append(place + 1)
         seconds_for_all = (time.monotonic() - began) / max(1, len(rows.digests)) * len(dataset)
@@ -184,7 +187,8 @@ def _as_bytes(value: Any) -> bytes:
 
 def _has_empty_answer(columns: dict[str, Any], ids: Any, tokenizer: Any) -> bool:
     """Whether the row teaches nothing but to end. One that has no label at all is merely passed over."""
-    labels, mask = _integers(columns.get("labels")), _integers(columns.get("completion_mask"))
+    labels = _integers(columns.get("labels"))
+    mask = _integers(columns.get("completion_mask"))
     if labels is not None and labels.shape == ids.shape:
         answer = labels[labels != IGNORED_LABEL]
     elif mask is not None and mask.shape == ids.shape:

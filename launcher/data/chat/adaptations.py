@@ -19,7 +19,8 @@ def _each_turn(body: str) -> str:
 
 
 def _rewritten(condition: str, preparation: str, message: str) -> str:
-    new, old = _APPEND.replace("ITEM", message), _APPEND.replace("ITEM", "turn")
+    new = _APPEND.replace("ITEM", message)
+    old = _APPEND.replace("ITEM", "turn")
     return _each_turn(f"{{%- if {condition} %}}{preparation}{new}\n{{%- else %}}{old}{{%- endif %}}")
 
 

@@ -24,7 +24,8 @@ def holds(text: str, part: str, share: float = 1.0) -> bool:
         return part.strip() in text or any(
             json.dumps(part.strip(), ensure_ascii=each)[1:-1] in text for each in (False, True)
         )
-    at, spare = 0, len(words) * (1 - share)
+    at = 0
+    spare = len(words) * (1 - share)
     for word in words:
         if (found := text.find(word, at)) < 0:
             found = text.find(word := json.dumps(word)[1:-1], at)

@@ -154,7 +154,8 @@ def read_messages(turns: Any, remarks: set[str] | None = None) -> list[Message]:
     messages: list[Message] = []
     for item in turns:
         for turn in _read_turns(structured(item), set() if remarks is None else remarks):
-            message, last = turn.message(), messages[-1] if messages else {}
+            message = turn.message()
+            last = messages[-1] if messages else {}
             if turn.role == last.get("role") == "assistant" and message.get("weight") == last.get("weight"):
                 _merge(last, message)
             elif turn.role != "system" or message["content"].strip():
@@ -211,7 +212,8 @@ def _read_turns(item: Any, remarks: set[str]) -> Iterator[Turn]:
     elif speaker not in _ROLES:
         raise BadRow("has a message with an unknown role", "use system, user, assistant or tool", f'"{speaker[:40]}"')
     else:
-        role, learned = _ROLES[speaker], is_learned(turn)
+        role = _ROLES[speaker]
+        learned = is_learned(turn)
         check_keys(turn, _ASSISTANT_KEYS if role == "assistant" else _KNOWN_KEYS, remarks)
         if learned and role != "assistant":
             remarks.add("flagged_prompt")

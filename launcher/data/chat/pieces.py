@@ -43,7 +43,8 @@ class PieceTokenizer:
         self._last_characters = {token[-1:] for token in self._added}
         self._contexts: dict[str, list[int]] = {}
         # What the tokenizer puts around any text: a start token, or T5's end token.
-        bare, wrapped = self._batch(["a"])[0], list(tokenizer.encode("a"))
+        bare = self._batch(["a"])[0]
+        wrapped = list(tokenizer.encode("a"))
         at = next((at for at in range(len(wrapped)) if wrapped[at : at + len(bare)] == bare), 0)
         self.before: list[int] = wrapped[:at]
         self.after: list[int] = wrapped[at + len(bare) :]
@@ -102,7 +103,8 @@ class PieceTokenizer:
                     context = self._ending(text)
             return context
 
-        head_ending, tail_ending = self._ending(frame.head), self._ending(frame.tail)
+        head_ending = self._ending(frame.head)
+        tail_ending = self._ending(frame.tail)
         for (first, _), *others in sequences:
             results.append(result := [frame.head_ids.copy()])
             context = add(first[len(frame.head) : len(first) - len(frame.tail)], result[0], head_ending)
@@ -125,7 +127,8 @@ class PieceTokenizer:
         if len(texts) < 2 or not (plain := next((text for text in texts if BREAK not in text), "")):
             return nothing
         tokens = [each for each in self.special.finditer(plain) if each[0] not in self._prefixes]
-        same_until, same_from = shared_length(*texts), len(plain) - shared_length(*(text[::-1] for text in texts))
+        same_until = shared_length(*texts)
+        same_from = len(plain) - shared_length(*(text[::-1] for text in texts))
         first = next((each for each in reversed(tokens) if each.end() <= same_until), None)
         start, context = (first.end(), first[0]) if first else (0, "")
         # The two must not overlap in the shortest text.
@@ -135,7 +138,8 @@ class PieceTokenizer:
         head, middle, tail, whole = self._batch(
             [plain[:start], context + plain[start:end], closing + plain[end:], plain]
         )
-        between, behind = self._behind(context, middle), self._behind(closing, tail)
+        between = self._behind(context, middle)
+        behind = self._behind(closing, tail)
         # No token should reach across a special one, which one text has to confirm.
         if between is None or behind is None or head + between + behind != whole:
             return nothing

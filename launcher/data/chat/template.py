@@ -55,7 +55,8 @@ def _compiled(source: str) -> Any:
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     template = _compile_jinja_template(source)
-    decide, verdicts = template.environment.is_safe_attribute, {}
+    decide = template.environment.is_safe_attribute
+    verdicts = {}
 
     def is_safe_attribute(owner: Any, name: str, value: Any) -> bool:
         # The sandbox decides by the type and the name alone, and deciding is half the time of rendering.
@@ -172,7 +173,8 @@ class ChatTemplate:
         after = self.render([_USER, _ANSWER]).rpartition("ANSWERMARK")[2]
         between = self._trial([_USER, _ANSWER, _FOLLOW_UP]).rpartition("ANSWERMARK")[2].partition("FOLLOWUPMARK")[0]
         between = between or after
-        last, earlier = self.control.findall(after), self.control.findall(between)
+        last = self.control.findall(after)
+        earlier = self.control.findall(between)
         candidates = [token for token in last if token in earlier] or last
         if not candidates:  # Some models end their turn by opening the user's.
             candidates = [token for token in earlier[:1] if token in self.stops]
@@ -201,7 +203,8 @@ class ChatTemplate:
 
     def _try_reasoning(self) -> None:
         """Finds whether reasoning has a field of its own, and the marks that the template writes around it."""
-        self.thought_marks, self._has_reasoning = THINK_MARKS, False
+        self.thought_marks = THINK_MARKS
+        self._has_reasoning = False
         for answer in (_ANSWER, _exchange()[1]):
             before, found, after = self._trial([_USER, answer | _THOUGHT]).partition("THOUGHTMARK")
             if not found:
@@ -214,7 +217,8 @@ class ChatTemplate:
             closer = TAG.search(after)
             closing = after.partition("ANSWERMARK")[0] if answer is _ANSWER else after[: closer.end() if closer else 0]
             if "</think>" not in after and TAG.match(opening) and TAG.search(closing):
-                self.thought_marks, self._has_reasoning = (opening, closing), True
+                self.thought_marks = (opening, closing)
+                self._has_reasoning = True
             break
         marks = [THINK_MARKS, self.thought_marks]
         loose = [[r"\s*".join(map(re.escape, mark.split())) for mark in pair] for pair in marks]

@@ -43,7 +43,11 @@ class Turns:
         steps: frozenset[str],
         earlier: Collection[int] = (),
     ) -> None:
-        self.template, self.history, self.tools, self.steps, self.earlier = template, history, tools, steps, earlier
+        self.template = template
+        self.history = history
+        self.tools = tools
+        self.steps = steps
+        self.earlier = earlier
         self.remarks: set[str] = set()
         self._shown = history
         if earlier and not template.keeps_text_beside_calls:
@@ -67,14 +71,17 @@ class Turns:
 
     def context(self) -> list[Piece]:
         """The prompt in pieces: what comes before each earlier answer, that answer, and what follows the last."""
-        pieces, at, first = [], 0, int(self.history[0]["role"] == "system")
+        pieces = []
+        at = 0
+        first = int(self.history[0]["role"] == "system")
         for index in self.earlier:
             start, end, opener, text = self._earlier_answer(index)
             if start < at:
                 raise BadRow("has turns that the chat template reorders", TEMPLATE_FIX)
             check_shown(self._prompt[at:start], self.history[first:index])
             pieces += [Piece(self._prompt[at:start] + opener, False), Piece(text, True)]
-            at, first = end, index + 1
+            at = end
+            first = index + 1
         pieces.append(Piece(self._prompt[at:], False))
         check_shown(pieces[-1].text, self.history[first:])
         if self.tools or self.history[0]["role"] == "system":  # Some templates move these to the last question.
@@ -85,7 +92,8 @@ class Turns:
 
     def _earlier_answer(self, index: int) -> tuple[int, int, str, str]:
         """Where the answer starts and ends in the prompt, and what takes its place: an opener, and what is learned."""
-        before, message = self._shown[:index], self.history[index]
+        before = self._shown[:index]
+        message = self.history[index]
         prompt = self._render(before, True)
         written = self._written(before, prompt, message)
         text = self._ended(written, message)
@@ -103,7 +111,8 @@ class Turns:
     def _written(self, before: list[Message], prompt: str, message: Message) -> str:
         whole = self._render([*before, message], False)
         if whole.startswith(prompt):
-            text, opener = whole[len(prompt) :], ""
+            text = whole[len(prompt) :]
+            opener = ""
         else:
             start, opener = self._turn_start(before, prompt, [message], whole)
             text = whole[start:]

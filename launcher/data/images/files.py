@@ -15,9 +15,11 @@ from PIL import Image, ImageOps
 from ftlaunch.data.rows import BadRow
 from ftlaunch.data.store import images_of
 
-MAX_BYTES, MAX_PIXELS = 64 * 2**20, 80_000_000
+MAX_BYTES = 64 * 2**20
+MAX_PIXELS = 80_000_000
 FETCH_SECONDS = 30
-THUMBNAIL_PIXELS, MOST_THUMBNAILS = 160, 4
+THUMBNAIL_PIXELS = 160
+MOST_THUMBNAILS = 4
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 """Pillow knows more, and hands some of those to other programs."""
 DEEP_MODES = ("I", "F")
@@ -105,7 +107,8 @@ def thumbnails(ids: Sequence[int]) -> dict[str, list[str]]:
 
 
 def _thumbnail(data: bytes) -> str:
-    image, file = open_image(data), io.BytesIO()
+    image = open_image(data)
+    file = io.BytesIO()
     image.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
     image.save(file, "WEBP", quality=80, lossless=max(image.size) < THUMBNAIL_PIXELS // 2)
     return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"

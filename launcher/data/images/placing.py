@@ -72,9 +72,11 @@ def place_images(history: list[Message], given: list[str | bytes] | None) -> tup
     """
     if given is None and not any(IMAGE in message["content"] for message in history):
         return history, []
-    placed, places = [], []
+    placed = []
+    places = []
     for message in history:
-        own, text = list(message.get("images", [])), message["content"]
+        own = list(message.get("images", []))
+        text = message["content"]
         if text.count(IMAGE) != len(own):
             raise BadRow(f"has the noncharacter U+{ord(IMAGE):X} in its text", "remove it")
         if given is None:

@@ -23,7 +23,8 @@ from ftlaunch.findings import Refusal, did_you_mean, refuse
 if TYPE_CHECKING:
     from torch import Tensor
 
-PROCESSOR, IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
+PROCESSOR = "processor_config.json"
+IMAGE_PROCESSOR = "preprocessor_config.json"
 SETTINGS_FILES = (PROCESSOR, IMAGE_PROCESSOR, "video_preprocessor_config.json")
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 """The names under which processors say which tokens are an image's."""
@@ -77,7 +78,8 @@ class Expansion:
 
 class ImageProcessor:
     def __init__(self, own: Any) -> None:
-        self.own, self.token = own, own.image_token
+        self.own = own
+        self.token = own.image_token
         self._expansions: dict[tuple[tuple[int, int], ...], Expansion] = {}
 
     def _run(self, rows: Sequence[Sequence[Any]], **options: Any) -> dict[str, Any]:
@@ -125,7 +127,8 @@ def beginning(ids: list[int], count: int) -> list[int]:
     """The first tokens of a sequence, with those of its images that are among them."""
     if not isinstance(ids, ImageTokens):
         return ids[:count]
-    processor, images = load_processor(ids.processor), ids.images
+    processor = load_processor(ids.processor)
+    images = ids.images
     if behind := processor.token_types(ids[count:]).sum():
         texts = processor.expand(list(map(open_image, images))).texts
         sizes = [processor.token_types(processor.own.tokenizer.encode(text)).sum() for text in reversed(texts)]

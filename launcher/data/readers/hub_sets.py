@@ -16,7 +16,8 @@ from ftlaunch.common.files import cache_root, digest_of
 from ftlaunch.common.serialization import from_json, read_json, write_json
 from ftlaunch.model.hub_retries import status_behind, with_retries
 
-LARGE_BYTES, SAMPLE_BYTES = 2**31, 2**30
+LARGE_BYTES = 2**31
+SAMPLE_BYTES = 2**30
 """Under `data.limit`, rows of a split above the first size are drawn from files of about the second."""
 
 
@@ -99,7 +100,8 @@ def _fetch(wanted: Wanted, info: Any, choose: Callable[[list[str]], str]) -> Fet
 
     stored_sizes = {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or []}
     sizes = np.array([stored_sizes.get(file.partition(f"{info.sha}/")[2], 0) for file in files])
-    order, count = np.random.RandomState(wanted.seed or 0).permutation(len(files)), len(files)
+    order = np.random.RandomState(wanted.seed or 0).permutation(len(files))
+    count = len(files)
     if wanted.rows and sizes.sum() > LARGE_BYTES:
         count = int(np.searchsorted(sizes[order].cumsum(), SAMPLE_BYTES)) + 1
     while True:

@@ -23,7 +23,8 @@ from ftlaunch.data.rows import (
 from ftlaunch.findings import Refusal, refuse
 
 # An object that wraps all the rows, as in {"data": [...]}, has to be parsed in one piece.
-MAX_WRAPPER_CHARACTERS, MAX_WRAPPER_VALUES = 64_000_000, 5_000_000
+MAX_WRAPPER_CHARACTERS = 64_000_000
+MAX_WRAPPER_VALUES = 5_000_000
 _DECODER = json.JSONDecoder(parse_float=Number, strict=False)
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
 _PROMPT_KEYS = ("prompt", "question")  # An object with one is a row, whatever lists it has.
@@ -148,8 +149,11 @@ class _Stream:
     """Reads arrays of rows, or objects that span lines, holding about one row at a time."""
 
     def __init__(self, file: IO[str], name: str) -> None:
-        self.file, self.name = file, name
-        self.buffer, self.at, self.line = "", 0, 1
+        self.file = file
+        self.name = name
+        self.buffer = ""
+        self.at = 0
+        self.line = 1
 
     def records(self) -> Iterator[Record]:
         first = True
@@ -210,7 +214,8 @@ class _Stream:
         # Doubling keeps the repeated parsing of one large value linear.
         block = self.file.read(max(1 << 18, len(self.buffer) - self.at))
         if block:
-            self.buffer, self.at = self.buffer[self.at :] + block, 0
+            self.buffer = self.buffer[self.at :] + block
+            self.at = 0
         return bool(block)
 
     def _broken(self, line: int, problem: str) -> Refusal:

@@ -197,7 +197,8 @@ def _saved_source(source: Source, splits: tuple[str, ...], folder: Path) -> Sour
 def _hub_source(source: Source, splits: tuple[str, ...], rows: int | None, seed: int) -> Source:
     from ftlaunch.data.readers.hub_sets import Wanted, fetch_split
 
-    datasets, settings = _datasets(), source.settings
+    datasets = _datasets()
+    settings = source.settings
     name, _, revision = str(settings.path).partition("@")
     wanted = Wanted(
         name=name, subset=settings.subset, splits=splits, rows=rows, seed=seed if rows else None, files=settings.files
@@ -233,7 +234,8 @@ def _choose_split(source: Source, present: list[str], splits: tuple[str, ...]) -
 def _with_dataset(source: Source, name: str, loaded: Any, splits: tuple[str, ...]) -> Source:
     if isinstance(loaded, dict):
         split = _choose_split(source, list(loaded), splits)
-        name, loaded = f"{name} ({split})", loaded[split]
+        name = f"{name} ({split})"
+        loaded = loaded[split]
     kinds = {column: type(feature).__name__ for column, feature in loaded.features.items()}
     unread = [column for column, kind in kinds.items() if kind in ("Audio", "Video", "Pdf")]  # They would be decoded.
     for column in unread:

@@ -85,7 +85,8 @@ def rows_as_written(file: IO[str], table: Table) -> Iterator[tuple[int, list[str
 def _split(
     lines: Iterable[str | None], delimiter: str, *, spaced: bool = False, quoted: bool = True
 ) -> Iterator[Cells]:
-    lines, size = iter(lines), 0
+    lines = iter(lines)
+    size = 0
 
     def next_line() -> str | None:
         """Ends a row that has passed the limit. csv's own limit is for one cell."""
@@ -101,7 +102,8 @@ def _split(
         iter(next_line, None), delimiter=delimiter, skipinitialspace=spaced, quoting=quoting, strict=True
     )
     while True:
-        line, size = reader.line_num + 1, 0
+        line = reader.line_num + 1
+        size = 0
         cells: list[str] | BadRow
         try:
             cells = next(reader)

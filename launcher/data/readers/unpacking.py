@@ -8,7 +8,8 @@ from ftlaunch.data.readers.text_files import unpacked
 from ftlaunch.data.rows import MAX_ROW_CHARACTERS, MAX_VALUES, TOO_LARGE, TOO_MANY_VALUES
 from ftlaunch.findings import refuse
 
-FREE_BYTES, MOST_RATIO = 256_000_000, 200
+FREE_BYTES = 256_000_000
+MOST_RATIO = 200
 """Beyond the first size, a file may be this many times its packed size. Ordinary text packs about fivefold."""
 LONGEST_XML_ROW = 8 * MAX_ROW_CHARACTERS
 PIECE_BYTES = 2**20
@@ -22,7 +23,8 @@ def _check_ratio(name: str, packed: int, size: int, fix: str) -> None:
 
 def check_compressed(path: Path, name: str) -> None:
     with path.open("rb") as packed:
-        file, size = unpacked(packed), 0
+        file = unpacked(packed)
+        size = 0
         while file is not packed and (piece := file.read(PIECE_BYTES)):
             _check_ratio(name, packed.tell(), size := size + len(piece), "unpack it first")
 

@@ -15,7 +15,8 @@ from ftlaunch.findings import refuse
 from ftlaunch.integrations.mirror.store import Store
 
 CLAIM = ".writer.json"
-RENEW_SECONDS, STALE_SECONDS = 5.0, 15.0
+RENEW_SECONDS = 5.0
+STALE_SECONDS = 15.0
 OWN_MIRROR = "give each job a checkpoint.mirror of its own"
 
 
@@ -39,8 +40,10 @@ class Writer:
 
 class Claim:
     def __init__(self, store: Store, writer: Writer) -> None:
-        self._store, self._writer = store, writer
-        self._lock, self._is_held = threading.Lock(), False
+        self._store = store
+        self._writer = writer
+        self._lock = threading.Lock()
+        self._is_held = False
 
     def hold(self) -> None:
         """Takes or renews the claim, or refuses. A launch that was replaced while it was silent never takes it back."""

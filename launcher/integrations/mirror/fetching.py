@@ -42,7 +42,8 @@ def _unusable(url: str, problem: Exception) -> Refusal:
 
 def stored_config(url: str, folder: Path) -> Path:
     """Fetches the `config.yaml` of the mirror's run, and changes nothing there."""
-    store, target = _open(url), RunFolder(folder).config_file
+    store = _open(url)
+    target = RunFolder(folder).config_file
     try:
         files = store.read_index()
         if "command.json" in files:  # Whoever can write to the mirror could otherwise run any command here.
@@ -100,7 +101,9 @@ class _Fetch:
         self._files = store.read_index()
 
     def run(self) -> list[Finding]:
-        run, files, url = self._run, self._files, self._store.url
+        run = self._run
+        files = self._files
+        url = self._store.url
         if not files:
             return []
         is_behind = not (run.has_record() and leads_on_from(run, files))
@@ -151,7 +154,9 @@ class _Fetch:
         return self._store.get(name, self._files[name], self._staged.path / name)
 
     def _check_records(self, damaged: set[str]) -> None:
-        run, staged, url = self._run, self._staged, self._store.url
+        run = self._run
+        staged = self._staged
+        url = self._store.url
         if vital := sorted(damaged & {*LAST, "config.yaml", "plan.json"}):
             fix = "copy the run from there by hand, and give it a new mirror"
             raise refuse("mirror", f"{vital[0]} is damaged or missing in {url}", fix)

@@ -39,7 +39,8 @@ def with_checked_mirror(config: Config) -> Config:
 
 
 def check_apart(location: str, run: Path) -> None:
-    folder, run = Path(location).resolve(), run.resolve()
+    folder = Path(location).resolve()
+    run = run.resolve()
     if "://" not in location and (folder.is_relative_to(run) or run.is_relative_to(folder)):
         message = f"the mirror {location} and the run folder {run} overlap"
         raise refuse("mirror", message, "set checkpoint.mirror to a folder on another disk, or choose another run.dir")

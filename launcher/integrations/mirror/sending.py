@@ -25,19 +25,24 @@ from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.mirror_state import MirrorState, log_warning
 from ftlaunch.run.parts import RESULT_FOLDER
 
-POLL_SECONDS, RETRY_SECONDS, RECORD_SECONDS = 0.1, 10.0, 60.0
+POLL_SECONDS = 0.1
+RETRY_SECONDS = 10.0
+RECORD_SECONDS = 60.0
 
 
 class Sender:
     def __init__(self, run: RunFolder, store: Store, claim: Claim) -> None:
-        self._run, self._store, self._claim = run, store, claim
+        self._run = run
+        self._store = store
+        self._claim = claim
         self._snapshot = Snapshot(run)
         self._sent: dict[str, Content] = {}
         """Files that arrived in a round that then failed."""
 
     def send(self, *, all_checkpoints: bool = False) -> None:
         """Makes the mirror a copy of this moment. Older checkpoints would delay it, and go only if asked for."""
-        store, snapshot = self._store, self._snapshot
+        store = self._store
+        snapshot = self._snapshot
         try:
             self._claim.hold()
         except OSError:  # A mirror that is read-only may well lack nothing.
@@ -98,7 +103,8 @@ class Sender:
 
 def _lost_here(there: Files, here: Files) -> Files:
     """What the run folder lacks, and the run has neither pruned, withdrawn nor renamed. The mirror keeps that."""
-    folders, contents = set(map(folder_of, here)), set(here.values())
+    folders = set(map(folder_of, here))
+    contents = set(here.values())
     newest = max(map(step_of, filter(is_checkpoint, folders)), default=0)
     is_rolled_back = here.get(ROLLBACKS) not in (None, there.get(ROLLBACKS))
 

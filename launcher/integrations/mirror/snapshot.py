@@ -14,7 +14,8 @@ from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.parts import RECORDS, files_in_folders
 
 PINS = ".mirroring"
-EVENTS, ROLLBACKS = "events.jsonl", f"checkpoints/{checkpoints.ROLLBACKS}"
+EVENTS = "events.jsonl"
+ROLLBACKS = f"checkpoints/{checkpoints.ROLLBACKS}"
 Stamp = tuple[int, int, int]
 
 

@@ -23,7 +23,8 @@ from ftlaunch.common.terminal import reason_of
 from ftlaunch.findings import refuse
 
 FORMAT = 1
-INDEX, INCOMING = ".mirror.json", ".incoming"
+INDEX = ".mirror.json"
+INCOMING = ".incoming"
 PIECE_BYTES = 2**23
 
 
@@ -45,7 +46,8 @@ class Index:
 
 def read_content(source: IO[bytes], size: int, target: IO[bytes] | None = None) -> Content:
     """Hashes up to `size` bytes, and copies them on the way."""
-    digest, left = xxhash.xxh3_128(), size
+    digest = xxhash.xxh3_128()
+    left = size
     while piece := source.read(min(left, PIECE_BYTES)):
         digest.update(piece)
         left -= len(piece)
