@@ -49,13 +49,6 @@ class Layout:
     labels: str | None = None
     unused: tuple[str, ...] = ()
 
-    @property
-    def columns(self) -> set[str]:
-        """Those that are read."""
-        fields = filter(None, (self.prompt, self.response, self.rejected, self.system))
-        others = (self.system_column, self.context, self.history, self.tools, self.verdict, self.margin, self.images)
-        return {*(name for each in fields for name in each.names), *filter(None, (*others, self.labels))}
-
     def __str__(self) -> str:
         if self.is_text:
             return f"{self.premade or 'raw text'} {self.response}"
@@ -76,7 +69,8 @@ class Layout:
         """The columns that are read."""
         fields = filter(None, (self.prompt, self.response, self.rejected, self.system))
         winner = self.winner.column if self.winner else None
-        named = (self.context, winner, self.margin, self.system_column, self.history, self.tools, self.images)
+        judgements = (winner, self.verdict, self.margin)
+        named = (self.context, *judgements, self.system_column, self.history, self.tools, self.images, self.labels)
         return [*(name for field in fields for name in field.names), *filter(None, named)]
 
     def _described_answers(self) -> dict[str, Field | str | None]:

@@ -78,7 +78,7 @@ def _collated(trainer: Any) -> list[dict[str, Any]]:
     for row in trainer.train_dataset:
         batch = trainer.data_collator([row])
         labels = batch["input_ids"].masked_fill(batch["completion_mask"] == 0, -100)
-        pair = {}
+        pair: dict[str, list[int]] = {}
         for place, side in enumerate(("chosen_", "rejected_")):
             pair |= {f"{side}input_ids": batch["input_ids"][place].tolist(), f"{side}labels": labels[place].tolist()}
         rows.append(pair)

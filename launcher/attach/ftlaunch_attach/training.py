@@ -160,7 +160,7 @@ class Training:
         torch.save(extras, checkpoint / OWN_FOLDER / f"rank-{self.ranks.index}.pt")
 
     def read_extras(self) -> dict[str, Any]:
-        """Returns what this rank stored beside the checkpoint, if anything. A rank that is new takes the first one's."""
+        """Returns what this rank stored beside the checkpoint. A rank that is new takes the first one's."""
         if not self.checkpoint:
             return {}
         for index in (self.ranks.index, 0):
