@@ -89,6 +89,8 @@ def _unknown(job: Job, tool: Tool, key: str) -> None:
     hint = did_you_mean(key, known, "remove it if it has no effect")
     if tool.ignores_unknown_keys:
         job.differs(key, f"it is left out, as {tool.name} leaves out keys that it does not know; {hint}")
+    elif job.values[key] is False:
+        job.differs(key, f"ftlaunch does not know this key, and leaves it out since it is switched off; {hint}")
     else:
         job.stop(key, "ftlaunch does not know this key", hint)
 

@@ -1,7 +1,10 @@
 import json
 import os
+import re
 import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 from unittest.mock import ANY
 
 import pytest
@@ -12,12 +15,12 @@ from hypothesis import strategies as st
 from ftlaunch.config.compose import load_config, to_yaml
 from ftlaunch.config.importing import LEFT_OUT, import_config
 from ftlaunch.config.keys import all_keys
-from ftlaunch.config.peers.arguments import OF_EVERY_RECIPE, OF_RECIPE
+from ftlaunch.config.peers.arguments import DPO_LOSSES, GRPO_LOSSES, KTO_LOSSES, OF_EVERY_RECIPE, OF_RECIPE
 from ftlaunch.config.peers.tools import TOOLS
 from ftlaunch.findings import Refusal
 from ftlaunch.inference.models import TrainedRun
-from ftlaunch.inference.prompt_files import PromptFile
 from ftlaunch.launch.preflight import check_recipe, load_recipe
+from ftlaunch.prediction.prompt_files import PromptFile
 from ftlaunch.run.folder import RunFolder
 from tests.data.helpers import write_jsonl
 from tests.driving import assert_same_weights, ftlaunch, ftlaunch_json, losses, train
@@ -144,7 +147,7 @@ def written(tmp_path, monkeypatch):
         (FACTORY | {"val_size": 0.1, "eval_strategy": "epoch"}, {"train.eval_every": "epoch"}),
         (TRL | {"max_length": None, "use_peft": "no"}, {"recipe": "sft_full", "data.max_length": None}),
         (
-            TRL | {"dataset_mixer": {"org/a": 0.25}, "dataset_splits": ["train_sft"], "dataset_name": None},
+            TRL | {"dataset_mixer": {"org/a": 0.25}, "dataset_splits": ["train_sft"], "preprocessing_num_workers": 12},
             {"data.path": "org/a", "data.split": "train_sft[:25%]"},
         ),
         (
@@ -178,9 +181,13 @@ def test_settings_and_the_tools_own_defaults_are_translated(written, tree, expec
         (AXOLOTL | {"train_on_inputs": "perhaps"}, "train_on_inputs"),
         (AXOLOTL | {"datasets": [{"path": "s3://rows/a.jsonl", "type": "alpaca"}]}, "datasets.path"),
         (
-            AXOLOTL | {"datasets": [{"path": "a", "type": {"field_instruction": "q", "fromat": "x"}}]},
-            "datasets.type.fromat",
+            AXOLOTL | {"datasets": [{"path": "a", "type": {"format": "{instruction} {output}"}}]},
+            "datasets.type.format",
         ),
+        (AXOLOTL | {"datasets": [{"path": "a", "type": "alpaca", "logprobs_field": "p"}]}, "datasets.logprobs_field"),
+        (AXOLOTL | {"special_tokens": {"sep_token": "<sep>"}}, "special_tokens.sep_token"),
+        (TRL | {"loss_type": "mine", "beta": 0.1}, "loss_type"),
+        (TRL | {"dataset_mixer": {"first": "org/a"}}, "dataset_mixer.first"),
         (TRL | {"loss_type": "bnpo", "reward_funcs": ["mine.good"]}, "loss_type"),
         (TRL | {"reward_funcs": ["tag_count"]}, "reward_funcs"),
         (FACTORY | {"lora_rnak": 8}, "lora_rnak"),
@@ -206,9 +213,26 @@ def test_what_cannot_be_translated_stops_the_import_by_name(written, tree, key):
     assert [each.message.startswith(key) for each in imported.findings if each.level == "error"] == [True]
 
 
-def test_a_key_that_axolotl_would_ignore_is_a_warning(written):
-    findings = import_config(written(AXOLOTL | {"lora_dropuot": 0.1})).findings
-    assert [each.level for each in findings if "did you mean lora_dropout?" in each.message] == ["warning"]
+@pytest.mark.parametrize(
+    ("tree", "words"),
+    [
+        (AXOLOTL | {"lora_dropuot": 0.1}, "did you mean lora_dropout?"),
+        (AXOLOTL | {"datasets": [{"path": "a", "type": "alpaca", "prompt_style": "chat"}]}, "datasets.prompt_style"),
+        (AXOLOTL | {"datasets": [{"path": "a", "type": {"fromat": "x"}}]}, "datasets.type.fromat"),
+        (FACTORY | {"use_my_head": False}, "use_my_head"),
+    ],
+)
+def test_an_unknown_key_that_its_tool_ignores_or_that_is_off_is_a_warning(written, tree, words):
+    imported = import_config(written(tree))
+    assert imported.unsupported == []
+    assert [each.level for each in imported.findings if words in each.message] == ["warning"]
+
+
+@pytest.mark.parametrize(("task", "losses"), [("dpo", DPO_LOSSES), ("kto", KTO_LOSSES), ("grpo", GRPO_LOSSES)])
+def test_the_losses_that_are_imported_are_those_that_trl_computes(task, losses):
+    source = Path(find_spec("trl").origin).with_name("trainer") / f"{task}_trainer.py"
+    comparisons = re.findall(r'loss_type (?:==|in) ("\w+"|\[.*?\])', source.read_text(encoding="utf-8"))
+    assert set(re.findall(r"\w+", " ".join(comparisons))) == set(losses)
 
 
 @pytest.mark.parametrize(

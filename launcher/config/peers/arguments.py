@@ -3,11 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from ftlaunch.config.peers.job import Job, as_flag, is_off, listed
+from ftlaunch.config.peers.job import Job, UnreadableKey, as_flag, is_off, listed
 from ftlaunch.config.peers.rules import Read, Table
 from ftlaunch.config.unsupported import why_unsupported
 
 Types = dict[str, Callable[[Any], Any]]
+DPO_LOSSES = (
+    *("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard"),
+    *("aot", "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "udpo"),
+)
+KTO_LOSSES = ("kto", "apo_zero_unpaired")
+GRPO_LOSSES = ("grpo", "dr_grpo", "dapo", "bnpo", "cispo", "sapo", "luspo", "vespo")
 
 
 def _typed(convert: Callable[[Any], Any], names: str) -> Types:
@@ -45,13 +51,13 @@ OF_RECIPE: dict[str, Types] = {
     "dpo": {
         **_typed(float, "beta label_smoothing ld_alpha f_alpha_divergence_coef discopop_tau"),
         **_typed(as_flag, "use_weighting disable_dropout"),
-        "loss_type": lambda value: list(map(str, listed(value))),
+        "loss_type": lambda value: list(map(_one_of(*DPO_LOSSES), listed(value))),
         "loss_weights": lambda value: list(map(float, listed(value))),
-        "f_divergence_type": str,
+        "f_divergence_type": _one_of("reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"),
     },
     "kto": {
         **_typed(float, "beta desirable_weight undesirable_weight"),
-        "loss_type": _one_of("kto", "apo_zero_unpaired"),
+        "loss_type": _one_of(*KTO_LOSSES),
         "disable_dropout": as_flag,
     },
     "orpo": {"beta": float, "disable_dropout": as_flag},
@@ -62,7 +68,7 @@ OF_RECIPE: dict[str, Types] = {
         **_typed(float, "vespo_k_pos vespo_k_neg vespo_lambda_pos vespo_lambda_neg"),
         **_typed(int, "top_k num_iterations"),
         **_typed(as_flag, "mask_truncated_completions disable_dropout use_bias_correction_kl"),
-        "loss_type": str,
+        "loss_type": _one_of(*GRPO_LOSSES),
         "importance_sampling_level": _one_of("token", "sequence"),
         "multi_objective_aggregation": _one_of("sum_then_normalize", "normalize_then_sum"),
         "scale_rewards": _scale_rewards,
@@ -77,12 +83,17 @@ def set_argument(job: Job, name: str, value: Any, key: str) -> None:
     convert = (OF_EVERY_RECIPE | OF_RECIPE.get(job.task, {})).get(name)
     if convert is None:
         job.note(key, f"it does nothing in {job.task}")
-    elif reason := why_unsupported(name, convert(value)):
+        return
+    try:
+        ours = convert(value)
+    except (TypeError, ValueError) as problem:
+        raise UnreadableKey(key, str(problem)) from None
+    if reason := why_unsupported(name, ours):
         job.stop(key, f"{value} {reason}", "choose another value")
     elif name == "optim_args" and job.settings.get("train.optimizer", "adamw") == "adamw":
         job.note(key, "transformers passes none of these to AdamW; its own keys are adam_beta1 and the like")
     else:
-        job.set(f"trainer_args.{name}", convert(value), key)
+        job.set(f"trainer_args.{name}", ours, key)
 
 
 def argument(key: str, name: str | None = None) -> Read:

@@ -325,6 +325,7 @@ TABLE: Table = {
     ),
     "streaming": common.STREAMING,
     "pretrain_* pretraining_sample_concatenation": Differs("documents are kept apart, and none attends to another"),
+    "rl_adapter_ref_model": Differs("the reference is always the model that the run starts from"),
     "max_prompt_len": Differs("only data.max_length limits a prompt"),
     "push_dataset_to_hub": Differs("the prepared data is not uploaded"),
     "vllm": grpo.VLLM,

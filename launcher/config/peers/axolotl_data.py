@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ftlaunch.config.peers import axolotl_formats as formats
 from ftlaunch.config.peers.axolotl_formats import Style
-from ftlaunch.config.peers.job import Job, Section, as_flag, is_off, listed
+from ftlaunch.config.peers.job import Job, Section, UnreadableKey, as_flag, is_off, listed
 from ftlaunch.config.peers.rules import Differs, Noted, Rule, Stops, Table
 from ftlaunch.config.peers.sources import Source, fixed_text, is_data_file, located, set_held_out_share, set_sources
 from ftlaunch.config.peers.templates import Format
@@ -29,6 +29,10 @@ _ENTRY_KEYS: dict[str, Rule] = {
         "this type of data set does not read it"
     ),
     "type.field": Noted("this type of data set does not read it"),
+    "input_transform": Stops("that transform of rows"),
+    "logprobs_field temperature": Stops("learning from a teacher's stored probabilities"),
+    "step_separator max_completion_length train_on_last_step_only": Stops("process reward models"),
+    "*": Differs("it is left out, as axolotl leaves out a data set's keys that it does not know", unless=()),
 }
 NESTED_KEYS: Table = {" ".join(f"*dataset*.{key}" for key in keys.split()): rule for keys, rule in _ENTRY_KEYS.items()}
 
@@ -169,12 +173,23 @@ def _own_instructions(kind: Section) -> Source:
         "system": f"{kind.take('field_system') or 'system'}?",
     }
     style = Style(
-        kind.take("format", "{instruction} {input} "),
-        kind.take("no_input_format", "{instruction} "),
+        _own_format(kind, "format", "instruction", "input"),
+        _own_format(kind, "no_input_format", "instruction"),
         kind.take("system_format", "{system}"),
     )
     columns["input"] = columns["input"].rstrip("?") + "?"
     return _formatted(columns, style, formats.around_system(style, kind.take("system_prompt", "")))
+
+
+def _own_format(kind: Section, key: str, *fields: str) -> str:
+    """Takes a format that may have these fields. Without one, the fields follow each other."""
+    pattern = str(kind.take(key, "".join(f"{{{name}}} " for name in fields)))
+    try:
+        pattern.format(**dict.fromkeys(fields, ""))
+    except KeyError as field:
+        problem = f"axolotl fills in {' and '.join(fields)} there, but not {field}"
+        raise UnreadableKey(f"{kind.name}.{key}", problem) from None
+    return pattern
 
 
 def _formatted(columns: dict[str, str], style: Style, around: Format) -> Source:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ftlaunch.config.peers import common, grpo
-from ftlaunch.config.peers.arguments import OF_RECIPE, OF_SOME_RECIPE, set_argument
+from ftlaunch.config.peers.arguments import GRPO_LOSSES, KTO_LOSSES, OF_RECIPE, OF_SOME_RECIPE, set_argument
 from ftlaunch.config.peers.common import KERNELS, NO_EFFECT, PRECISION
 from ftlaunch.config.peers.job import Job, listed
 from ftlaunch.config.peers.rules import Differs, Noted, Read, Same, Stops, Table, Tool
@@ -20,8 +20,8 @@ OWN_KEYS["grpo"] |= set(GRPO_KEYS)
 OWN_KEYS["sft"] |= {"packing", "dataset_text_field", "assistant_only_loss", "completion_only_loss", "loss_type"}
 TASK_OF_LOSS = {
     **dict.fromkeys(("nll", "chunked_nll", "dft"), "sft"),
-    **dict.fromkeys(("kto", "apo_zero_unpaired"), "kto"),
-    **dict.fromkeys(("grpo", "dr_grpo", "dapo", "bnpo", "cispo", "sapo", "luspo", "vespo"), "grpo"),
+    **dict.fromkeys(KTO_LOSSES, "kto"),
+    **dict.fromkeys(GRPO_LOSSES, "grpo"),
 }
 """Any other loss is DPO's."""
 ADAPTER_SETTINGS = {
@@ -155,12 +155,15 @@ TABLE: Table = {
     "packing_strategy eval_packing precompute_ref_* use_flash_attention_2 use_logits_to_keep": KERNELS,
     "num_processes num_machines mixed_precision accelerate_config": common.STRATEGY,
     "lora_task_type ignore_bias_buffers is_encoder_decoder padding_value dataset_batch_size": NO_EFFECT,
+    "preprocessing_num_workers overwrite_cache cache_dir": NO_EFFECT,
     "generate_during_eval": common.EVALUATING,
     "shuffle_dataset": Noted("rows are always shuffled"),
     # What will be different
     "env": Differs("variables are not set from a config: export them"),
     "dataset_streaming streaming": common.STREAMING,
     "truncation_mode": Differs("a long row loses its end", unless=("keep_start",)),
+    "truncation_side": Differs("a long row loses its end", unless=("right",)),
+    "auto_insert_empty_system_msg": Differs("no empty system message is added to a conversation that has none"),
     "bnb_4bit_quant_type": Differs(common.NF4, unless=("nf4",)),
     "use_bnb_nested_quant": Differs(common.NF4, unless=(True,)),
     "merge_adapter merge_adapters": Differs("an adapter is merged by `ftlaunch export`, after the run"),

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ftlaunch.config.peers.common import evaluation_strategy
-from ftlaunch.config.peers.job import Job, Section, listed
+from ftlaunch.config.peers.job import Job, Section, UnreadableKey, listed
 from ftlaunch.config.peers.rules import Differs, Table
 from ftlaunch.config.peers.sources import Source, fixed_text, is_data_file, located, set_sources
 
@@ -85,7 +85,10 @@ def _of_mixer(job: Job) -> tuple[list[Source], list[Source]]:
     training = []
     held_out = []
     for name in mixer.names():
-        percent = 100 * float(mixer.take(name))
+        fraction = mixer.take(name)
+        if not isinstance(fraction, int | float):
+            raise UnreadableKey(f"dataset_mixer.{name}", f"{fraction!r} is not a fraction of a data set")
+        percent = 100 * fraction
         if percent != round(percent):
             job.differs("dataset_mixer", "a fraction is rounded to whole percents")
         part = "" if percent >= 100 else f"[:{max(1, round(percent))}%]"
