@@ -79,6 +79,11 @@ def written(tmp_path, monkeypatch):
         (AXOLOTL | {"sample_packing": True, "micro_batch_size": 2}, {"train.batch_tokens": 1024}),
         (AXOLOTL | {"warmup_steps": 10, "warmup_ratio": 0.1}, {"train.warmup": 10}),
         (AXOLOTL | {"optimizer": "adamw_torch_8bit"}, {"train.optimizer": "adamw_8bit"}),
+        (AXOLOTL | {"output_dir": "out"}, {"run.dir": "out", "hub.repo": None}),
+        (AXOLOTL | {"output_dir": "out", "push_to_hub": True}, {"hub.repo": None}),
+        (AXOLOTL | {"hub_model_id": "me/x"}, {"hub.repo": "me/x", "hub.private": True}),
+        (AXOLOTL | {"wandb_project": "piers"}, {"track.to": ["wandb"]}),
+        (AXOLOTL | {"wandb_project": "piers", "wandb_mode": "disabled"}, {"track.to": None}),
         (AXOLOTL | {"warmup_steps": 0}, {"train.warmup": 0, "train.max_warmup": None}),
         (AXOLOTL | {"max_steps": 50_000}, {"train.warmup": 100}),
         (AXOLOTL | {"train_on_inputs": "no", "load_in_4bit": "no"}, {"recipe": "sft_lora", "data.train_on": None}),
@@ -255,6 +260,13 @@ def test_a_public_upload_is_warned_of(written):
     assert [each.level for each in findings if "push_to_hub" in each.message] == ["warning"]
 
 
+@pytest.mark.parametrize("tree", [AXOLOTL, FACTORY, TRL])
+def test_a_plain_job_gets_no_warning_and_sends_nothing_anywhere(written, tree):
+    imported = import_config(written(tree | {"output_dir": "out"}))
+    assert [each.message for each in imported.findings if each.level != "note"] == []
+    assert not imported.tree.keys() & {"hub", "track"}
+
+
 @pytest.mark.parametrize("task", OF_RECIPE)
 def test_each_recipe_takes_the_trainer_arguments_that_are_imported(written, tmp_path, task):
     choices = {
@@ -313,7 +325,7 @@ def test_every_key_that_a_table_points_to_exists(tool):
 
 def test_the_written_file_is_the_config_and_text_stays_text(written, tmp_path):
     template = "{{ messages }} Say ${x}: #1\n'é' \x1b \u2028"
-    odd = {"chat_template_jinja": template, "output_dir": "out/${HOME}", "wandb_mode": "a\nb: 1"}
+    odd = {"chat_template_jinja": template, "output_dir": "out/${HOME}", "wandb_name": "a\nb: 1"}
     result = ftlaunch_json("import", written(AXOLOTL | odd), "-o", "new/mine.yaml", cwd=tmp_path)
     assert (result["ok"], result["tool"], result["unsupported"]) == (True, "axolotl", [])
     assert yaml.safe_load((tmp_path / "new/mine.yaml").read_text()) == result["config"]

@@ -10,6 +10,7 @@ from ftlaunch.config.importing import import_config
 from ftlaunch.data.prompts import encode_prompt
 from ftlaunch.data.store import Examples
 from tests.config.peer_jobs import FOLDER, JOBS, imported_config, our_examples, prepared, teaching
+from tests.data.helpers import write_jsonl
 
 EVERY_JOB = [(tool, name) for tool, jobs in JOBS.items() for name in jobs]
 
@@ -45,6 +46,14 @@ def test_the_result_is_prompted_as_it_was_trained(tool, name, question, tmp_path
     first = Examples(summary.folder, "train")[0]
     prompt = [token for token, label in zip(first.input_ids, first.labels, strict=True) if label < 0]
     assert encode_prompt(tokenizer, summary.folder, config, question) == prompt
+
+
+def test_axolotls_chat_template_reads_sharegpt_where_rows_have_no_messages(tmp_path):
+    job = JOBS["axolotl"]["sharegpt beside messages"]
+    rows = [json.loads(line) for line in (FOLDER / job["datasets"][0]["path"]).read_text().splitlines()]
+    only = write_jsonl(tmp_path / "only.jsonl", [{"conversations": row["conversations"]} for row in rows])
+    unnamed = job | {"datasets": [{"path": str(only), "type": "chat_template"}]}
+    assert our_examples(imported_config(unnamed, tmp_path)) == our_examples(imported_config(job, tmp_path))
 
 
 def mappings_in(value):

@@ -183,10 +183,23 @@ def _plugins(job: Job) -> None:
 
 def _trackers(job: Job) -> None:
     used = [name for name in common.TRACKERS if job.flag(f"use_{name}") or (name == "wandb" and job["wandb_project"])]
+    if "wandb" in used and job["wandb_mode"] in ("disabled", "offline"):
+        used.remove("wandb")
+        job.differs("wandb_mode", "nothing is logged to wandb until you set track.to")
+    else:
+        job.without_effect("here: wandb reads WANDB_MODE", "wandb_mode")
     if used:
         job.set("track.to", used, "wandb_project", *(f"use_{name}" for name in used))
     for key in filter(job.__contains__, ("mlflow_experiment_name", "wandb_project")):
         job.set("track.project", job[key], key)
+
+
+def _hub(job: Job) -> None:
+    """axolotl uploads only where a repository is named, and then always to a private one."""
+    if job["hub_model_id"]:
+        job.set("hub.repo", job["hub_model_id"], "hub_model_id")
+        job.set("hub.private", True, "hub_model_id")
+    job.without_effect("in axolotl, where hub_model_id asks for a private upload", "push_to_hub", "hub_private_repo")
 
 
 def _model_config(job: Job) -> None:
@@ -240,8 +253,6 @@ DEFAULTS = {
     "lr_scheduler": "cosine",
     "val_set_size": 0,
     "seed": 42,
-    "push_to_hub": True,
-    "hub_private_repo": True,
 }
 TABLE: Table = {
     "rl reward_model adapter load_in_4bit load_in_8bit peft": Read(_recipe, "recipe"),
@@ -279,7 +290,9 @@ TABLE: Table = {
     "use_eaft eaft_alpha eaft_k": Read(_eaft, "train.token_weights"),
     **{key: argument(key, name) for key, name in TRAINER_ARGUMENTS.items()},
     "plugins": Read(_plugins, "train.fast"),
-    "wandb_project use_wandb use_tensorboard use_mlflow mlflow_experiment_name": Read(_trackers, "track.to"),
+    "wandb_project wandb_mode use_wandb use_tensorboard use_mlflow": Read(_trackers, "track.to"),
+    "mlflow_experiment_name": Read(_trackers, "track.project"),
+    "hub_model_id push_to_hub hub_private_repo": Read(_hub, "hub.repo"),
     "model_config overrides_of_model_config": Read(_model_config, "model.name"),
     "processor_type": Read(_processor, "model.name"),
     "processor_kwargs": Same("tokenizer.processor_args"),

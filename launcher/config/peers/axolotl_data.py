@@ -137,7 +137,7 @@ def _supervised(job: Job, entry: Section) -> Source | None:
     if kind == "completion":
         return _text(entry.take("field", "text"))
     if kind == "chat_template":
-        return _conversations(job, entry, "messages", _chat_template(job, entry))
+        return _conversations(job, entry, "messages|conversations", _chat_template(job, entry))
     if kind in ("sharegpt", "sharegpt.load_role", "sharegpt.load_ultrachat", "sharegpt:chat"):
         return _sharegpt(job, entry, "messages" if kind.endswith("ultrachat") else "conversations")
     if name == "alpaca_chat":
