@@ -11,13 +11,16 @@ LONGEST_LINE = 2000
 COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|\x08")
 COUNT = r"\d{1,3}(?:,\d{3})+(?!\d)|\d{1,15}"
 NUMBER = r"[-+]?(?:nan|inf(?:inity)?|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)(?!\w|\.\d)"
+PADDED_WORD = re.compile(r"\b(nan|inf)\.0+\b")
+"""Lightning's bar gives decimals even to these."""
 IS = r"""['"]?\s*(?:[:=#]|is\b)?\s*[\[('"]?\s*"""
 """What stands between a name and its value."""
 OUT_OF = rf"(?:\s*(?:/|of\b)\s*(?P<total>{COUNT}))?"
 HELD_OUT = r"val|valid|validation|validating|eval|evaluation|evaluating|test|testing|dev|sanity|predicting"
 
 LOSS = re.compile(
-    rf"(?P<name>(?:\b[a-z]+[ ./_-]){{0,2}}\b[\w/]*loss[\w/]*){IS}(?:tensor\(|np\.float\d+\()?(?P<loss>{NUMBER})", re.I
+    rf"(?P<name>(?:\b[a-z]+[ ./_-]){{0,2}}\b[\w/]*loss[\w/]*)\b{IS}(?:tensor\(\[?|np\.float\d+\()?(?P<loss>{NUMBER})",
+    re.I,
 )
 NO_TRAINING_LOSS = re.compile(
     rf"(?:^|[ ./_-])(?:{HELD_OUT}|best|min|lowest|scale|scaler|weight|coef)(?:$|[ ./_-])", re.I
@@ -65,6 +68,7 @@ def check_pattern(pattern: str) -> Iterator[Finding]:
 def read_line(line: str, pattern: re.Pattern[str] | None = None) -> Reading | None:
     """Returns what the line says about training. With the user's own `pattern`, nothing else is tried."""
     line = COLOUR.sub("", line[:LONGEST_LINE]).rstrip()
+    line = PADDED_WORD.sub(r"\1", line)
     return _by_pattern(line, pattern) if pattern else _by_usual_forms(line)
 
 

@@ -35,6 +35,7 @@ REPORTS = {
     "1|12|Loss: 2.5:  12%|█▏   | 12/100 [00:01<00:07,  1.2s/it]": (12, 2.5),
     "12/100 ━━━━━━━━ 3s 30ms/step - accuracy: 0.5 - loss: 2.5": (12, 2.5),
     "batch 48 step 12 kl_loss 0.1 loss 2.5": (12, 2.5),
+    "step 12 loss tensor([2.5000])": (12, 2.5),
     "saved step 12": (12, None),
     "step 12 loss -inf": (12, -math.inf),
 }
@@ -48,6 +49,7 @@ OTHERS = [
     "Namespace(max_steps=1000, save_step=50, batch_size=4, loss_scale=128)",
     "will save at step 500",
     "step time 0.53s",
+    "tensor(2.5, grad_fn=<NllLossBackward0>)",
     "step 4: loss is nan, skipping this batch",
     "RuntimeError: loss is nan at step 4",
     "loss info: using cross entropy",
@@ -58,6 +60,14 @@ OTHERS = [
 def test_the_usual_forms_are_read(line):
     reading = read_line(line)
     assert (reading.step, reading.loss) == REPORTS[line]
+
+
+@pytest.mark.parametrize("loss", [math.nan, math.inf])
+def test_lightnings_own_bar_is_read_when_its_loss_is_no_number(loss):
+    bars = pytest.importorskip("lightning.pytorch.callbacks.progress.tqdm_progress")
+    with bars.Tqdm(total=100, initial=12, desc="Epoch 0", file=io.StringIO()) as bar:
+        bar.set_postfix(train_loss=loss)
+        assert str(read_line(str(bar)).loss) == str(loss)
 
 
 @pytest.mark.parametrize("line", OTHERS)
