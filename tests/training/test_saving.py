@@ -130,6 +130,6 @@ def test_offloaded_shards_count_against_the_room_for_a_copy():
 )
 def test_slurm_warns_in_time_for_the_save_unless_told_otherwise(words, shards, lead, is_too_late):
     given = inputs("8xa100", "llama-7b", *words)
-    seconds = save_seconds(given.config, given.shape, shards)
+    seconds = save_seconds(given.config, given.shape, "fsdp", shards)
     assert f"--signal=USR1@{lead}\n" in batch_script(given.config, [], seconds)
     assert bool(list(check_signal(given.config.slurm, seconds))) == is_too_late
