@@ -10,6 +10,7 @@ from ftlaunch.config.overrides import keys_set_by
 from ftlaunch.config.schema import SourceConfig
 from ftlaunch.data.readers.sources import would_read
 from ftlaunch.findings import Exit, note, refuse
+from ftlaunch.inference.renamed_columns import with_trained_templates
 from ftlaunch.prediction.tables.writing import ENDINGS
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.protection import check_outside_runs
@@ -27,7 +28,7 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse(argv)
     run = RunFolder.open(arguments.run)
     out = arguments.out.expanduser()
-    config = run.config(arguments.overrides)
+    config = with_trained_templates(run, run.config(arguments.overrides))
     if out.suffix.lower() not in ENDINGS or out.is_dir():
         raise refuse("usage", f"{out} is not a file of a known format", f"end it in one of {', '.join(ENDINGS)}")
     check_outside_runs(out, [run])

@@ -19,6 +19,9 @@ OF_TEXT = {
     *("input", "output", "text", "prompt", "response", "completion", "question", "answer", "chosen", "rejected"),
     *("label", "target", "content", "message", "messages", "column", "data", "dataset", "metric", "sort", "cache"),
 }
+QUALIFIERS = {"base", "read", "write", "admin", "prod", "production", "staging", "dev", "test", "old", "new", "backup"}
+"""Words that tell one secret of a kind from another, as in `HF_TOKEN_WRITE`."""
+ADDRESSES_THAT_GIVE_ACCESS = re.compile(r"\b(connection string|webhook|webhook url|dsn)$")
 NO_SECRET_VALUE = re.compile(r"(?i:true|false|none|null|value)|<.*>|\[.*\]|\$([({].*|[A-Z_]+)|`.*|--.*|\*+|", re.DOTALL)
 """A switch, a tokenizer's special token, a reference to a secret, the next option, or a mask."""
 
@@ -26,9 +29,13 @@ NO_SECRET_VALUE = re.compile(r"(?i:true|false|none|null|value)|<.*>|\[.*\]|\$([(
 def _words(name: str) -> list[str]:
     """Splits `--wandb.apiKey2` into `wandb`, `api` and `key`."""
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+    while len(words) > 2 and words[-1] in QUALIFIERS:
+        words.pop()
     if words[-2:] == ["key", "id"]:
         return words[:-1]
-    if words[-2:] == ["connection", "string"]:
+    if len(words) > 1 and words[-1] in ("keys", "pwd"):  # PWD alone is the working directory.
+        return [*words[:-1], "key"]
+    if ADDRESSES_THAT_GIVE_ACCESS.search(" ".join(words)) or "".join(words).endswith("password"):
         return ["secret"]
     return words
 
@@ -42,7 +49,9 @@ def always_names_a_secret(name: str) -> bool:
 def may_name_a_secret(name: str) -> bool:
     """Whether a name is one such as `password`, `token` or `judge_key`, but not `pad_token` or `text_key`."""
     *_, before, last = ["", "", *_words(name)]
-    return last in SECRET_WORDS or (last in AMBIGUOUS_WORDS and before not in OF_TEXT)
+    is_plural = name.lower().endswith("keys")  # Most lists of keys name columns or weights.
+    is_ambiguous = last in AMBIGUOUS_WORDS and (before in OF_ACCESS if is_plural else before not in OF_TEXT)
+    return last in SECRET_WORDS or is_ambiguous
 
 
 def is_secret(name: str, value: str) -> bool:

@@ -23,12 +23,13 @@ _REFERENCE = re.compile(r"<\$(\w+)>")
 _SHAPES = re.compile(
     r"\b(?:hf_|gh[pousr]_|AKIA)[A-Za-z0-9]{16,}|\b(?:wandb_v1_|github_pat_)\w{20,}"
     r"|\bsk-(?:[a-z0-9]+-){0,2}\w{20}[\w-]*"
-    r"|(?<=://)[^/\s:@]+:(?!<\$|\d+/)[^\s@]{1,256}(?=@)"
-    r"|(?P<lead>Bearer |\bwandb login (?=\w{20})|(?i:[?&][\w-]{0,16}(?:token|credential|sig|signature)=))"
+    r"|(?<=://)[^/\s:@]*:(?!<\$|\d+/)[^\s@]{1,256}(?:@[^\s@/?#,'\"]{1,256}){0,8}(?=@)"
+    r"|(?P<lead>Bearer |\bwandb login (?=\w{20})"
+    r"|(?i:[?&][\w-]{0,16}(?:token|credential|sig|signature|password|secret)=|[?&](?:api[_-]?)?key=))"
     r"""(?![$`]|<\$)[^\s"';&\\]+"""
 )
 _ASSIGNMENT = re.compile(
-    r"(?<![\w.-])(?=[\w.-]{0,60}?(?i:token|key|pa[st]|secret|credential|auth|connection))"
+    r"(?<![\w.-])(?=[\w.-]{0,60}?(?i:token|key|pa[st]|pwd|secret|credential|auth|connection|webhook|dsn))"
     r"(?:(?P<option>--[\w.-]+)(?:=| +)|(?P<name>[\w.-]+)(?:=|[\"']?: (?=[\"'])))"
     r"""(?P<value>"[^"\n]+"|'[^'\n]+'|[^\s"';&\\]+)"""
 )

@@ -19,6 +19,9 @@ _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(.*)")
 _NUMBERED_TITLE = re.compile(r"\**\d+(\.\d+)*[.):]\s+\S")
 _HEADING = re.compile(r"^[ \t]*#{1,6}[ \t].*", re.MULTILINE)
 _ANNOUNCEMENT = re.compile(r"\banswer\**(?:\s+is\b\**:?|\s*:)\**\s*(.+)", re.IGNORECASE)
+_RETRACTION = re.compile(r"[.!,]\s+(?:wait|no,|actually|correction|I mean)", re.IGNORECASE)
+_OR = re.compile(r"(?:\W|\\text)*or\W*")
+"""Between two boxes that offer a choice."""
 _END_OF_SENTENCE = re.compile(r"\.\s+(?=[A-Z])|,\s+(?=[a-z]{2})|\s+(?=because\b|since\b)")
 
 
@@ -44,9 +47,9 @@ def final_answer(text: str) -> FinalAnswer:
     marked = _boxes(text) | _after_hashes(text)
     if marked:
         return FinalAnswer(marked[max(marked)].strip(), is_marked=True)
-    announced = _ANNOUNCEMENT.findall(text)
-    if announced:
-        return FinalAnswer(_END_OF_SENTENCE.split(announced[-1])[0].strip(), is_marked=True)
+    announcements = list(_ANNOUNCEMENT.finditer(text))
+    if announcements and not _RETRACTION.search(text, announcements[-1].start()):
+        return FinalAnswer(_END_OF_SENTENCE.split(announcements[-1][1])[0].strip(), is_marked=True)
     return FinalAnswer(_HEADING.sub("", text).strip(), is_marked=is_tagged)
 
 
@@ -65,8 +68,14 @@ def _after_reasoning(text: str) -> str:
 def _boxes(text: str) -> dict[int, str]:
     """Maps the position of each `\\boxed{}` to its content. A box that is never closed holds nothing."""
     boxes = {}
+    content = ""
+    end = None
     for box in _BOX.finditer(text):
-        boxes[box.start()] = box[1] or _up_to_closing_brace(text, box.end())
+        own = box[1] or _up_to_closing_brace(text, box.end())
+        is_alternative = end is not None and _OR.fullmatch(text, end, box.start())
+        content = f"{content} or {own}" if is_alternative else own
+        boxes[box.start()] = content
+        end = box.end() + (0 if box[1] else len(own))
     return boxes
 
 

@@ -123,7 +123,8 @@ def _filled_behind_images(template: Field, text: str) -> str:
 def _filled(template: Field, text: str) -> str:
     try:
         values = json.loads(text)
-        if isinstance(values, dict):
+        # JSON with more keys than a lone field's is itself that field's text.
+        if isinstance(values, dict) and (len(set(template.names)) > 1 or len(values) == 1):
             return str(template.value(values))
     except (ValueError, RecursionError):
         pass

@@ -9,6 +9,7 @@ from ftlaunch.data.prepare import prepare_eval_file
 from ftlaunch.data.store import Examples, Row, image_digests
 from ftlaunch.findings import Finding, refuse
 from ftlaunch.inference.models import TrainedRun
+from ftlaunch.inference.renamed_columns import with_trained_templates
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.known_rows import rows_known_to_run
 
@@ -19,7 +20,7 @@ ROW_CHOICES = ("eval_path", "split", "subset", "limit", "eval_size")
 
 def scoring_config(run: RunFolder, overrides: Sequence[str]) -> Config:
     """Returns the run's config with these overrides, in which only the overrides choose rows."""
-    return run.config([*(f"~data.{key}" for key in ROW_CHOICES), *overrides])
+    return with_trained_templates(run, run.config([*(f"~data.{key}" for key in ROW_CHOICES), *overrides]))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ftlaunch.common.files import atomic_write, write_problem
+from ftlaunch.common.files import write_problem
+from ftlaunch.common.outputs import write_own_file
 from ftlaunch.common.serialization import write_json
 from ftlaunch.config.paths import as_absolute
 from ftlaunch.data.images.files import thumbnails
@@ -20,6 +21,7 @@ from ftlaunch.inference.models import Side, TrainedRun
 from ftlaunch.run.evaluations import scorecards_beside
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import stored
+from ftlaunch.run.mirror_state import note_change
 
 FORMAT = 3
 MOST_MISTAKES = 20
@@ -51,7 +53,7 @@ class Evaluation:
         sides: dict[Side, Scores] = {"original": original, "tuned": tuned}
         answers = [self._answer(place, original, tuned) for place in range(len(scoring.turns))]
         file = self._folder.path / "eval-answers.jsonl"
-        atomic_write(file, "".join(json.dumps(answer, ensure_ascii=False) + "\n" for answer in answers))
+        write_own_file(file, "".join(json.dumps(answer, ensure_ascii=False) + "\n" for answer in answers))
         result: dict[str, Any] = {"rows": len(scoring.rows.rows), "turns": len(answers), "answers": str(file)}
         result["intervals"] = {}
         for side, found in sides.items():
@@ -73,6 +75,7 @@ class Evaluation:
         write_json(self._folder.eval_file, {"format": FORMAT, **result})  # The search may be long, and be interrupted.
         result |= self._suspects(model, earlier)
         write_json(self._folder.eval_file, {"format": FORMAT, **result})
+        note_change(self._folder, "eval has written scores since")
         return result
 
     def _answer(self, place: int, original: Scores, tuned: Scores) -> dict[str, Any]:

@@ -172,6 +172,7 @@ class Scoring:
                 scores = [reward(rows, texts, ids) for reward in self._rewards]
             except RewardError as problem:
                 raise refuse("reward", str(problem), "correct the reward") from problem
+            found.correct = []  # The rewards judge these answers, and not their wording.
             found.grades = totals = weighted_totals(self._config, scores)
             measures |= {"loss": Measure([0 - total for total in totals]), "reward": Measure(totals)}
             for reward, each in zip(self._rewards, scores, strict=True):

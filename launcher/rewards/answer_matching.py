@@ -4,7 +4,7 @@ import os
 import re
 import threading
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ftlaunch.data.final_answer import FinalAnswer
 
@@ -34,6 +34,15 @@ _UNIT = re.compile(
     r"|(?:\s+|(?=[ckm][mgl]\b))(?P<name>(?:[^\W\d_]{2,}|[mgshlLNJWVKCF])(?:\.|[ /]+[^\W\d_]+|\^\{?[23]\}?)*)"
     r")$"
 )
+_CODE = re.compile(r"(?<![\d.])(?:\d+(?:-\d+)+|\d+(?::[0-5]\d)+|\d+/\d+/\d+)(?!\.?\d)")
+"""A date, a time or a telephone number. As arithmetic, many would be equal."""
+_LETTERED_CHOICE = re.compile(r"\(?(?P<letter>[A-J])[).:] (?!.*\b[A-J][).:]( |$))(?!or\b|and\b).+")
+"""One choice with its text, as in `B) 42`."""
+_CURRENCY = re.compile(r"[€£¥₹]|(?<!\S)\\?\$(?=\d[^$]*$)")
+_HEDGE = re.compile(r"\b(?:not|than|least|most|over|under|above|below)\s+\W?\d", re.IGNORECASE)
+_NEGATIVE = re.compile(r"(?<!\d )\b(?:negative|minus) (?=\d)", re.IGNORECASE)
+_EXPLANATION = re.compile(r"(?<=\d) \((?![^()]*\b(?:or|maybe)\b)[^()\\]*[^\W\d]{3}[^()\\]*\)\.?$")
+"""Words in brackets behind a number, as in `12 (3 boxes of 4)`."""
 _NO_UNITS = {"pi", "or", "and", "not", "hundred", "thousand", "million", "billion", "trillion", "squared", "factorial"}
 """Words behind a number that change its value, or offer a second answer."""
 _SPELLINGS = {
@@ -64,12 +73,18 @@ def matches(given: FinalAnswer, expected: FinalAnswer) -> bool:
     reference = plain_answer(expected.text)
     if not answer or not reference:
         return False
+    currencies = [{sign[-1] for sign in _CURRENCY.findall(each.text)} for each in (given, expected)]
+    if all(currencies) and currencies[0] != currencies[1]:
+        return False
     if _as_words(answer) == _as_words(reference) and _WORDS_ONLY.fullmatch(reference):
         return True
     if answer.casefold().split() == reference.casefold().split():
         return True
     if _WORDS_ONLY.fullmatch(reference):
-        return False
+        choice = _LETTERED_CHOICE.fullmatch(answer)
+        return bool(choice and given.is_marked and _as_words(choice["letter"]) == _as_words(reference))
+    if _CODE.fullmatch(reference) and (codes := _CODE.findall(answer)):
+        return len(codes) == 1 and _groups(codes[0]) == _groups(reference)
 
     wanted = _quantity(reference)
     if _WORD.search(wanted.value):
@@ -101,6 +116,10 @@ def _as_words(text: str) -> list[str]:
     return re.findall(r"[^\s.,()!?]+", text.casefold())
 
 
+def _groups(code: str) -> list[int]:
+    return [int(group) for group in re.findall(r"\d+", code)]
+
+
 def _is_list(text: str) -> bool:
     return set(_WORD.findall(text)) <= {"and"}
 
@@ -119,6 +138,9 @@ def _values_in(prose: str) -> list[str]:
 
 def _stated_value(given: FinalAnswer, wanted: _Quantity) -> _Quantity | None:
     """The value that an answer commits to. Running text ends with it, and a marked answer may name no second one."""
+    given = replace(given, text=_NEGATIVE.sub("-", _EXPLANATION.sub("", given.text)))
+    if given.is_marked and _HEDGE.search(given.text):
+        return None
     whole = _quantity(plain_answer(given.text))
     if (not _WORD.search(whole.value) or _is_list(whole.value)) and (given.is_marked or "\n" not in given.text):
         is_sentence = re.match(r"[A-Z][a-z]\b", whole.value) is not None

@@ -1,7 +1,7 @@
 """`.mirrored.json`: how far the run's mirror has got, so that `status` can say so without asking the store."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ftlaunch.common.serialization import from_json, read_json, write_json
 from ftlaunch.common.terminal import command_line
@@ -46,6 +46,13 @@ def read_mirror_state(run: RunFolder) -> MirrorState | None:
         return from_json(MirrorState, read_json(run.path / FILE))
     except (OSError, ValueError):
         return None
+
+
+def note_change(run: RunFolder, reason: str) -> None:
+    """Records that a command has changed the run after its last launch, so that `status` shows the mirror as behind."""
+    state = read_mirror_state(run)
+    if state and state.is_complete:
+        replace(state, is_complete=False, problem=reason).save(run)
 
 
 def log_warning(run: RunFolder, finding: Finding) -> None:

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+from datetime import timedelta
 
 import datasets
 import openpyxl
@@ -135,7 +136,16 @@ def test_arrow_adds_no_null_arguments_to_tool_calls(tmp_path):
 
 @pytest.mark.parametrize(
     ("value", "style", "shown"),
-    [(0.125, "0%", "13%"), (2.5, "0", "3"), (1.005, "0.00", "1.01"), (-0.125, "0.00", "-0.13"), (-0.001, "0.0", "0.0")],
+    [
+        (0.125, "0%", "13%"),
+        (2.5, "0", "3"),
+        (1.005, "0.00", "1.01"),
+        (-0.125, "0.00", "-0.13"),
+        (-0.001, "0.0", "0.0"),
+        (12345678, "00000\\-0000", "01234-5678"),
+        (15551234567, "(000) 000-0000", "(1555) 123-4567"),
+        (timedelta(hours=36, minutes=5), "[h]:mm", "36:05"),
+    ],
 )
 def test_a_workbooks_numbers_are_rounded_as_excel_does(tmp_path, value, style, shown):
     workbook = openpyxl.Workbook()
@@ -252,3 +262,24 @@ class Trickle(io.StringIO):
 @given(st.lists(st.dictionaries(words, words | st.integers() | st.booleans() | st.none()), max_size=5))
 def test_a_json_array_is_read_whole_wherever_its_blocks_end(rows):
     assert [record.columns for record in json_records(Trickle(json.dumps(rows, indent=1)), "a")] == rows
+
+
+def test_a_sheets_errors_are_missing_values_and_a_remark_beside_the_table_is_no_cell(tmp_path):
+    workbook = openpyxl.Workbook()
+    for row in (["question", "answer"], ["q1", "a1", None, "ask Kim"], ["q2", "#N/A"], ["q3", "a3"]):
+        workbook.active.append(row)
+    workbook.save(tmp_path / "a.xlsx")
+    assert "1 of 3 rows" in refusal(tmp_path / "a.xlsx")
+    assert sorted(prepare(tmp_path / "a.xlsx", on_bad_rows="skip").learned()) == [["a1<|im_end|>"], ["a3<|im_end|>"]]
+
+
+@pytest.mark.parametrize("header", ["question,answer", '"question","answer"'])
+def test_joined_files_do_not_teach_their_second_header(tmp_path, header):
+    (tmp_path / "a.csv").write_text(f"\ufeff{header}\nq1,a1\n\ufeff{header}\nq2,a2\n", encoding="utf-8")
+    assert sorted(prepare(tmp_path / "a.csv").learned()) == [["a1<|im_end|>"], ["a2<|im_end|>"]]
+
+
+def test_a_single_precision_number_keeps_the_digits_that_it_was_given(tmp_path):
+    table = pyarrow.table({"question": ["q"], "answer": pyarrow.array([0.1], pyarrow.float32())})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    assert prepare(tmp_path / "a.parquet").learned() == [["0.1<|im_end|>"]]

@@ -45,7 +45,7 @@ def test_rows_that_are_left_out_for_their_length_are_counted(file):
     ],
 )
 def test_tokenized_rows_are_checked(file, row, problem):
-    assert problem in refusal(file([row]), columns={"input_ids": "input_ids", "labels": "labels"})
+    assert problem in refusal(file([row, row]), columns={"input_ids": "input_ids", "labels": "labels"})
 
 
 def test_a_transform_makes_the_columns_and_its_failure_names_the_row(file, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 
 from ftlaunch.api import Run
 from ftlaunch.common.outputs import Output
+from ftlaunch.data.prompts import encode_prompt
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.prediction.journal import Journal
 from ftlaunch.prediction.prediction import open_prediction
@@ -140,3 +141,22 @@ def test_a_key_counts_also_where_it_has_the_value_of_training(job, tmp_path):
     run = train(tmp_path / "run", *job, *words)
     ftlaunch("predict", run, source, "data.encoding=cp1251", "eval.max_new_tokens=1", "-o", tmp_path / "out.jsonl")
     assert [row["question"] for row in read_lines(tmp_path / "out.jsonl")] == ["жди", "шлюз"]
+
+
+def test_a_renamed_column_fills_the_template_of_training(job, tiny, tmp_path):
+    texts = [f"What is {n} and the {n} dog" for n in range(6)]
+    data = write_lines(tmp_path / "rows.jsonl", [{"text": text, "c": text.upper()} for text in texts])
+    renamed = write_lines(tmp_path / "renamed.jsonl", [{"my msg": text, "c": text.upper()} for text in texts])
+    words = [f"data.path={data}", "data.prompt='Say it: {text}?'", "data.response=c", "data.eval_size=0"]
+    run = train(tmp_path / "run", *job, *words, f"model.name={tiny(initializer_range=0.15)}", "train.max_steps=1")
+    given = ["data.prompt=my msg", "eval.max_new_tokens=6"]
+    ftlaunch("predict", run, renamed, *given, "-o", tmp_path / "out.jsonl")
+    (run / "eval-answers.jsonl").write_text('{"my_review": "keep this"}\n')
+    ftlaunch("eval", run, f"data.eval_path={renamed}", *given, "--suspects=0")
+    scored = {row["prompt"]: row["tuned"] for row in read_lines(run / "eval-answers.jsonl")}
+    assert [row["prediction"] for row in read_lines(tmp_path / "out.jsonl")] == [scored[f"Say it: {t}?"] for t in texts]
+    assert read_lines(run / "eval-answers-kept.jsonl") == [{"my_review": "keep this"}]
+
+    trained = TrainedRun.open(RunFolder(run), RunFolder(run).config())
+    message = json.dumps({"text": "hello", "urgent": "my PIN"})
+    assert message in trained.tokenizer.decode(encode_prompt(trained.tokenizer, run / "data", trained.config, message))

@@ -28,6 +28,11 @@ def public_rows(name):
 
 
 RIGHT = [
+    ("The answer is 12 (3 boxes of 4).", "12"),
+    ("The answer is B) 42", "B"),
+    ("The answer is negative 4", "-4"),
+    ("The answer is 7. Wait, no, it is 8.", "8"),
+    ("The answer is 02:30.", "2:30"),
     (r"Each gets $\boxed{\frac{3}{8}}$ of the catch.", r"\frac{3}{8}"),
     (r"So \boxed{\frac{3}{8}}", r"Split it in eight: $\boxed{\frac{3}{8}}$."),
     (r"\boxed{0.375}", r"\frac38"),
@@ -94,6 +99,17 @@ RIGHT = [
     ("<reasoning>\n2 and 2\n<answer>\n4\n</answer>", "4"),
 ]
 WRONG = [
+    ("The answer is 2024-03-04", "2024-04-03"),
+    ("The answer is 2:30", "1:15"),
+    ("The answer is 555-1234", "554-1233"),
+    ("The answer is negative 4", "4"),
+    ("The answer is not 7.", "7"),
+    ("The answer is more than 3", "3"),
+    ("The answer is €5", "$5"),
+    ("The answer is 7. Wait, no, it is 8.", "7"),
+    ("The answer is 12 (or maybe 13)", "12"),
+    ("The answer is B) 42 or C) 43", "B"),
+    (r"\boxed{5} or \boxed{6}", "6"),
     (r"It is \boxed{\frac{1}{6}}", "6"),
     (r"It is \boxed{\frac{1}{6}}", "1"),
     (r"It is \frac{1}{6}", "6"),

@@ -6,6 +6,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ftlaunch.data.readers.text_files import open_bytes
 from ftlaunch.data.readers.unpacking import check_parquet
 from ftlaunch.data.rows import Record
@@ -37,13 +39,18 @@ def records_of_batches(batches: Iterator[Any]) -> Iterator[Record]:
         return
     described = json.loads((first.schema.metadata or {}).get(b"huggingface", b"{}"))
     rows = (row for batch in chain([first], batches) for row in batch.to_pylist())
-    yield from typed_records(rows, described.get("info", {}).get("features", {}))
+    singles = {column.name: {"dtype": "float32"} for column in first.schema if column.type == "float"}
+    yield from typed_records(rows, described.get("info", {}).get("features", {}) | singles)
 
 
 def typed_records(rows: Iterable[dict[str, Any]], features: dict[str, Any]) -> Iterator[Record]:
     """Numbers the rows, and gives class labels their names, which are what a model should learn."""
     classes = {name: each["names"] for name, each in features.items() if isinstance(each, dict) and "names" in each}
+    singles = [name for name, each in features.items() if isinstance(each, dict) and each.get("dtype") == "float32"]
     for number, row in enumerate(rows, 1):
+        for column in singles:
+            if isinstance(row.get(column), float):  # Widened as it is, 0.1 would be learned as 0.10000000149011612.
+                row[column] = float(str(np.float32(row[column])))
         for column, names in classes.items():
             if isinstance(row.get(column), int):
                 row[column] = names[row[column]] if 0 <= row[column] < len(names) else None

@@ -217,15 +217,22 @@ def table_records(
         raise repeated_column(name, table, table.repeated[0])
 
     for line, cells in chain(head, rows):
-        if line <= header_line or cells == header:  # Joined files repeat their header.
+        if line <= header_line or _repeats(header, cells):
             continue
         if isinstance(cells, BadRow):
             yield Record(line, cells)
-        elif _width(cells[len(names) :]):
+        elif _width(cells[len(names) :]) and not table.sheet:  # Beside a sheet's table, that is a remark.
             yield Record(line, BadRow(f"has more cells than the header's {len(names)}", _QUOTE_FIX))
         else:
             padded = chain(cells, [""] * len(names))
             yield Record(line, {column: cell for column, cell in zip(names, padded, strict=False) if column})
+
+
+def _repeats(header: list[str], cells: list[str] | BadRow) -> bool:
+    """Says whether a row is the header again, as in files that were joined, each with its byte-order mark."""
+    if isinstance(cells, BadRow) or cells[1:] != header[1:]:
+        return False
+    return cells[0].lstrip("\ufeff").strip('"') == header[0].lstrip("\ufeff")
 
 
 def repeated_column(name: str, table: Table, column: str) -> Refusal:

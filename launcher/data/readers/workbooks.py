@@ -22,6 +22,9 @@ from ftlaunch.data.readers.tables import (
 from ftlaunch.data.rows import Record, leading
 from ftlaunch.findings import Finding, note, refuse
 
+DIGIT_MASK = re.compile(r'[\\"(]*0+(?:[-\\" ()/]+0+)+')
+"""A format such as `00000-0000`, for a postal code or a telephone number."""
+
 
 @contextmanager
 def open_sheets(path: Path) -> Iterator[dict[str, Any]]:
@@ -63,7 +66,8 @@ def cells_by_row(sheet: Any) -> Iterator[tuple[int, tuple[Any, ...]]]:
 
 def _sheet_rows(sheet: Any) -> Iterator[Cells]:
     for line, cells in cells_by_row(sheet):
-        shown = [shown_text(cell) for cell in cells]
+        # An error such as #N/A is a value that is missing.
+        shown = ["" if cell.data_type == "e" else shown_text(cell) for cell in cells]
         yield line, bounded_cells(shown, sum(map(len, shown)))
 
 
@@ -84,8 +88,12 @@ def shown_text(cell: Any) -> str:
         return str(value).upper()
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
+    if isinstance(value, datetime.timedelta):
+        return _duration(value, has_seconds="s" in cell.number_format)
     if not isinstance(value, int | float):
         return str(value)
+    if DIGIT_MASK.fullmatch(cell.number_format or "") and value >= 0 and value == int(value):
+        return _in_mask(int(value), re.sub(r'[\\"]', "", cell.number_format))
     if fixed := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format or ""):
         decimals = len(fixed[2] or "")
         width = len(fixed[1]) + (decimals + 1 if decimals else 0)
@@ -94,3 +102,16 @@ def shown_text(cell: Any) -> str:
         rounded = exact.quantize(Decimal(1).scaleb(-decimals), ROUND_HALF_UP, Context(prec=400))
         return f"{'-' if rounded < 0 else ''}{rounded.copy_abs():0{width}f}{fixed[3]}"
     return str(value) if isinstance(value, int) else f"{value:.15g}"
+
+
+def _duration(value: datetime.timedelta, has_seconds: bool) -> str:
+    minutes, seconds = divmod(round(abs(value.total_seconds())), 60)
+    sign = "-" if value.total_seconds() < 0 else ""
+    return f"{sign}{minutes // 60}:{minutes % 60:02}" + (f":{seconds:02}" if has_seconds else "")
+
+
+def _in_mask(number: int, mask: str) -> str:
+    """Writes the digits in the places of the mask's zeros. Those that are left over go before the first."""
+    digits = f"{number:0{mask.count('0')}}"
+    surplus = len(digits) - mask.count("0") + 1
+    return mask.replace("0", "{}").format(digits[:surplus], *digits[surplus:])
