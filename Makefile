@@ -13,7 +13,7 @@ ON_CPU := -n 3 --dist loadfile --no-loadscope-reorder -m "not (gpu or simulator 
 # Exit status 77 means that this machine lacks what the command needs, and the command has said what.
 OR_SKIP = || { status=$$?; [ $$status -eq 77 ] && echo "skipped" || exit $$status; }
 
-.PHONY: install demo test lint typecheck pytest test-lowest test-gpu test-sim sim-machines test-slurm test-windows
+.PHONY: install demo test lint typecheck pytest test-release test-lowest test-gpu test-sim test-slurm test-windows
 .PHONY: test-architectures gpu-report bench gauntlet docs
 
 install: $(READY)
@@ -29,7 +29,12 @@ test: lint
 	@$(MAKE) --no-print-directory --jobs=2 typecheck pytest
 
 pytest: $(READY)
-	$(BIN)/pytest $(ON_CPU)
+	$(BIN)/pytest $(ON_CPU) --tier=quick $(ARGS)
+
+test-release: $(READY) $(SIM_READY)
+	$(BIN)/pytest $(ON_CPU) --tier=release $(ARGS)
+	$(SIMULATE) 2xa100 pytest -n 2 -m "(gpu or simulator) and not slurm" --tier=release $(ARGS)
+	@$(MAKE) --no-print-directory test-architectures test-lowest test-slurm test-windows
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -57,13 +62,11 @@ $(SIM_READY): pyproject.toml
 	touch $@
 
 test-sim: $(SIM_READY)
-	@$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going sim-machines sim-2xa100 sim-t4 sim-h100
-
-sim-machines: $(SIM_READY)
-	$(SIMULATE) t4 pytest -m "simulator and not slurm" $(ARGS)
+	$(SIMULATE) 2xa100 pytest -n 2 -m "(gpu or simulator) and not slurm" --tier=quick $(ARGS)
+	@$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going sim-t4 sim-h100
 
 sim-%: $(SIM_READY)
-	$(SIMULATE) $* pytest -m gpu $(ARGS)
+	$(SIMULATE) $* pytest tests/gpu -m each_gpu --tier=quick $(ARGS)
 
 test-slurm: $(READY) $(SIM_READY)
 	@{ scripts/slurm_cluster.sh $(BIN)/pytest -m "slurm and not simulator" tests/cluster && \

@@ -2,8 +2,10 @@ import gc
 import json
 import os
 import sys
+from collections import defaultdict
 from dataclasses import replace
 from functools import cache
+from itertools import count
 
 import pytest
 from hypothesis import settings
@@ -18,10 +20,23 @@ settings.load_profile("seeded")
 gc.set_threshold(50_000)  # The libraries' objects are many, and live as long as the tests.
 
 
-def pytest_collection_modifyitems(items):
-    """The longest files go first, so that no worker is left alone with one at the end."""
-    longest = ("survival", "torchrun", "recipes", "strategies", "divergence", "silent_corruption", "run_command")
-    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
+def pytest_addoption(parser):
+    help = "`quick` leaves out the tests marked `release`, and `release` runs only those"
+    parser.addoption("--tier", choices=["all", "quick", "release"], default="all", help=help)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if (tier := config.getoption("tier")) != "all":
+        cases = defaultdict(count)
+        kept = []
+        for item in items:
+            marker = item.get_closest_marker("release")
+            number = next(cases[item.path, item.originalname])
+            is_for_release = marker is not None and number >= marker.kwargs.get("but_first", 0)
+            if is_for_release == (tier == "release"):
+                kept.append(item)
+        items[:] = kept
     gc.freeze()
 
 
@@ -29,8 +44,8 @@ def pytest_runtest_setup(item):
     if marker := item.get_closest_marker("gpu"):
         import torch
 
-        if torch.cuda.device_count() < (count := marker.kwargs.get("count", 1)):
-            pytest.skip(f"needs {count} CUDA GPU(s); `make test-sim` simulates them")
+        if torch.cuda.device_count() < (needed := marker.kwargs.get("count", 1)):
+            pytest.skip(f"needs {needed} CUDA GPU(s); `make test-sim` simulates them")
     if item.get_closest_marker("simulator") and not IS_SIMULATED:
         pytest.skip("needs the simulated driver: `make test-sim`")
     if item.get_closest_marker("windows") and sys.platform != "win32":

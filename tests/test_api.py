@@ -16,6 +16,7 @@ def test_text_from_python_arrives_as_it_is(text):
     assert config.tokenizer.template_args == {"style": text}
 
 
+@pytest.mark.release
 def test_a_run_from_python(job, rows, tmp_path, capsys):
     run = api.train(
         *job,
@@ -44,6 +45,7 @@ def test_refusals_keep_their_findings(job, tmp_path):
     assert [(each.code, each.fix) for each in refusal.value.findings] == [("run", "choose another run.dir")]
 
 
+@pytest.mark.release
 def test_a_failed_run_raises(job, tmp_path):
     with pytest.raises(api.TrainingFailed, match="disk_full"):
         api.train(*job, "recovery.drill=disk_full@1", f"run.dir={tmp_path / 'failed'}")

@@ -7,8 +7,9 @@ from ftlaunch.findings import Refusal
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.worker import loading
 from tests.architectures.shrinking import save_tiny_model
-from tests.architectures.trial import launch, try_model
+from tests.architectures.trial import try_model
 from tests.driving import events, failures, train, weights
+from tests.in_process import train_here
 
 JAMBA = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "use_mamba_kernels": False}
 DDP = ["strategy=ddp", "hardware.processes=2"]
@@ -17,6 +18,7 @@ DDP = ["strategy=ddp", "hardware.processes=2"]
 @pytest.mark.parametrize(
     ("family", "model_type"), [("causal", "falcon_h1"), ("causal", "falcon_mamba"), ("seq2seq", "blenderbot")]
 )
+@pytest.mark.release(but_first=1)
 def test_it_trains_as_the_plain_model_does(tmp_path, family, model_type):
     save_tiny_model(tmp_path / "model", family, model_type)
     try_model(tmp_path / "model", tmp_path)
@@ -29,10 +31,11 @@ def test_under_ddp_a_layer_that_is_never_called_gets_no_adapter(job, tiny, tmp_p
     assert any(event["message"].endswith("would not work: dt_proj") for event in events(run, "note"))
 
 
+@pytest.mark.release
 def test_a_run_that_began_with_such_an_adapter_keeps_it_and_resumes_under_ddp(job, tiny, tmp_path, monkeypatch):
     words, run = [*job, f"model.name={tiny('jamba', **JAMBA)}"], RunFolder(tmp_path / "run")
     monkeypatch.setattr(loading, "_new_targets", lambda _, model, __: list(loading.named_layers(model, Config().lora)))
-    launch(run, [*words, "train.max_steps=1"])
+    train_here(run.path, *words, "train.max_steps=1")
     train(run.path, *words, "train.max_steps=3", *DDP)
     assert failures(run.path) == [] and events(run.path, "attempt")[-1]["from_step"] == 1
     assert any("dt_proj" in name for name in weights(run.path))
@@ -43,5 +46,5 @@ def test_a_model_that_sees_the_future_is_refused(job, tiny, tmp_path, is_early):
     """RoBERTa's unmasked SDPA shows before a run exists. Megatron-BERT attends by itself, which takes its weights."""
     run, model = RunFolder(tmp_path / "run"), tiny("roberta" if is_early else "megatron-bert")
     with pytest.raises(Refusal, match="attention is not causal"):
-        launch(run, [*job, f"model.name={model}"])
+        train_here(run.path, *job, f"model.name={model}")
     assert run.exists() != is_early and events(run.path, "step") == []

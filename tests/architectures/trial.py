@@ -1,9 +1,7 @@
 """Takes one model through a launch, a resume and a reload in this process, and holds it against plain peft."""
 
 import json
-import pkgutil
 import shutil
-import tempfile
 from pathlib import Path
 
 import torch
@@ -11,22 +9,15 @@ import transformers
 from peft import PeftModel
 from safetensors.torch import load_file
 
-from ftlaunch.config.compose import load_config
 from ftlaunch.data.store import IGNORE_INDEX, Examples
 from ftlaunch.generation.sampling import Sampling
-from ftlaunch.hardware.machine import Machine, TorchBuild
 from ftlaunch.inference.models import TrainedRun
-from ftlaunch.launch import preflight
-from ftlaunch.launch.setup import set_up
-from ftlaunch.processes.heartbeat import HeartbeatWriter
 from ftlaunch.run import checkpoints
 from ftlaunch.run.folder import RunFolder
-from ftlaunch.run.job import Job
-from ftlaunch.worker.session import run_session
 from tests.driving import losses
 from tests.generation.helpers import tokens_of
+from tests.in_process import train_here
 
-MACHINE = Machine(os="linux", host_memory_gib=16, torch=TorchBuild(version=torch.__version__))
 # They differ in length, two begin alike, and all are longer than the tiny models' windows.
 ROWS = [
     {"prompt": "How many apples does she have now? She buys three more.", "response": "Twelve are left."},
@@ -40,26 +31,6 @@ class Mismatch(AssertionError):
     pass
 
 
-class InThisProcess:
-    """Stands in for the supervisor's children."""
-
-    def run(self, call):
-        return pkgutil.resolve_name(call.task.function)(*call.arguments)
-
-
-def launch(run: RunFolder, words: list[str]) -> None:
-    """What `ftlaunch WORDS` does in its children."""
-    config = load_config([*words, f"run.dir={run.path}"])
-    with tempfile.TemporaryDirectory() as scratch:
-        inspection = preflight.inspect(config, Path(scratch) / "tokenizer", run if run.exists() else None)
-        run.path.mkdir(exist_ok=True)
-        _, plan, _ = set_up(run, config, InThisProcess(), MACHINE, inspection, inspection.findings, None)
-        step = checkpoints.last_step(run.checkpoints)
-        weights = inspection.model.folder
-        job = Job(run=run, config=config, plan=plan, from_step=step, weights=weights, scratch=Path(scratch))
-        run_session(job, HeartbeatWriter(job.heartbeat_file))
-
-
 def try_model(model: Path, folder: Path, extra_words: list[str] = ()) -> None:
     """Raises the product's `Refusal`, a `Mismatch`, or whatever crashed."""
     run, data = RunFolder(folder / "run"), folder / "rows.jsonl"
@@ -67,9 +38,9 @@ def try_model(model: Path, folder: Path, extra_words: list[str] = ()) -> None:
     words = [f"model.name={model}", f"data.path={data}", "data.eval_size=0", f"train.batch_size={len(ROWS)}"]
     # With these, Adam's first moment in a checkpoint is the step's gradient.
     words += ["train.lr=3e-3", "trainer_args.adam_beta1=0", "trainer_args.max_grad_norm=0", *extra_words]
-    launch(run, [*words, "train.max_steps=1"])
+    train_here(run.path, *words, "train.max_steps=1")
     adapter = shutil.copytree(run.model, folder / "first")
-    launch(run, [*words, "train.max_steps=2"])
+    train_here(run.path, *words, "train.max_steps=2")
 
     examples = Examples(run.data, "train")
     plain = _plain_model(model, adapter)

@@ -51,6 +51,7 @@ def test_src_index_out_of_range_with_batches_above_one(tiny, tmp_path):
     assert AutoTokenizer.from_pretrained(run / "model").pad_token_id < rows
 
 
+@pytest.mark.release
 def test_silent_death_at_a_different_step_each_time(tiny, tmp_path):
     data = write_rows(
         tmp_path / "sql.jsonl",
@@ -73,6 +74,7 @@ def test_silent_death_at_a_different_step_each_time(tiny, tmp_path):
     assert not trained & held_out
 
 
+@pytest.mark.release
 def test_memory_creeps_up_then_unspecified_launch_failure(tiny, tmp_path):
     assert plan_for("2xv100-windows", "qwen-3b", "example=grpo_math").precision == "fp16"
     words = [

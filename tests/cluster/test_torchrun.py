@@ -42,6 +42,7 @@ def calm(words, tmp_path_factory):
     return train(tmp_path_factory.mktemp("calm") / "run", *words, "hardware.processes=2")
 
 
+@pytest.mark.release
 def test_it_adopts_its_ranks_and_survives_a_killed_worker_and_then_a_killed_rank(calm, words, tmp_path):
     with started(*one_node("--max-restarts=1"), *words, cwd=tmp_path) as process:
         (run,) = wait_for(lambda: list(tmp_path.glob("runs/*")), process)
@@ -68,6 +69,7 @@ def test_a_failure_on_one_node_restarts_both(calm, words, tmp_path):
     assert_same_weights(run, calm)
 
 
+@pytest.mark.release
 def test_accelerate_launch(calm, words, tmp_path):
     # accelerate starts several processes only for GPUs; the plan then overrules its variables.
     options = ["--multi_gpu", "--num_processes=2", f"--main_process_port={free_port()}", "--mixed_precision=bf16"]
@@ -75,6 +77,7 @@ def test_accelerate_launch(calm, words, tmp_path):
     assert_same_weights(train(tmp_path / "run", *words, launcher=launcher), calm)
 
 
+@pytest.mark.release
 def test_a_node_that_never_comes_back_is_named(words, tmp_path):
     run, port = tmp_path / "run", free_port()
     command = [*words, f"run.dir={run}", "recovery.node_wait_seconds=8"]
@@ -102,6 +105,7 @@ def test_a_node_that_differs_is_named(words, tmp_path):
     assert "train.seed was 0, is now 1" in output
 
 
+@pytest.mark.release
 def test_the_runs_of_a_sweep_each_find_both_nodes(job, tmp_path):
     port, words = free_port(), ["--multirun", *job, "train.max_steps=1", "train.seed=1,2", f"run.dir={tmp_path}"]
     with started(*words, variables=by_hand(0, port)) as first, started(*words, variables=by_hand(1, port)) as second:

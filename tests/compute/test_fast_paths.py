@@ -75,6 +75,7 @@ def test_quantized_layers_equal_the_plain_path(tiny, bits):
     assert_same(model, fast_loss(model), expected, expected_gradients)
 
 
+@pytest.mark.release
 def test_compiled_kernels_equal_the_plain_path(tiny, monkeypatch):
     """One function really goes through Inductor: each takes it several seconds."""
     monkeypatch.setattr(compiling, "_ALL", [fused_norms._normalized])

@@ -58,6 +58,7 @@ def test_grpo_names_the_nearest_batches_that_work():
 
 
 @given(st.text(min_size=1).filter(lambda text: text != "null" and text[0] not in "'\""))
+@pytest.mark.release
 def test_text_is_taken_and_stored_as_typed(tmp_path_factory, text):
     config = load_config([f"data.prompt={text}"])
     assert config.data.prompt == text
@@ -133,6 +134,7 @@ def test_every_packaged_config_changes_something(choice):
 @pytest.mark.parametrize(
     "words", [["--help"], ["--cfg", "job"], ["train.lr=x"], ["status"], ["--version"], ["generate", "nowhere", "hi"]]
 )
+@pytest.mark.release(but_first=2)
 def test_quick_answers_do_not_import_torch(words):
     script = f"import sys; from ftlaunch.cli import main; main({words}); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-P", "-c", script], check=True, capture_output=True)

@@ -58,6 +58,7 @@ def read(hub, *settings, **variables):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
+@pytest.mark.release
 def test_only_the_wanted_split_is_fetched_and_it_is_there_offline(hub):
     hub.busy_for = 2
     found, no_split, no_set = read(hub, [], ["data.split=dev"], ["data.path=us/other"])
@@ -69,6 +70,7 @@ def test_only_the_wanted_split_is_fetched_and_it_is_there_offline(hub):
     assert read(hub, [], HF_HUB_OFFLINE="1") == [found]
 
 
+@pytest.mark.release
 def test_a_set_that_another_program_fetched_is_found_offline_with_the_same_hash(hub, tmp_path):
     """0.1.0 fetched all splits, and its runs hold this hash."""
     (found,) = read(hub, [])
@@ -88,6 +90,7 @@ def test_of_a_large_set_a_limit_fetches_only_some_files(hub):
     assert len({name for name in hub.downloaded if name.endswith(".jsonl")}) == 2
 
 
+@pytest.mark.release
 def test_a_run_keeps_its_commit_when_the_set_moves_on(hub, job, tmp_path):
     run, commit = tmp_path / "run", hub.heads["us/reviews"]
     words = [*job, "data.path=us/reviews", "data.subset=en", "data.prompt=text", "data.response=label"]

@@ -91,6 +91,7 @@ def marks(text):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in SHIPPED.glob("*.jinja")))
+@pytest.mark.release(but_first=30)
 def test_answers_are_learned_whole_and_nothing_else_is(name):
     tokenizer = with_template((SHIPPED / f"{name}.jinja").read_text(encoding="utf-8"))
     encoder, dice = encoder_for(tokenizer, **ARGUMENTS), random.Random(name)

@@ -14,6 +14,7 @@ from tests.generation.helpers import generator_for, tokens_of
 
 @pytest.mark.parametrize("penalty", [1.0, 1.5])
 @pytest.mark.parametrize("architecture", DECODERS)
+@pytest.mark.release(but_first=4)
 def test_sampling_equals_generate_and_ignores_its_batch(tiny, architecture, penalty):
     model, shape = adapted(tiny(architecture))
     end_ids = list(range(3, shape.vocab_size, 7))

@@ -44,6 +44,7 @@ def attention_kernels(run):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("auto", 0.03), ("fp16", 0.03)])
+@pytest.mark.each_gpu
 def test_a_gpu_learns_what_the_cpu_does_through_a_fault(words, on_cpu, tmp_path, precision, tolerance):
     run = train(tmp_path / "run", *words, f"train.precision={precision}", "recovery.drill=cuda_fault@5")
     plan, native = RunFolder(run).plan(), "bf16" if torch.cuda.get_device_capability() >= (8, 0) else "fp16"
@@ -84,6 +85,7 @@ def test_a_real_out_of_memory_is_retried_in_place(words, tmp_path):
     ],
     ids=["dropout", "4bit", "8bit", "full", "dpo", "kto", "grpo", "experts", "t5"],
 )
+@pytest.mark.release(but_first=4)
 def test_a_crash_changes_no_bit(words, tiny, tmp_path, architecture, recipe):
     words = [*words, f"model.name={tiny(architecture)}", *recipe, "train.max_steps=5", "data.eval_size=0"]
     run = train(tmp_path / "run", *words, "train.deterministic=true", "recovery.drill=crash@5")
@@ -112,6 +114,7 @@ def test_activations_in_host_memory_change_no_bit(words, tmp_path):
     [[], ["train.fast=false", "train.micro_batch_size=1"], ["recipe=sft_full"], ["train.precision=fp32"]],
     ids=["packed", "unpadded", "full", "fp32"],
 )
+@pytest.mark.each_gpu
 def test_attention_is_neither_cudnn_nor_plain(words, tmp_path, how):
     """Determinism would rule cuDNN out by itself. The model has grouped keys."""
     run = train(tmp_path / "run", *words, WATCHED, "train.deterministic=false", "train.max_steps=1", *how)
@@ -119,6 +122,7 @@ def test_attention_is_neither_cudnn_nor_plain(words, tmp_path, how):
 
 
 @pytest.mark.parametrize("how", [[], ["recipe=sft_qlora", "lora.dropout=0.1", "train.gradient_checkpointing=true"]])
+@pytest.mark.each_gpu
 def test_a_step_waits_for_the_gpu_twice_and_computes_no_padding(words, tmp_path, how):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU has no FlashAttention, and fp16's loss scaler reads its scale")
@@ -140,6 +144,7 @@ def test_answers_use_the_same_attention(calm):
 
 
 @pytest.mark.parametrize("name", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
+@pytest.mark.release(but_first=1)
 def test_the_allocator_follows_the_plan_unless_the_user_has_set_it(words, tmp_path, name):
     variables = {name: "garbage_collection_threshold:0.9"} if name else {}
     run = train(tmp_path / "run", *words, WATCHED, "train.max_steps=1", variables=variables)
@@ -160,6 +165,7 @@ def test_the_plan_leaves_a_reward_model_its_memory(words, calm, tmp_path):
     assert RunFolder(run).record().machine.gpus[0].free_gib < RunFolder(calm).record().machine.gpus[0].free_gib
 
 
+@pytest.mark.release
 def test_images_are_learned_as_on_the_cpu_and_then_answered(job, words, vision, tmp_path):
     rows = picture_rows(tmp_path)
     images = [f"model.name={vision('qwen2_5_vl')}", f"data.path={rows}", "data.eval_size=0", "train.max_steps=3"]
@@ -183,6 +189,7 @@ def test_generate_eval_and_export(calm, tmp_path):
     torch.testing.assert_close(tuned(ids.to(tuned.device)).logits.float().cpu(), merged(ids).logits, atol=0.03, rtol=0)
 
 
+@pytest.mark.release
 def test_a_new_interpreter_forks_its_workers_from_the_standby(words, calm, tmp_path):
     """The other tests skip the interpreter's start. An import that started CUDA would rule forks out."""
     with started(*words, PACED, f"run.dir={tmp_path / 'run'}") as process:

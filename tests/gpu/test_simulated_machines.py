@@ -45,6 +45,7 @@ def test_a_launch_failure_poisons_its_process(simulated):
     assert "torch.AcceleratorError: CUDA error: unspecified launch failure" in done.stderr
 
 
+@pytest.mark.release
 def test_a_straggler_is_named_with_the_reason_that_nvml_gives(exact, simulated, tmp_path):
     words = [*exact, "train.max_steps=20", "recovery.drill=straggler@1"]
     (warning,) = events(train(tmp_path / "run", *words, variables=simulated("2xa100", hot_gpu=1)), "warning")
@@ -92,6 +93,7 @@ def test_other_peoples_jobs_do_not_block_a_shared_machine(exact, simulated, tmp_
     assert "tuned" in ftlaunch_json("generate", tmp_path / "run", "Hi", "--max-new-tokens=2", variables=machine)
 
 
+@pytest.mark.release
 def test_a_collective_that_never_returns_outside_a_step(exact, on_cpu, simulated, tmp_path):
     machine = simulated("2xa100", fault=Fault("hang", "ncclAllGather", gpu=1))
     run = train(tmp_path / "run", *exact, "recovery.hang_seconds=10", variables=machine)
@@ -100,6 +102,7 @@ def test_a_collective_that_never_returns_outside_a_step(exact, on_cpu, simulated
     assert_same_to_rounding(run, on_cpu)
 
 
+@pytest.mark.release
 def test_nodes_that_nccl_cannot_connect_are_named_before_the_model_loads(exact, simulated, tmp_path):
     machine, port = simulated("2xa100", fault=Fault("hang", "ncclCommInitRank", times=9)), free_port()
     words = [*exact, "recovery.hang_seconds=10", f"run.dir={tmp_path / 'run'}"]
@@ -111,6 +114,7 @@ def test_nodes_that_nccl_cannot_connect_are_named_before_the_model_loads(exact, 
     assert "Loading weights" not in (tmp_path / "run" / "logs" / "attempt-1-rank-0.log").read_text()
 
 
+@pytest.mark.release
 def test_a_restart_of_four_ranks_changes_no_bit(exact, simulated, tmp_path):
     words = [*exact, "train.max_steps=6", "data.eval_size=0"]
     run = train(tmp_path / "run", *words, variables=simulated("4xa100", fault=Fault("launch_failure", launch=5, gpu=2)))

@@ -68,6 +68,7 @@ def test_full_training_with_shards_in_host_memory(gpu_job, tmp_path):
     [({"num_hidden_layers": 8}, 2), ({"num_hidden_layers": 1, "vocab_size": 32000}, 1)],
     ids=["spread", "all on one"],
 )
+@pytest.mark.release(but_first=1)
 def test_device_map_learns_new_tokens_in_a_tied_embedding(gpu_job, tiny, tmp_path, monkeypatch, sizes, devices):
     words = [*gpu_job, f"model.name={tiny(tie_word_embeddings=True, **sizes)}", WATCHED, "train.precision=fp32"]
     words += ["tokenizer.add_tokens=[Think.]", "train.max_steps=3"]
@@ -84,6 +85,7 @@ def test_device_map_learns_new_tokens_in_a_tied_embedding(gpu_job, tiny, tmp_pat
     torch.testing.assert_close(spread(ids.to(spread.device)).logits.cpu(), whole(ids.to(whole.device)).logits.cpu())
 
 
+@pytest.mark.release
 def test_sharded_qlora_of_a_mixture_from_host_memory(gpu_job, tiny, tmp_path):
     words = [*gpu_job, f"model.name={tiny('mixtral')}", "recipe=sft_qlora", "lora.experts=true", "train.max_steps=2"]
     sharded = train(tmp_path / "run", *words, "train.precision=fp32", TWO, "hardware.offload=true")
@@ -96,6 +98,7 @@ def test_device_map_packs_examples_in_16_bits(gpu_job, tiny, tmp_path):
     assert losses(train(tmp_path / "run", *gpu_job, *words), "devices") == [2]
 
 
+@pytest.mark.release
 def test_two_nodes_with_a_gpu_each(gpu_job, on_cpu, two_gpus, tmp_path):
     words = [*gpu_job, "train.precision=fp32", "recovery.drill=cuda_fault@5", f"run.dir={tmp_path / 'run'}"]
     port = free_port()

@@ -46,6 +46,7 @@ def test_when_asked_only_to_warn_it_finishes_and_says_what_the_result_is_worth(t
     assert len(losses(run)) == 16
 
 
+@pytest.mark.release
 def test_a_model_that_goes_bad_on_two_ranks_goes_back_and_on(job, tmp_path):
     words = [*job, "recipe=sft_full", "train.lr=0.05", "train.max_steps=24", "hardware.processes=2"]
     run = train(tmp_path / "run", *words, "recovery.drill=diverged@5", "recovery.on_divergence=lower_lr")
@@ -74,6 +75,7 @@ def trained_job(job, tmp_path_factory):
 
 
 @pytest.mark.parametrize("steps", [1, 4])
+@pytest.mark.release(but_first=1)
 def test_a_spike_of_any_length_shows_without_held_out_rows(trained_job, tmp_path, steps):
     done = ftlaunch(*trained_job, "train.lr=0.1", "train.warmup=0", f"train.max_steps={steps}", f"run.dir={tmp_path}")
     assert "worse than the original: training loss" in done.stdout
@@ -81,6 +83,7 @@ def test_a_spike_of_any_length_shows_without_held_out_rows(trained_job, tmp_path
 
 
 @pytest.mark.parametrize("held_out", [4, 0])
+@pytest.mark.release(but_first=1)
 def test_a_last_update_that_undoes_the_learning_shows_though_the_original_was_worse(job, tmp_path, held_out):
     words = [*job, "recipe=sft_full", "train.max_steps=30", f"trainer={OWN_CODE}:LateSpikeRecipe"]
     run = train(tmp_path / "run", *words, f"data.eval_size={held_out}")
@@ -113,6 +116,7 @@ def test_a_reward_that_throws_dice_throws_the_same_after_a_crash(job, tmp_path):
     assert_same_weights(train(tmp_path / "run", *words, "recovery.drill=crash@4"), train(tmp_path / "calm", *words))
 
 
+@pytest.mark.release
 def test_the_last_step_is_saved_before_its_evaluation_in_which_a_busy_reward_is_a_hang(job, tmp_path):
     words = [*job, *GRPO, f"grpo.rewards=[{OWN_CODE}:spins_at_the_end]", "train.max_steps=2"]
     ftlaunch(*words, "recovery.hang_seconds=4", "recovery.max_restarts=0", f"run.dir={tmp_path}", expect=1)
@@ -121,6 +125,7 @@ def test_the_last_step_is_saved_before_its_evaluation_in_which_a_busy_reward_is_
     assert saved_steps(tmp_path / "checkpoints") == [2]
 
 
+@pytest.mark.release
 def test_keep_best_turned_on_later_keeps_the_best_that_it_still_can(job, tmp_path):
     words = [*job, "recipe=sft_full", "train.lr=0.05", "train.eval_every=1", "train.patience=2", "train.max_steps=30"]
     run = train(tmp_path / "run", *words)

@@ -26,6 +26,7 @@ def calm(words, tmp_path_factory):
         ("flipped_bit@10", "the frozen weight", 9),
     ],
 )
+@pytest.mark.release(but_first=1)
 def test_a_wrong_result_changes_no_bit_of_the_run(words, calm, tmp_path, drill, evidence, from_step):
     run = train(tmp_path / "run", *words, f"recovery.drill={drill}")
     assert failures(run)[-1] == CAUGHT
@@ -78,6 +79,7 @@ def test_every_single_bit_changes_the_checksum(dtype):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.release
 def test_a_straggler_is_named_once(job, tmp_path, strategy):
     words = [*job, "hardware.processes=2", f"strategy={strategy}", "train.max_steps=20", "recovery.drill=straggler@1"]
     (warning,) = events(train(tmp_path / "run", *words), "warning")

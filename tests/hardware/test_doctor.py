@@ -43,6 +43,7 @@ def test_doctor_proves_the_cpu_and_its_json_is_a_profile(tmp_path):
     assert (machine.torch.version, machine.kernels) == (torch.__version__, [])
 
 
+@pytest.mark.release
 def test_probes_that_hang_crash_or_miscompute_get_a_verdict(children):
     def probe(function, *arguments, seconds=90, **options):
         task = ChildTask[[object], None](f"bad_probes:{function}", function, seconds)
@@ -60,6 +61,7 @@ def test_probes_that_hang_crash_or_miscompute_get_a_verdict(children):
     assert causes == ["hang", "crash", "cuda_fault", "communication", "kernel_mismatch", None]
 
 
+@pytest.mark.release
 def test_a_failed_kernel_refuses_the_run(children, monkeypatch):
     assert not has_errors(detect_hardware(children, cpu_only=True)[1])
     monkeypatch.setattr(checks.KERNEL, "function", "no_such_module:kernel")

@@ -19,6 +19,7 @@ def test_the_best_the_settings_that_differ_and_a_real_difference(tickets, untaug
     assert "scoring" not in again.stderr and f"{tickets}, by invalid_labels" in " ".join(again.stdout.split())
 
 
+@pytest.mark.release
 def test_a_sweep_ends_by_naming_its_best(job, on_cpu, tmp_path):
     printed = ftlaunch("--multirun", *job, "train.lr=1e-6,1e-2", "run.dir=sweep", cwd=tmp_path).stdout
     result = ftlaunch_json("compare", "sweep", "--by=loss", cwd=tmp_path)

@@ -31,6 +31,7 @@ def test_labels_mistakes_and_suspects_reach_terminal_report_and_card(tickets):
     assert "macro_f1" in card.read_text() and card.read_text().endswith("A remark.\n")
 
 
+@pytest.mark.release
 def test_a_run_that_makes_no_call_scores_nothing_for_calls(caller):
     scores = ftlaunch_json("eval", caller, f"data.eval_path={INPUTS / 'tools.jsonl'}", "data.limit=4", "--suspects=0")
     original, tuned = scores["original"], scores["tuned"]

@@ -89,6 +89,7 @@ def test_the_check_sees_what_rounding_to_the_nearest_loses(adapter_run, base, tm
     assert share_kept(adapter_run, base, tuned, tmp_path / "default") == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.release
 def test_a_bf16_export_keeps_the_gain_of_gentle_full_training(gentle, base, tmp_path):
     run = train(tmp_path / "run", *gentle, "lora.enabled=false", "train.lr=2e-6")
     ftlaunch("export", run, tmp_path / "merged")
@@ -96,6 +97,7 @@ def test_a_bf16_export_keeps_the_gain_of_gentle_full_training(gentle, base, tmp_
     assert share_kept(run, base, load(run / "model"), tmp_path / "merged") == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.release
 def test_a_second_stage_in_bf16_starts_from_the_first_one_s_tuning(adapter_run, gentle, base, tmp_path):
     second = train(tmp_path / "run", *gentle, f"model.name={adapter_run / 'model'}", "train.max_steps=1")
     tuned = PeftModel.from_pretrained(load(base), adapter_run / "model")
@@ -104,6 +106,7 @@ def test_a_second_stage_in_bf16_starts_from_the_first_one_s_tuning(adapter_run, 
 
 @pytest.mark.parametrize("bits", ["4bit", "8bit"])
 @torch.no_grad()
+@pytest.mark.release(but_first=1)
 def test_a_qlora_export_is_the_model_as_it_was_trained(job, tiny, tmp_path, bits):
     run = train(tmp_path / "run", *job, "recipe=sft_qlora", f"model.quantization={bits}", "train.max_steps=3")
     ftlaunch("export", run, tmp_path / "merged")

@@ -51,6 +51,7 @@ def exported(run):
     return run.parent / "merged" / "model.gguf"
 
 
+@pytest.mark.release
 def test_llama_cpp_answers_as_generate_does_and_stops(run, exported):
     """Through the server: on a busy machine llama-completion exits before it has printed the whole answer."""
     with _serving(SERVER, exported, context=512) as server:
@@ -61,6 +62,7 @@ def test_llama_cpp_answers_as_generate_does_and_stops(run, exported):
             assert choice["finish_reason"] == "stop"
 
 
+@pytest.mark.release
 def test_an_f16_file_keeps_a_tuning_that_is_smaller_than_its_steps(run, tickets_job, tmp_path):
     """The base's weights are bf16 numbers, as those of published models are."""
     base = shutil.copytree(run / "model", tmp_path / "base", ignore=shutil.ignore_patterns("ftlaunch.json"))
@@ -71,6 +73,7 @@ def test_an_f16_file_keeps_a_tuning_that_is_smaller_than_its_steps(run, tickets_
     assert 90 <= int(re.search(r"model.gguf keeps (\d+)%", said)[1]) <= 110
 
 
+@pytest.mark.release
 def test_q4_k_m(run, exported, tmp_path):
     done = ftlaunch("export", run, tmp_path / "small", "--gguf-type=Q4_K_M")
     (file,) = (tmp_path / "small").glob("*.gguf")

@@ -37,6 +37,7 @@ def test_rows_keep_their_order_and_columns_and_get_a_label(tickets, tmp_path):
     assert list(out.parent.iterdir()) == [out]
 
 
+@pytest.mark.release
 def test_only_real_labels_come_even_from_a_model_that_knows_none(untaught, tmp_path):
     held = read_csv(Run(untaught).predict(INPUTS / "new.csv", tmp_path / "held.csv"))
     assert len(held) == 6 and {row["prediction"] for row in held} <= set(TEAMS.values())
@@ -54,6 +55,7 @@ def test_generate_reads_a_table_as_training_does(tickets, name):
     ] == expected
 
 
+@pytest.mark.release
 def test_tools_are_offered_from_a_file_or_a_flag(caller, tmp_path):
     row = {"tools": TOOLS, "messages": [{"role": "user", "content": "Weather in Lima?"}]}
     answer = ftlaunch_json("generate", caller, "Weather in Lima?", "--tools", json.dumps(row["tools"]))["tuned"]

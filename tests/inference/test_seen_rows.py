@@ -37,6 +37,7 @@ def held_out(run):
 
 
 @pytest.mark.parametrize("through", ["model", "export", "copy"])
+@pytest.mark.release(but_first=1)
 def test_a_later_stage_holds_out_no_row_of_an_earlier_one(first, stage, tmp_path, through):
     start = tmp_path / "start"
     if through == "export":

@@ -91,6 +91,7 @@ def test_another_jobs_mirror_is_refused_and_nothing_is_left_or_changed(mirrored,
     assert contents(mirrored.folder) == before
 
 
+@pytest.mark.release
 def test_each_run_of_a_sweep_has_a_mirror_of_its_own(job, tmp_path):
     ftlaunch("--multirun", *job, "train.max_steps=1,2", "data.eval_size=0", "checkpoint.mirror=mirror", cwd=tmp_path)
     assert [events(tmp_path / "mirror" / name, "end")[-1]["step"] for name in "01"] == [1, 2]

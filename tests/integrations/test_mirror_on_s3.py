@@ -73,6 +73,7 @@ def s3():
     server.kill()
 
 
+@pytest.mark.release
 def test_the_same_command_goes_on_after_the_machine_and_the_store_have_died(job, on_cpu, s3, tmp_path):
     run, cache, gate = tmp_path / "run", tmp_path / "cache", tmp_path / "gate"
     words = [*job, GATED, "checkpoint.every_steps=3", "checkpoint.mirror=s3://bucket/job", f"run.dir={run}"]
@@ -111,6 +112,7 @@ def test_the_same_command_goes_on_after_the_machine_and_the_store_have_died(job,
     assert not any(SECRET.encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())
 
 
+@pytest.mark.release
 def test_a_name_like_a_glob_and_a_bucket_that_denies_deleting_or_writing(on_cpu, s3, tmp_path):
     run = Path(shutil.copytree(on_cpu, tmp_path / "run"))
     url = "s3://bucket/job[lr=1] é"

@@ -85,6 +85,7 @@ def hub():
         server.shutdown()
 
 
+@pytest.mark.release
 def test_the_upload_is_private_retried_replaces_the_older_model_and_leaks_no_token(job, hub, tmp_path):
     users_files = {"LICENSE": b"mine", "models/other.safetensors": b"mine"}
     older = ["config.json", "model-00001-of-00002.safetensors", "model.safetensors.index.json", "pytorch_model.bin"]
@@ -99,6 +100,7 @@ def test_the_upload_is_private_retried_replaces_the_older_model_and_leaks_no_tok
     assert TOKEN not in done.stdout + done.stderr
 
 
+@pytest.mark.release
 def test_access_is_checked_before_training(job, hub, tmp_path):
     done = ftlaunch(
         *job,
@@ -112,6 +114,7 @@ def test_access_is_checked_before_training(job, hub, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.release
 def test_trackers_get_one_continuous_run_through_restarts_and_an_outage(job, tmp_path):
     from mlflow import MlflowClient
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -151,6 +154,7 @@ def test_trackers_get_one_continuous_run_through_restarts_and_an_outage(job, tmp
 @pytest.mark.parametrize(
     ("variables", "is_lacking"), [({}, True), ({"WANDB_API_KEY": "0" * 40}, False), ({"WANDB_MODE": "offline"}, False)]
 )
+@pytest.mark.release(but_first=1)
 def test_a_missing_wandb_login_is_said_before_training(tmp_path, monkeypatch, variables, is_lacking):
     for name in ("WANDB_API_KEY", "WANDB_MODE"):
         monkeypatch.delenv(name, raising=False)

@@ -55,6 +55,7 @@ def test_growing_keeps_old_rows_and_ties_and_starts_new_rows_at_the_mean(tmp_pat
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma3", "t5", "untied_t5"])
+@pytest.mark.release(but_first=1)
 def test_new_tokens_learn_under_lora_and_the_adapter_reloads(tmp_path, architecture):
     base = tmp_path / "base"
     base = untied_t5(base) if architecture == "untied_t5" else tiny_model(base, architecture, chat=False, pad=False)

@@ -78,6 +78,7 @@ def test_the_load_balancing_loss_is_that_of_the_whole_batch(job, tiny, tmp_path)
     ("architecture", "words"),
     [("llama", ["tokenizer.add_tokens=[Think]", "lora.modules_to_save=[norm]"]), ("mixtral", ["lora.experts=true"])],
 )
+@pytest.mark.release
 def test_sharded_qlora_equals_one_process(job, tiny, tmp_path, architecture, words):
     words = [*job, f"model.name={tiny(architecture)}", "recipe=sft_qlora", *words]
     words += ["train.max_steps=5", "train.lr=1e-3", "checkpoint.every_steps=2"]

@@ -1,3 +1,5 @@
+import pytest
+
 from ftlaunch.run.folder import RunFolder
 from tests.driving import OWN_CODE, assert_same_weights, events, ftlaunch, ftlaunch_json, train
 
@@ -14,6 +16,7 @@ def test_a_step_that_fails_is_named_by_measure(job):
     assert refused["findings"][-1]["code"] == "index_out_of_range"
 
 
+@pytest.mark.release
 def test_a_run_by_batch_tokens_is_that_of_its_batch_size_and_continues(job, tmp_path):
     words = [word for word in job if not word.startswith("train.batch_size")]
     run = train(tmp_path / "run", *words, "train.batch_tokens=120", "train.max_steps=2")

@@ -11,16 +11,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from ftlaunch.data.batches import rows_of_step, seed_of
 from ftlaunch.data.store import IGNORE_INDEX, Examples
 from ftlaunch.run.folder import RunFolder
-from tests.driving import OWN_CODE, losses, train, weights
+from tests.driving import OWN_CODE, losses, weights
+from tests.in_process import train_here
 
 STEPS, LR = 3, 0.1
 SGD = {"optim": "sgd", "max_grad_norm": 0, "lr_scheduler_type": "constant"}
 
 
-def ours(job, run, options, *words, **launch):
+def ours(job, run, options, *words):
     options = [f"trainer_args.{name}={value}" for name, value in (SGD | options).items()]
     sizes = [f"train.max_steps={STEPS}", f"train.lr={LR}", "train.micro_batch_size=3", "data.eval_size=0"]
-    return RunFolder(train(run, *job, *options, *sizes, *words, **launch))
+    return RunFolder(train_here(run, *job, *options, *sizes, *words))
 
 
 def their_arguments(run, options):
@@ -84,13 +85,14 @@ def test_dpo(job, tmp_path, adapter, options):
         (True, {"loss_type": "dr_grpo", "temperature": 0.7, "beta": 0.1, "scale_rewards": "batch"}),
     ],
 )
-def test_grpo(job, tmp_path, adapter, options):
+def test_grpo(job, tmp_path, monkeypatch, adapter, options):
     """trl is given the completions that we sampled, and computes advantages, losses and updates by itself."""
     import trl
 
     words = ["recipe=grpo", f"grpo.rewards=[{OWN_CODE}:recorded]", "grpo.num_generations=2"]
     words += ["grpo.max_completion_length=8", f"lora.enabled={adapter}"]
-    run = ours(job, tmp_path / "run", options, *words, variables={"COMPLETIONS": str(tmp_path / "sampled")})
+    monkeypatch.setenv("COMPLETIONS", str(tmp_path / "sampled"))
+    run = ours(job, tmp_path / "run", options, *words)
     scored = [json.loads(line) for line in (tmp_path / "sampled").read_text().splitlines()]
     sampled = [completions for completions in scored if len(completions) == 4][-STEPS:]  # The others are evaluations.
     config, examples = run.config(), Examples(run.data, "train")

@@ -70,6 +70,7 @@ def plain_losses(model, folder, pictures, column="chosen"):
 
 
 @pytest.mark.parametrize("architecture", VISION_MODELS)
+@pytest.mark.release(but_first=1)
 def test_the_plain_loss_through_a_kill_and_under_ddp(image_job, vision, pictures, tmp_path, architecture):
     words = [*image_job(architecture), "train.micro_batch_size=5"]
     plain = train(tmp_path / "plain", *words)
@@ -93,6 +94,7 @@ def test_the_plain_loss_through_a_kill_and_under_ddp(image_job, vision, pictures
         ("gemma3", ["recipe=dpo"], "fsdp", ("language_model.layers.0.mlp.up_proj.lora_B",)),
     ],
 )
+@pytest.mark.release
 def test_ranks_without_images_keep_in_step(image_job, tmp_path, architecture, words, strategy, trained):
     words = [*image_job(architecture), *words, "train.batch_size=2", "train.max_steps=6", "train.lr=1e-3"]
     plain = train(tmp_path / "plain", *words)
@@ -101,6 +103,7 @@ def test_ranks_without_images_keep_in_step(image_job, tmp_path, architecture, wo
     assert_same_to_rounding(train(tmp_path / "two", *words, "hardware.processes=2", f"strategy={strategy}"), plain)
 
 
+@pytest.mark.release
 def test_dpo_sees_the_images_and_its_result_is_used(image_job, vision, pictures, tmp_path):
     folder, words = vision("qwen2_5_vl"), ["recipe=dpo", f"data.eval_path={pictures}", "data.eval_size=12"]
     run = train(tmp_path / "run", *image_job("qwen2_5_vl"), *words, "train.max_steps=1")

@@ -171,6 +171,7 @@ def test_the_two_kinds_of_model_are_not_mistaken(reward_run, job, tiny):
 
 
 @pytest.mark.parametrize("words", [["recipe=kto"], ["recipe=orpo"], ["recipe=reward", "lora.enabled=false"]])
+@pytest.mark.release
 def test_restarts_and_strategies_change_nothing(job, tmp_path, words):
     words = [*job, *words, "train.max_steps=5", "train.lr=1e-3", "checkpoint.every_steps=2"]
     plain = train(tmp_path / "plain", *words)

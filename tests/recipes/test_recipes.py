@@ -42,6 +42,7 @@ def recipe(request, job, tiny, tmp_path_factory):
     return words, train(tmp_path_factory.mktemp("calm") / "run", *words, "data.eval_size=4")
 
 
+@pytest.mark.release(but_first=3)
 def test_killed_in_the_second_epoch_it_ends_bit_identical_and_evaluations_change_no_gradient(recipe, tmp_path):
     words, calm = recipe
     run = train(tmp_path / "run", *words, "checkpoint.every_steps=3", "train.eval_every=2", "recovery.drill=crash@8")
@@ -52,6 +53,7 @@ def test_killed_in_the_second_epoch_it_ends_bit_identical_and_evaluations_change
     assert all(value.any() for name, value in weights(calm).items() if "lora_B" in name)
 
 
+@pytest.mark.release(but_first=2)
 def test_it_runs_on_two_processes(recipe, tmp_path):
     words, calm = recipe
     run = train(tmp_path / "run", *words, "hardware.processes=2")
@@ -67,6 +69,7 @@ def test_it_runs_on_two_processes(recipe, tmp_path):
 
 
 @pytest.mark.parametrize("words", [["recipe=dpo"], [*GRPO, "trainer_args.beta=0.1"]], ids=["dpo", "grpo"])
+@pytest.mark.release
 def test_full_training_with_a_reference_model_under_fsdp(job, tmp_path, words):
     words = [*job, *words, "lora.enabled=false", "train.lr=1e-4", "train.max_steps=4"]
     single = train(tmp_path / "single", *words)
@@ -78,6 +81,7 @@ def test_full_training_with_a_reference_model_under_fsdp(job, tmp_path, words):
 @pytest.mark.parametrize(
     "architecture", ["qwen3", "mistral", "gemma2", "phi3", "gpt2", "mixtral", "lfm2", "gemma3", "t5"]
 )
+@pytest.mark.release(but_first=2)
 def test_each_architecture_trains_and_reloads(job, tiny, tmp_path, architecture):
     folder = tiny(architecture)
     run = train(tmp_path / "run", *job, f"model.name={folder}", "train.max_steps=4")

@@ -3,6 +3,8 @@
 import shutil
 import sys
 
+import pytest
+
 from ftlaunch.cluster.group import Group
 from ftlaunch.cluster.placement import Placement, detect_placement
 from ftlaunch.config.compose import load_config
@@ -17,6 +19,7 @@ def runs_in(folder):
     return sorted(folder.glob("runs/*"))
 
 
+@pytest.mark.release
 def test_a_recipe_continues_unless_its_data_has_changed(job, rows, on_cpu, tmp_path):
     file = shutil.copy(rows, tmp_path)
     words = [*job, f"data.path={file}", "checkpoint.every_steps=2", "recovery.drill=disk_full@3"]

@@ -77,6 +77,7 @@ def overwrite(file, at=-64, data=b"\x01" * 8):
         opened_file.write(data)
 
 
+@pytest.mark.release
 def test_an_adapter_keeps_to_its_base_when_that_run_goes_on(job, tmp_path):
     first = train(tmp_path / "first", *job, "recipe=sft_full", "train.max_steps=2")
     second = train(tmp_path / "second", *job, f"model.name={first / 'model'}", "train.max_steps=2")
@@ -236,6 +237,7 @@ def test_scores_come_also_from_a_run_folder_that_cannot_be_written(run, monkeypa
     assert "on 4 rows" not in model_card(trained.run, replace(trained.result, checksums={"a": "b"}))
 
 
+@pytest.mark.release
 def test_everything_describes_the_kept_weights_of_a_sweep_that_was_stopped(job, tmp_path, capsys):
     warns = "self.context.event('note', code='lower_lr', message='went <slower>'); self.context.job.stop_file.touch()"
     words = ["--multirun", *job, "train.max_steps=60", "train.lr=0.3,-1", "train.eval_every=1", "train.patience=3"]

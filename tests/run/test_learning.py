@@ -40,6 +40,7 @@ def test_which_losses_have_left_their_range(losses, alarm):
     assert first_alarm(losses) == alarm
 
 
+@pytest.mark.release
 def test_noisy_learning_seldom_even_asks_for_proof():
     noise = random.Random(0)
     runs = [[(0.3 + 4 * 0.98**step) * noise.lognormvariate(0, 0.3) for step in range(400)] for _ in range(20)]

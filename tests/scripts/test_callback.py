@@ -109,6 +109,7 @@ def assert_same(weights, others, tolerance=0):
     ],
     ids=["evaluated by epoch", "accumulating, and evaluated at every step"],
 )
+@pytest.mark.release(but_first=1)
 def test_stops_inside_and_between_epochs_change_no_bit(harness, settings):
     for step in (3, 5, 7, 8, 10):
         assert harness.attempt(stop_at=step, **settings) is None
@@ -357,6 +358,7 @@ class Payload:
 
 
 @pytest.mark.parametrize("reader", ["torch", "pickle"])
+@pytest.mark.release(but_first=1)
 def test_a_checkpoint_that_may_come_from_a_mirror_runs_no_code(harness, tmp_path, reader):
     """DeepSpeed and torch's sharded checkpoints ask for whole pickles, as this Trainer does."""
     file = tmp_path / "state.bin"

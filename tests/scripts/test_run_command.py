@@ -86,6 +86,7 @@ def test_a_command_that_cannot_resume_is_restarted_only_when_asked_to(run, tmp_p
         ("import time; print('begun'); time.sleep(1000)", "hang", "no output for"),
     ],
 )
+@pytest.mark.release(but_first=1)
 def test_a_death_without_a_traceback_is_named(run, code, cause, evidence):
     assert evidence in ftlaunch(*python(run, code, "recovery.hang_seconds=1"), expect=1).stderr
     assert failures(run) == [(cause, "stop")]
@@ -131,6 +132,7 @@ def test_it_can_be_submitted(run):
     assert shlex.split(line) == ["run", f"run.dir={run}", "--", "echo", "$HOME; x"]
 
 
+@pytest.mark.release
 def test_an_unedited_script_survives_a_kill_and_a_damaged_checkpoint_and_then_a_stop(tiny, run, tmp_path):
     calm = build(tiny(), tmp_path / "calm")
     calm.train()

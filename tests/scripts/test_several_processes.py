@@ -18,6 +18,7 @@ def torchrun(*options):
 
 
 @pytest.mark.parametrize("kind", ["full", "lora"])
+@pytest.mark.release
 def test_a_model_that_the_script_has_sharded_resumes_exactly(tiny, tmp_path, kind):
     command = [*torchrun("--standalone", "--nproc-per-node=2"), "sharded", tiny(), kind]
     truth = alone(tmp_path / "alone", command)
@@ -38,6 +39,7 @@ def on_two_nodes(folder, command, expect=0, **variables):
         return "".join([finish(node, expect) for node in nodes])
 
 
+@pytest.mark.release
 def test_two_nodes_restart_together(tiny, tmp_path):
     script = ["sharded", tiny(), "ddp"]
     truth = alone(tmp_path / "alone", [*torchrun("--standalone", "--nproc-per-node=2"), *script])

@@ -55,6 +55,7 @@ def halted(words, tmp_path_factory):
     )
 
 
+@pytest.mark.release
 def test_a_killed_worker_whose_logs_were_deleted(calm, command, run):
     with started(*command) as process:
         (worker,) = wait_for_step(run, 7, process)
@@ -66,6 +67,7 @@ def test_a_killed_worker_whose_logs_were_deleted(calm, command, run):
     assert_same_weights(run, calm)
 
 
+@pytest.mark.release
 def test_a_restart_with_every_fast_path_in_bf16(job, run, tmp_path):
     words = [*job, "train.precision=bf16", "checkpoint.every_steps=3"]
     assert_same_weights(train(run, *words, "recovery.drill=crash@8"), train(tmp_path / "calm", *words))
@@ -105,6 +107,7 @@ def test_a_stopped_worker_is_a_hang_and_leaves_its_stack(calm, command, run):
     assert_same_weights(run, calm)
 
 
+@pytest.mark.release
 def test_each_stop_signal_saves_and_exits_75(calm, command, run):
     for step, number in zip((1, 4, 7, 10), (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP), strict=True):
         with started(*command) as process:
@@ -118,6 +121,7 @@ def test_each_stop_signal_saves_and_exits_75(calm, command, run):
     assert_same_weights(run, calm)
 
 
+@pytest.mark.release
 def test_under_nohup_a_closed_terminal_does_not_end_the_run_and_the_supervisor_never_imports_torch(command, run):
     script = "import sys; from ftlaunch.cli import main; sys.exit(main() or 'torch' in sys.modules)"
     with started(*command, "recovery.drill=cuda_fault@2", launcher=["nohup", sys.executable, "-c", script]) as process:
@@ -152,6 +156,7 @@ def test_faults_in_backward_in_saving_and_a_one_off_nan(calm, command, run):
     [lambda data: data[:-100], lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]],
     ids=["truncated", "flipped"],
 )
+@pytest.mark.release(but_first=1)
 def test_a_damaged_checkpoint_is_reported_and_the_one_before_used(calm, halted, run, damage):
     shutil.copytree(halted[0], run)
     file = run / "checkpoints" / "step-000006" / "rank-00000.safetensors"
@@ -216,6 +221,7 @@ def test_a_write_that_fails_loses_nothing_that_was_saved(calm, command, run):
     assert_same_weights(run, calm)
 
 
+@pytest.mark.release
 def test_a_really_full_disk(calm, words, tmp_path):
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", tmp_path], capture_output=True).returncode:
         pytest.skip("mounting a small file system needs root")
@@ -235,6 +241,7 @@ def test_a_really_full_disk(calm, words, tmp_path):
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
+@pytest.mark.release
 def test_random_kills(tiny, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
     from random_kills import compare

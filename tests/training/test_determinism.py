@@ -31,6 +31,7 @@ def test_switched_off_it_says_nothing(job, tmp_path):
     assert (len(events(run, "attempt")), events(run, "note")) == (1, [])
 
 
+@pytest.mark.release
 def test_a_restart_of_three_ranks_changes_no_bit(job, tmp_path):
     words = [*job, "hardware.processes=3", "checkpoint.every_steps=3", "train.max_steps=6"]
     run = train(tmp_path / "run", *words, "recovery.drill=crash@5")

@@ -52,6 +52,7 @@ def test_trl_asks_for_scores_as_the_scorer_expects(function):
     assert "labels=labels, fused_lm_head=True" in inspect.getsource(function)
 
 
+@pytest.mark.release
 def test_an_unquantized_adapter_does_not_import_bitsandbytes(tiny):
     script = (
         "import sys; from ftlaunch.model.loading import Config, add_adapter, load_weights;"

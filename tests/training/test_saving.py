@@ -71,6 +71,7 @@ def test_background_saves_survive_a_crash_in_mid_write_and_a_stop(job, on_cpu, t
     assert events(run, "end")[-1]["step"] == events(run, "step")[-1]["step"]
 
 
+@pytest.mark.release
 def test_ranks_write_their_shards_in_the_background(job, tmp_path):
     words = [*job, "recipe=sft_full", "strategy=fsdp", "hardware.processes=2", "train.max_steps=5", SLOW_DISK]
     run = train(tmp_path / "run", *words, "checkpoint.every_steps=2", "checkpoint.keep=3", "data.eval_size=0")

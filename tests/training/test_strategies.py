@@ -44,6 +44,7 @@ def test_two_processes_equal_one(single, job, tmp_path, strategy):
 
 
 @pytest.mark.parametrize(("strategy", "recipe"), [("ddp", ["lora.dropout=0.1"]), ("fsdp", FULL)])
+@pytest.mark.release(but_first=1)
 def test_killing_one_rank_ends_bit_identical(job, tmp_path, strategy, recipe):
     words = [*job, *recipe, PACED, f"strategy={strategy}", "hardware.processes=2", "checkpoint.every_steps=3"]
     calm, run = train(tmp_path / "calm", *words), tmp_path / "run"
@@ -66,6 +67,7 @@ def test_a_checkpoint_resumes_on_another_number_of_processes(job, tmp_path):
     assert_same_to_rounding(run, calm)
 
 
+@pytest.mark.release
 def test_one_rank_out_of_memory_shrinks_them_all(single, job, tmp_path):
     run = train(tmp_path / "run", *job, "hardware.processes=2", "recovery.drill=out_of_memory@3,nonfinite@6")
     assert failures(run) == [("out_of_memory", "shrink"), ("nonfinite", "retry")]
@@ -74,6 +76,7 @@ def test_one_rank_out_of_memory_shrinks_them_all(single, job, tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "t5"])
+@pytest.mark.release
 def test_fsdp_shards_other_architectures_and_grows_a_vocabulary(job, tiny, tmp_path, architecture):
     model = tiny("gpt2", chat=False, pad=False) if architecture == "gpt2" else tiny("t5", chat=False)
     words = [*job, *FULL, WATCHED, f"model.name={model}", "train.max_steps=4", "tokenizer.add_tokens=[<new>]"]

@@ -85,6 +85,7 @@ def test_the_run_folder_and_its_history(finished):
     assert sum(losses(finished, "tokens")[:4]) == Examples(finished / "data", "train").lengths.sum()
 
 
+@pytest.mark.release
 def test_plain_peft_gives_the_same_answer(finished):
     script = """
 import sys
