@@ -10,6 +10,7 @@ from ftlaunch.failures.signatures import find_signature
 from ftlaunch.findings import Finding
 from ftlaunch.hardware.machine import Reading
 from ftlaunch.launch.inspection import Inspection, versions
+from ftlaunch.launch.main import _Planned
 from ftlaunch.launch.nodes import Node
 from ftlaunch.planning.plan import Plan
 from ftlaunch.processes.task import Outcome
@@ -23,7 +24,7 @@ from tests.tiny import CHATML
 for kind in (Config, Ending, Inspection, Node, Outcome, Plan, Reading, Result, RunRecord):
     type_adapter(kind)
 type_adapter(list[Finding])
-type_adapter(list[tuple[RunRecord, Plan]])
+type_adapter(_Planned)
 load_config(["train.lr=1e-3"])
 find_signature("")
 versions()

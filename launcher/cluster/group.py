@@ -27,7 +27,10 @@ class Group:
         return [from_json(kind, json.loads(text)) for text in self._exchange(to_json(value))]
 
     def run_collectively(self, kind: type[T], work: Callable[[], T], *, here: bool) -> list[T]:
-        """Does `work` on the supervisors where `here` holds, and returns their results. When one refuses, all do."""
+        """Does `work` on the supervisors where `here` holds, and returns their results. When one refuses, all do.
+
+        The results travel as JSON, and are rebuilt as `kind`.
+        """
         results = []
         findings = []
         try:
@@ -39,6 +42,7 @@ class Group:
         return [from_json(kind, each) for theirs in self.all_gather(list[Any], results) for each in theirs]
 
     def run_on_leader(self, kind: type[T], work: Callable[[], T]) -> T:
+        """Does `work` on the first supervisor, and gives all of them its result, which is a `kind`."""
         return self.run_collectively(kind, work, here=self.is_leader)[0]
 
     def _exchange(self, text: str) -> list[str]:

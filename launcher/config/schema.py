@@ -1,11 +1,14 @@
 """Every setting, with its type, default, range and meaning. `--help` and docs/configuration.md are made from this."""
 
 from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from ftlaunch.config.tasks import TASKS, TaskSpec, Workload
 
 T = TypeVar("T")
+RECIPES = sorted(f"`{Path(file.name).stem}`" for file in (files("ftlaunch.configs") / "recipe").iterdir())
 Auto = Literal["auto"]
 TRAINER_NAMES = {
     "schedule": "lr_scheduler_type",
@@ -256,7 +259,7 @@ class EvalConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    recipe: str = setting("sft_lora", "`sft_lora`, `sft_qlora`, `sft_full`, `dpo`, `kto`, `orpo`, `reward` or `grpo`")
+    recipe: str = setting("sft_lora", f"one of {', '.join(RECIPES)}")
     task: Literal["sft", "grpo", "dpo", "kto", "orpo", "reward"] = setting("sft", "the examples that the recipe takes")
     trainer: str = setting("ftlaunch.recipes.sft:SftRecipe", "the recipe's class, `module:Class` or `file.py:Class`")
     strategy: Literal["auto", "single", "ddp", "fsdp", "device_map"] = setting("auto", "how devices share the work")

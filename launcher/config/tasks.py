@@ -94,3 +94,9 @@ TASKS = {
         needs_reference=lambda trainer_args: bool(trainer_args.get("beta")),
     ),
 }
+
+
+def figure_names(task: str, trainer: str) -> Mapping[str, str]:
+    """Returns what a run's held-out figures are called. Another recipe for the same examples keeps its own names."""
+    is_the_tasks_own = task in TASKS and trainer.startswith(f"ftlaunch.recipes.{task}:")
+    return TASKS[task].figure_names if is_the_tasks_own else {}

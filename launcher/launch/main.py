@@ -1,7 +1,7 @@
 """One launch, top to bottom: claim the folder, check, plan, supervise, and say how it went."""
 
 from contextlib import ExitStack, closing, suppress
-from functools import partial
+from dataclasses import dataclass
 
 from ftlaunch.cluster.group import Group, NodeLost
 from ftlaunch.cluster.placement import detect_placement
@@ -29,6 +29,14 @@ from ftlaunch.run.folder import RunFolder, RunRecord
 from ftlaunch.supervisor.workers import PreparedRun, WorkerSupervisor
 
 
+@dataclass(frozen=True)
+class _Planned:
+    """What the leader tells the other supervisors. Both are None for a run that has finished."""
+
+    record: RunRecord | None = None
+    plan: Plan | None = None
+
+
 class _StoppedEarly(BaseException):
     """A stop signal while no worker exists: there is nothing to save."""
 
@@ -47,10 +55,11 @@ def launch(config: Config, original: RunFolder | None = None) -> Exit:
     placement = detect_placement()
     on_stop_signals(_stop_early)
     try:
+        # `children` starts all other processes. `group` is the supervisors of all nodes, or this one alone.
         with standby_for(config) as children, closing(join(placement, config)) as group:
             try:
                 config = with_checked_mirror(with_absolute_paths(config))
-                return in_run_folder(config, partial(_launch, config, original, children, group), group=group)
+                return in_run_folder(config, lambda run: _launch(config, original, children, group, run), group=group)
             except Refusal as refusal:
                 if group.size == 1:
                     raise
@@ -77,8 +86,8 @@ def _launch(config: Config, original: RunFolder | None, children: Children, grou
 
         group.run_on_leader(type(None), claim)
         mirror = Mirror(children, run, config.checkpoint.mirror if group.is_leader else None)
-        group.run_on_leader(type(None), lambda: mirror.catch_up(config))
-        with mirror.checking():
+        group.run_on_leader(type(None), lambda: mirror.catch_up(config))  # It fetches what the folder lacks.
+        with mirror.checking():  # It begins to send once these checks have passed.
             prepared = _prepare(run, config, original, children, group)
 
         status = Exit.DONE
@@ -86,7 +95,7 @@ def _launch(config: Config, original: RunFolder | None, children: Children, grou
         with tracking(children, run, config.track.to if group.is_leader else []):
             if prepared:
                 status = _train(run, prepared, children, group)
-            on_stop_signals(_stop_early)
+            on_stop_signals(_stop_early)  # The supervisor had taken the signals over.
         if group.is_leader and status == Exit.DONE:
             push(children, run, config)
         must_requeue = status == Exit.STOPPED and group.placement.is_ended_soon
@@ -109,12 +118,14 @@ def _prepare(
 ) -> PreparedRun | None:
     """Checks every node, and lets the leader check the rest and plan. Returns None if the run has finished."""
     place = group.placement
+    # Where torchrun or SLURM has started the ranks, the plan must take their number.
     given_processes = place.local_size if place.adopted else None
+    # The leader checks the model and the data in the background, while every node proves its hardware.
     inspector = Inspector(children, config, run) if group.is_leader else None
     nodes, hardware_findings = examine_nodes(group, children, config, run)
 
-    def check_and_store() -> list[tuple[RunRecord, Plan]]:
-        """Returns the run's record and plan; or an empty list, if it has finished."""
+    def check_and_store() -> _Planned:
+        """Plans for the weakest node, and fills the run folder. Raises `Refusal` with whatever the checks found."""
         assert inspector
         inspection = inspector.finish(nodes[0].machine)
         findings = hardware_findings + inspection.findings
@@ -122,7 +133,7 @@ def _prepare(
         stored = set_up(run, config, children, weakest(nodes), inspection, findings, given_processes)
         if not stored:
             say_labelled("finished", f"already, so nothing was changed; the result is in {run.model}")
-            return []
+            return _Planned()
         record, plan, findings = stored
         print_findings(findings)
         if original:
@@ -132,22 +143,24 @@ def _prepare(
         if not last_step(run.checkpoints):
             show_forecast(forecast(inputs, plan))
         say_labelled("run", str(run.path))
-        return [(record, plan)]
+        return _Planned(record, plan)
 
-    stored = group.run_on_leader(list[tuple[RunRecord, Plan]], check_and_store)
-    if not stored:
+    planned = group.run_on_leader(_Planned, check_and_store)
+    record = planned.record
+    if not (record and planned.plan):
         return None
-    record, plan = stored[0]
 
-    def find_weights() -> str:
+    def fetch_weights() -> str:
+        """Returns the folder of the weights on this node. The leader has fetched its own."""
         return record.model.folder if group.is_leader else children.run(FETCH(config, record.model))
 
+    weights_by_node = group.run_collectively(str, fetch_weights, here=place.local_index == 0)
     node = place.index // place.local_size
     return PreparedRun(
         inputs=record.planner_inputs(config, given_processes),
-        plan=plan,
+        plan=planned.plan,
         total_steps=record.total_steps,
-        weights=group.run_collectively(str, find_weights, here=place.local_index == 0)[node],
+        weights=weights_by_node[node],
         gpu_ids=[gpu.id for gpu in nodes[node].machine.gpus],
     )
 

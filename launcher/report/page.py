@@ -6,7 +6,7 @@ from pathlib import Path
 from ftlaunch.common.files import atomic_write
 from ftlaunch.common.outputs import set_aside_if_users
 from ftlaunch.common.terminal import command_line, duration, print_findings
-from ftlaunch.config.tasks import TASKS
+from ftlaunch.config.tasks import figure_names
 from ftlaunch.failures.causes import CAUSES
 from ftlaunch.findings import note
 from ftlaunch.report.charts import Chart, chart
@@ -63,8 +63,8 @@ def write_report(run: RunFolder) -> Path:
 
 
 def _loss_name(run: RunFolder) -> str:
-    task = TASKS.get(str(settings_of(run).get("task")))
-    return task.figure_names.get("loss", "loss") if task else "loss"
+    settings = settings_of(run)
+    return figure_names(str(settings.get("task")), str(settings.get("trainer"))).get("loss", "loss")
 
 
 def _figures(status: RunStatus, history: History, curves: Curves, loss_name: str) -> Iterator[tuple[str, str, str]]:

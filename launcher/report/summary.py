@@ -2,6 +2,7 @@
 
 from ftlaunch.common.terminal import command_line, duration, one_line, say, say_labelled
 from ftlaunch.config.schema import Config
+from ftlaunch.config.tasks import figure_names
 from ftlaunch.data.batches import total_steps
 from ftlaunch.data.summary import DataSummary
 from ftlaunch.model.shape import ModelShape
@@ -55,7 +56,8 @@ def show_result(run: RunFolder) -> None:
         facts.append(f"{len(history.failures)} failure(s) survived")
     if result and result.original and result.tuned:
         before, after = map(evaluation_figures, (result.original, result.tuned))
-        names = run.settings().task_spec.figure_names
+        settings = run.settings()
+        names = figure_names(settings.task, settings.trainer)
         changes = (f"{names.get(name, name)} {before[name]} -> {after[name]}" for name in after if name in before)
         facts.append(f"held-out {', '.join(changes)}")
     facts += [f"warning: {each.message}" for each in (result.warnings if result else [])]

@@ -10,6 +10,7 @@ from ftlaunch.common.files import atomic_write
 from ftlaunch.common.seals import HTML_COMMENT, has_unbroken_seal, seal_line
 from ftlaunch.common.secrets import redacted
 from ftlaunch.common.terminal import printable
+from ftlaunch.config.tasks import figure_names
 from ftlaunch.model.source import ModelFiles
 from ftlaunch.run.evaluations import scorecards, short_names
 from ftlaunch.run.events import is_number
@@ -118,7 +119,8 @@ def _which_weights(result: Result) -> str:
 def _scores(run: RunFolder, result: Result) -> Iterator[Row]:
     # Where there is a reward, the held-out loss is only that with its sign turned.
     hidden = "loss" if "reward" in result.tuned or result.lineage.stages[-1].rewards else None
-    names = run.settings().task_spec.figure_names
+    settings = run.settings()
+    names = figure_names(settings.task, settings.trainer)
     for name, value in result.tuned.items():
         if name != hidden and name in result.original:
             yield _literal(f"held-out {names.get(name, name)}"), f"{result.original[name]:.4f}", f"{value:.4f}"

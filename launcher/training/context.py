@@ -78,5 +78,11 @@ class Context:
         log.info("%s %s", event, "" if "plan" in fields else fields)
 
     def warn(self, step: int, finding: Finding) -> None:
-        """Adds a warning about a step to the run's history, from where the terminal and the report show it."""
+        """Adds a warning about a step to the run's history, from where the terminal and the report show it.
+
+        A step that is repeated after a restart does not repeat its warnings.
+        """
+        earlier = self.run.events("warning") if self.rank == 0 else []
+        if any((each.get("step"), each.get("message")) == (step, finding.message) for each in earlier):
+            return
         self.event("warning", code=finding.code, message=finding.message, fix=finding.fix, step=step)

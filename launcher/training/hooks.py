@@ -77,7 +77,7 @@ class StepHook:
 
     Attributes:
         runner: Evaluates rows.
-        recipe: Has the model and the optimizer.
+        recipe: Has the model, the optimizer, and in `args` the trainer's settings, such as `max_grad_norm`.
         context: Has the settings, the data, the rank and the history.
     """
 

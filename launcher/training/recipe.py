@@ -99,7 +99,7 @@ class Recipe:
 
     def __init_subclass__(cls) -> None:
         cls.is_pure = vars(cls).get("is_pure", False)
-        # A recipe may define or call `local_batch` under either of its names.
+        # The manual has both names for `local_batch`, so a recipe may define or call either.
         method = vars(cls).get("local_batch") or vars(cls).get("share_of_step")
         if method:
             cls.local_batch = cls.share_of_step = method  # type: ignore[method-assign]

@@ -21,24 +21,25 @@ from ftlaunch.worker.result import write_model
 from ftlaunch.worker.samples import write_samples
 from ftlaunch.worker.timing import time_the_run
 
-# The first call compiles a thousand patterns. Made here, in the standby, it serves the checks and every worker.
+# The first call, for whatever model, compiles a thousand patterns.
+# Made here, in the standby, it serves the checks and every worker.
 get_checkpoint_conversion_mapping("llama")
 GUARDS = guard_types()
 
 
 def run_session(job: Job, heartbeat: HeartbeatWriter) -> ExitReason:
     """Trains from the job's step until the run ends, is stopped, or wants a fresh worker."""
-    context = Context(job, heartbeat)
+    context = Context(job, heartbeat)  # It connects to the other ranks.
     recipe = build_recipe(context)
     if job.plan.device == "cpu":
-        keep_freed_memory()
+        keep_freed_memory()  # The next step's activations then need no new pages.
     if job.plan.device == "cuda" and job.plan.memory.measured_gib is None:
-        rehearse(recipe)
+        rehearse(recipe)  # It tries the largest micro-batches, and corrects `recipe.plan`.
     if job.from_step == 0:
         write_samples(context, recipe.model, trained=False)
 
     runner = StepRunner(recipe, GUARDS)
-    if job.is_trial:
+    if job.is_trial:  # `plan --measure` wants only the times, and no result.
         time_the_run(runner)
         return "stopped"
     exit_reason = TrainingLoop(runner).run()
@@ -55,8 +56,8 @@ def build_recipe(context: Context) -> Recipe:
     sys.path.append(context.record.working_directory)  # for rewards and recipes named as modules
     arguments = common_arguments(config, context.plan, context.record.total_steps, str(context.job.scratch))
     set_seed(config.train.seed)  # Users' code may draw when it is imported.
-    parts, may_skip_weights = load_parts(context)
-    if may_skip_weights:  # DDP would wait for their gradients.
+    parts, may_lack_gradients = load_parts(context)
+    if may_lack_gradients:  # DDP would wait for the gradients of weights that a pass has not used.
         arguments["ddp_find_unused_parameters"] = True
     recipe_type: type[Recipe] = load_object(config.trainer, "recipe")
     return recipe_type.build(parts, arguments)

@@ -1,4 +1,4 @@
-"""Every format of data file. To add one, write a function like `workbook_records`, and list it here."""
+"""Every format of data file. To add one, write a function that yields its rows, and list it here."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,8 @@ class Format:
     """As `module:function`. That takes a `Reader` and a `HeaderScore`, and yields a `Record` for each row.
 
     It opens `reader.file`, and calls that `reader.name` in messages. A row that it cannot read is a `Record` with a
-    `BadRow`; a file that it cannot read is a `Refusal`. `HeaderScore` is only for finding a table's header.
+    `BadRow`; a file that it cannot read is a `Refusal`. `predict` can pass over a bad row only if it is an
+    `UnreadRow`, which has what the file holds there. `HeaderScore` is only for finding a table's header.
     """
     endings: tuple[str, ...]
     beginnings: tuple[bytes, ...] = ()

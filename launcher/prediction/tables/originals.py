@@ -9,7 +9,7 @@ from ftlaunch.data.readers.reader import Reader
 from ftlaunch.data.readers.tables import HeaderScore, Table, rows_as_written
 from ftlaunch.data.readers.text_files import open_text
 from ftlaunch.data.readers.workbooks import cells_by_row, open_sheets, shown_text
-from ftlaunch.data.rows import MAX_ROW_CHARACTERS, MAX_VALUES, TOO_LARGE, TOO_MANY_VALUES, BadRow
+from ftlaunch.data.rows import MAX_ROW_CHARACTERS, MAX_VALUES, TOO_DEEP, TOO_LARGE, TOO_MANY_VALUES, BadRow
 from ftlaunch.findings import Refusal, refuse
 from ftlaunch.prediction.tables.cells import SheetValue
 
@@ -90,10 +90,15 @@ class Original:
         for line, columns in self.reader.records(self._header_score):
             if isinstance(columns, UnreadRow):
                 yield line, {UNREAD: columns.written}
-            elif isinstance(columns, BadRow):
+            elif not isinstance(columns, BadRow):
+                yield line, columns
+            elif columns.problem in (TOO_LARGE, TOO_MANY_VALUES, TOO_DEEP):
                 raise self._too_large(line)
             else:
-                yield line, columns
+                message = (
+                    f"{self.reader.name} {self.reader.unit} {line} {columns.problem}, so it cannot be written back"
+                )
+                raise refuse("data_rows", message, "correct it or remove it")
 
     def _too_large(self, line: int) -> Refusal:
         message = f"{self.reader.name} {self.reader.unit} {line} is too large, or nested too deeply, to be written back"
