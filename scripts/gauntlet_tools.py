@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -57,11 +56,13 @@ def ftlaunch(settings: Settings, out: Path) -> list[str]:
 
 
 def peer_job(settings: Settings, out: Path, save_every: int | None) -> Job:
+    scratch = out.parent.parent / "scratch"  # Beside the disk that a fault may take away.
+    scratch.mkdir(exist_ok=True)
     return Job(
         model=str(settings.model),
         data=settings.data,
         out=out,
-        scratch=Path(tempfile.mkdtemp(dir=out.parent.parent)),
+        scratch=scratch,
         steps=STEPS,
         batch=BATCH,
         lr=settings.lr,

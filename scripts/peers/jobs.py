@@ -1,7 +1,7 @@
 """One job, spelled for each peer. Each function returns a script or module with its arguments."""
 
 import json
-import tempfile
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -51,10 +51,11 @@ class Job:
     """DPO. Each line has both answers as text, and as tokens."""
 
     def write(self, settings: dict[str, Any], suffix: str) -> str:
-        """JSON is YAML too."""
-        with tempfile.NamedTemporaryFile("w", suffix=suffix, dir=self.scratch, delete=False) as file:
-            json.dump(settings, file)
-        return file.name
+        """Writes JSON, which is YAML too. The name follows the content, so the same job has the same command."""
+        text = json.dumps(settings)
+        file = self.scratch / f"job-{zlib.crc32(text.encode()):08x}{suffix}"
+        file.write_text(text)
+        return str(file)
 
     def arguments(self) -> dict[str, Any]:
         """In the words of transformers."""
