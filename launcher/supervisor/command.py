@@ -157,7 +157,8 @@ class CommandSupervisor(Supervisor[int]):
             was_training = script.is_training
             script.read()
             self._can_resume |= bool(script.latest)
-            if was_training or script.is_training:  # A trainer's own reports are surer than its output.
+            # A trainer's own reports are surer than its output, whose last bar arrives only after its death.
+            if was_training or script.is_training or script.is_unfinished:
                 self._printed.steps.pass_over()
         self._printed.read(has_trainers=self._can_resume)
         self._read_events()

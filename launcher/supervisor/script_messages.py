@@ -90,6 +90,11 @@ class ScriptMessages:
         return any(not (each.has_left or each.has_stopped) for each in self._running.values())
 
     @property
+    def is_unfinished(self) -> bool:
+        """Whether the latest training is under way, or was cut short."""
+        return self.latest is not None and not self.trainings.is_finished(self.latest)
+
+    @property
     def has_stopped(self) -> bool:
         return any(each.has_stopped for each in self._running.values()) and not self.is_training
 

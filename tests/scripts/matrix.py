@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -59,6 +60,21 @@ def best_model(folder):
     trainer = with_foreign_held_out_rows(build(folder, "out", max_steps=8, **settings))
     finish("best", trainer)
     assert trainer.state.best_global_step < 8
+
+
+class FailingInStepFour(TrainerCallback):
+    def on_step_begin(self, _args, state, _control, **_):
+        assert state.global_step < 3
+
+
+def failing_under_a_progress_bar(folder):
+    trainer = build(folder, "out", max_steps=6, disable_tqdm=False)
+    trainer.add_callback(FailingInStepFour)
+    try:
+        trainer.train()
+    finally:  # A real interpreter takes a while to end, and then draws the bar once more.
+        time.sleep(0.3)
+        trainer.pop_callback(transformers.ProgressCallback).training_bar.close()
 
 
 def early_stopping(folder):

@@ -82,6 +82,11 @@ def test_processes_in_turn_each_have_their_own_training_though_the_shell_hides_a
     assert_same_in_all_three_ways(tmp_path, [*command, *MATRIX, "stage", tiny(), "three"], "7 12")
 
 
+def test_the_last_bar_of_a_failed_trainer_does_not_add_to_its_steps(tiny, tmp_path):
+    supervised(tmp_path, [*MATRIX, "failing_under_a_progress_bar", tiny()], "recovery.max_restarts=0", expect=1)
+    assert [each["step"] for each in events(tmp_path / "run", "failure")] == [4]
+
+
 def test_a_training_that_is_not_recognized_again_is_no_progress(tiny, tmp_path):
     supervised(tmp_path, [*MATRIX, "always_failing_after_training", tiny()], "recovery.max_restarts=1", expect=1)
     assert failures(tmp_path / "run") == [("crash", "retry"), ("crash", "stop")]
