@@ -13,8 +13,8 @@ from ftlaunch.generation.sampling import Sampling
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.serving.chat import Chat
-from tests.architectures.trial import launch
 from tests.generation.helpers import tokens_of
+from tests.in_process import train_here
 from tests.tiny import tiny_tokenizer
 
 OWN_SETTINGS = {"min_length": 30, "no_repeat_ngram_size": 1, "num_beams": 3, "repetition_penalty": 5.0}
@@ -51,9 +51,9 @@ def test_a_summarizer_answers_as_it_was_taught(tmp_path, capsys, labels_have_it)
     start = save_summarizer(model).convert_tokens_to_ids("!")
     add_settings(model, **OWN_SETTINGS)
     words = [f"model.name={model}", f"data.path={data}", "data.eval_size=2", "recipe=sft_full", "train.lr=1e-2"]
-    launch(run, [*words, "train.max_steps=1"])
+    train_here(run.path, *words, "train.max_steps=1")
     add_settings(model, forced_bos_token_id=start)
-    launch(run, [*words, "train.max_steps=20"])
+    train_here(run.path, *words, "train.max_steps=20")
     assert (Examples(run.data, "train")[0].labels[0] == start) == labels_have_it
 
     assert {sample["tuned"] for sample in json.loads(run.samples_file.read_text())} == {"yes"}
@@ -73,7 +73,7 @@ def test_a_decoder_takes_its_likeliest_tokens_and_its_result_holds_only_tokens(j
     reference, prompt = transformers.AutoModelForCausalLM.from_pretrained(model), [5, 6, 7]
     expected = reference.generate(torch.tensor([prompt]), max_new_tokens=9)[0, 3:].tolist()
     add_settings(model, **OWN_SETTINGS, do_sample=True, bad_words_ids=[expected[:1]], forced_eos_token_id=9)
-    launch(run, [*job, f"model.name={model}", "train.max_steps=1"])
+    train_here(run.path, *job, f"model.name={model}", "train.max_steps=1")
     trained = TrainedRun.open(run, run.config())
     assert tokens_of(trained.generator("tuned", trained.load("original")), [prompt], Sampling(max_new_tokens=9)) == [
         expected
