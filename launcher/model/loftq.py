@@ -3,7 +3,7 @@
 from typing import Any
 
 from peft import replace_lora_weights_loftq
-from peft.tuners.lora import Linear4bit
+from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 
 from ftlaunch.findings import refuse
@@ -17,7 +17,7 @@ def start_with_loftq(adapted: Any, folder: str) -> None:
         message = f"lora.init=loftq cannot find each layer's weights in the model's safetensors files: {problem}"
         raise refuse("model", message, "leave lora.init out") from None
     for layer in adapted.modules():
-        if isinstance(layer, Linear4bit):
+        if isinstance(layer, LoraLayer) and hasattr(layer.weight, "quant_state"):
             down = layer.lora_A["default"].weight
             up = layer.lora_B["default"].weight
             down.data = down.data.to(layer.weight.device).contiguous()

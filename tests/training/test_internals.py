@@ -54,8 +54,9 @@ def test_trl_asks_for_scores_as_the_scorer_expects(function):
 
 @pytest.mark.release
 def test_an_unquantized_adapter_does_not_import_bitsandbytes(tiny):
+    """Importing it starts CUDA where there is a driver, and no worker could then be a fork of the standby."""
     script = (
-        "import sys; from ftlaunch.model.loading import Config, add_adapter, load_weights;"
+        "import sys, ftlaunch.worker.session; from ftlaunch.model.loading import Config, add_adapter, load_weights;"
         "add_adapter(load_weights(sys.argv[1], Config(), 'auto'), Config(), []);"
         "assert 'bitsandbytes' not in sys.modules"
     )
