@@ -169,7 +169,11 @@ def _findings(job: Job) -> list[Finding]:
         *(note("not_needed", said(keys, text)) for text, keys in job.notes.items()),
         *(warning("differs", said(keys, how)) for how, keys in job.differences.items()),
         *(
-            error("unsupported", said(keys, why), fix or "remove it to train without; or keep this job in its tool")
+            error(
+                "unsupported",
+                said(keys, why),
+                fix or "keep this job in its tool, or remove the key and train without it",
+            )
             for (why, fix), keys in job.obstacles.items()
         ),
     ]

@@ -209,6 +209,7 @@ def test_settings_and_the_tools_own_defaults_are_translated(written, tree, expec
         (FACTORY | {"dataset": "chat"}, "dataset"),
         (FACTORY | {"dataset": "films"}, "dataset.columns.videos"),
         (FACTORY | {"stage": "ppo"}, "stage"),
+        (FACTORY | {"tokenized_path": "data"}, "tokenized_path"),
         (TRL | {"optim": "galore_adamw"}, "optim"),
     ],
 )
@@ -253,6 +254,11 @@ def test_trls_command_is_told_from_the_keys_and_then_from_the_name(written, tmp_
     (tmp_path / "orpo").mkdir()
     imported = import_config(written(TRL | keys, name))
     assert (None if imported.unsupported else imported.settings["recipe"]) == recipe
+
+
+def test_axolotls_early_stopping_ends_with_the_best_model(written):
+    tree = AXOLOTL | {"early_stopping_patience": 2, "eval_steps": 1, "save_steps": 1, "val_set_size": 0.25}
+    assert import_config(written(tree)).settings["train.keep_best"] is True
 
 
 def test_a_public_upload_is_warned_of(written):

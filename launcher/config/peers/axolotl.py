@@ -134,6 +134,8 @@ def _evaluation(job: Job) -> None:
     if steps:
         strategy = "steps"
     common.set_evaluation(job, strategy, steps, "early_stopping_patience", "evals_per_epoch")
+    if "train.patience" in job.settings:  # axolotl ends with the best model wherever it may stop early.
+        job.set("train.keep_best", True, "early_stopping_patience")
 
 
 def _tokens(job: Job) -> None:

@@ -260,7 +260,7 @@ TRAINER: Table = {
     "train_sampling_strategy": Differs("batches are drawn at random, which costs nothing here", unless=("random",)),
     "dataloader_drop_last": Differs("an epoch's last, shorter batch is trained on too"),
     "data_seed": Differs("train.seed also draws the order of the rows"),
-    "*hub_token": Differs("a token is read from the HF_TOKEN variable, and is never stored"),
+    "*hub_token hf_token": Differs("a token is read from the HF_TOKEN variable, and is never stored"),
     "hub_strategy *hub_*revision hub_always_push": Differs("only the result is uploaded, to the main branch"),
     "optim_target_modules": Stops("that optimizer"),
     "run_name wandb_*": WANDB_VARIABLES,

@@ -1,5 +1,7 @@
 """LLaMA-Factory's keys."""
 
+from pathlib import Path
+
 from ftlaunch.config.peers import common
 from ftlaunch.config.peers.arguments import set_argument
 from ftlaunch.config.peers.common import EVALUATING, KERNELS, MEMORY, NO_EFFECT, PRECISION, STRATEGY
@@ -85,6 +87,16 @@ def _tokens(job: Job) -> None:
         common.set_new_tokens(job, key, listed(job[key]))
 
 
+def _tokenized_rows(job: Job) -> None:
+    """LLaMA-Factory learns the rows in this folder in place of `dataset`, once it exists."""
+    named = job["tokenized_path"]
+    if named and any((folder / str(named)).is_dir() for folder in (Path(), job.file.parent)):
+        why = "LLaMA-Factory would learn the rows in that folder, whatever dataset names"
+        job.stop("tokenized_path", why, "remove it if dataset names the rows that the folder was made from")
+    else:
+        job.without_effect("here: ftlaunch keeps its own cache of tokens", "tokenized_path")
+
+
 def _token_weights(job: Job) -> None:
     if job.flag("use_dft_loss"):
         common.set_token_weights(job, "dft", "use_dft_loss")
@@ -148,7 +160,8 @@ TABLE: Table = {
     "disable_gradient_checkpointing use_reentrant_gc use_unsloth_gc": MEMORY,
     "quantization_device_map use_mca use_megatron_bridge *hyper_parallel* master_*": STRATEGY,
     "compute_accuracy eval_on_each_dataset eval_num_beams": EVALUATING,
-    "preprocessing_* overwrite_cache cache_dir tokenized_path data_shared_file_system plot_loss": NO_EFFECT,
+    "tokenized_path": Read(_tokenized_rows, "data.path"),
+    "preprocessing_* overwrite_cache cache_dir data_shared_file_system plot_loss": NO_EFFECT,
     "resize_vocab use_fast_tokenizer print_param_status create_new_adapter *profile* video_* audio_*": NO_EFFECT,
     "ignore_pad_token_for_loss buffer_size offload_folder use_kv_cache use_audio_in_video": NO_EFFECT,
     "visual_inputs": Noted("the model's files say whether it reads images"),
