@@ -17,6 +17,8 @@ class TrainingRecord:
     total_steps: int | None = None
     micro_batch_size: int = 0
     """What running out of memory has lowered it to; 0 leaves the script's own."""
+    ended_with: str = ""
+    """A digest of the weights that its callbacks set at its end."""
 
 
 @dataclass(frozen=True, kw_only=True)

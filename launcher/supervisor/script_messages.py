@@ -47,6 +47,8 @@ class _Running:
     process: TrainerProcess
     generates: bool
     loss_shows_result: bool
+    is_restored: bool
+    """It had finished in an earlier attempt."""
     has_left: bool = False
     has_stopped: bool = False
     saved_step: int = 0
@@ -152,6 +154,8 @@ class ScriptMessages:
                 self._run.log_event("eval", step=step, loss=message["loss"])
             case "saved":
                 self._seal(number, message)
+            case "ended":
+                self._answer(message, self._take_end(number, message["weights"]))
             case "stopped":
                 training.has_stopped = True
             case "left":
@@ -181,6 +185,7 @@ class ScriptMessages:
             process=TrainerProcess(message["pid"], self._config),
             generates=message["generates"],
             loss_shows_result=message["loss_shows_result"],
+            is_restored=self.trainings.is_finished(number),
         )
         saved = self.trainings.saved.get(number)
         if not saved:
@@ -219,6 +224,17 @@ class ScriptMessages:
             return self._refuse(TrainingChanged(change))
         self._warn(Finding("warning", "inexact_resume", change, "give its shuffle a seed"))
         return {"training": number}
+
+    def _take_end(self, number: int, weights: str) -> dict[str, object]:
+        """Refuses a restored training whose callbacks end it with other weights than they did before."""
+        before = self.trainings.record(number).ended_with
+        if not (before and self._running[number].is_restored):
+            self.trainings.update(number, ended_with=weights)
+        elif weights != before:
+            message = f"a callback ends training {number} with other weights than before, from state that is not saved"
+            fix = "keep that state in the callback's attributes, or have the script pass over a training that is done"
+            self._take_findings([Finding("error", "inexact_resume", message, fix)])
+        return {} if self.refusal else {"training": number}
 
     def _refuse(self, change: TrainingChanged) -> dict[str, object]:
         self.refusal = Diagnosis("run_changed", f"this is not the run that was saved: {change}", fix=UNDO)

@@ -3,6 +3,7 @@
 KILL_AT lists how many updates the command has made when its process is killed. `updates.txt` counts them.
 """
 
+import collections
 import hashlib
 import os
 import random
@@ -98,6 +99,65 @@ class Impatient(TrainerCallback):
     def on_step_end(self, _args, state, control, **_):
         self.seen.append(state.global_step)
         control.should_training_stop |= len(self.seen) == 7
+
+
+class Schedule:
+    def __init__(self):
+        self.recent = collections.deque(maxlen=3)
+
+
+class Averaging(TrainerCallback):
+    def __init__(self, trainer):
+        self.average = torch.optim.swa_utils.AveragedModel(trainer.model)
+        self.schedule = Schedule()
+        self.collator = trainer.data_collator
+
+    def on_step_end(self, _args, state, _control, model, **_):
+        self.average.update_parameters(model)
+        self.schedule.recent.append(state.global_step)
+        if state.global_step == 2:
+            model.model.layers[0].self_attn.attention_dropout = 0.3
+        if state.global_step % 2 == 0:
+            self.collator.shortest = sum(self.schedule.recent) % 5 + 4
+
+    def on_train_end(self, *_, model, **__):
+        model.load_state_dict(self.average.module.state_dict())
+
+
+class Curriculum:
+    def __init__(self, collator, growth):
+        self.collator = collator
+        self.growth = growth
+        self.shortest = 4
+        self.more = 0
+
+    def __call__(self, rows):
+        self.more += self.growth
+        return self.collator([{name: each[-self.shortest - self.more :] for name, each in row.items()} for row in rows])
+
+
+def state_in_callbacks_collators_and_modules(folder):
+    for growth in (0, 1):
+        trainer = build(folder, f"out{growth}", max_steps=6, eval_strategy="no")
+        trainer.data_collator = Curriculum(trainer.data_collator, growth)
+        trainer.add_callback(Averaging(trainer))
+        finish(f"growth-{growth}", trainer)
+
+
+def state_in_a_closure(folder):
+    steps = []
+
+    class Shrinking(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            steps.append(1)
+
+        def on_train_end(self, *_, model, **__):
+            model.lm_head.weight.data *= len(steps) / 4
+
+    trainer = build(folder, "first", max_steps=2)
+    trainer.add_callback(Shrinking())
+    finish("first", trainer)
+    finish("second", build(folder, "second", max_steps=2))
 
 
 def twice_on_one_trainer(folder):
@@ -225,7 +285,9 @@ def lightning(folder, strategy="auto"):
             self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, attention_dropout=0.1).train()
 
         def training_step(self, batch):
-            return self.model(**batch).loss
+            loss = self.model(**batch).loss
+            self.log("loss", loss, on_step=False, on_epoch=True, batch_size=3)
+            return loss
 
         def validation_step(self, batch):
             self.log("val_loss", self.model(**batch).loss, batch_size=4)
@@ -245,7 +307,13 @@ def lightning(folder, strategy="auto"):
         trainer = L.Trainer(max_epochs=epochs, accumulate_grad_batches=2, **settings)
         trainer.fit(module, loader, held_out)
         if trainer.is_global_zero:
-            report(f"lightning-{epochs}", module, trainer.global_step, trainer.callback_metrics, torch.rand(1))
+            report(
+                f"lightning-{epochs}",
+                module,
+                trainer.global_step,
+                sorted(trainer.callback_metrics.items()),
+                torch.rand(1),
+            )
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ KILLS = {
     "best_model": "3 7",
     "early_stopping": "6",
     "own_saving_and_resuming": "8",
+    "state_in_callbacks_collators_and_modules": "5 10",
     "twice_on_one_trainer": "5 9",
     "seeds_with_those_done_passed_over": "5 8",
     "random_masks_and_grouped_lengths": "3 8",
@@ -80,6 +81,12 @@ def test_a_script_ends_as_it_does_alone(tiny, tmp_path, case):
 def test_processes_in_turn_each_have_their_own_training_though_the_shell_hides_a_death(tiny, tmp_path):
     command = [*MATRIX, "stage", tiny(), "one", ";", *MATRIX, "stage", "one", "two", ";"]
     assert_same_in_all_three_ways(tmp_path, [*command, *MATRIX, "stage", tiny(), "three"], "7 12")
+
+
+def test_a_restart_never_saves_other_weights_over_a_finished_trainings(tiny, tmp_path):
+    done = supervised(tmp_path, [*MATRIX, "state_in_a_closure", tiny()], kills="3", expect=2)
+    assert "ends training 1 with other weights than before" in " ".join(done.stderr.split())
+    assert len(results(tmp_path)) == 1
 
 
 def test_the_last_bar_of_a_failed_trainer_does_not_add_to_its_steps(tiny, tmp_path):

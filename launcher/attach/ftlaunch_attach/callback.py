@@ -88,7 +88,8 @@ class Supervised(TrainerCallback):  # type: ignore[misc]
         """Saves the end of the training, with the best model loaded, so that no restart has to repeat it."""
         if not self._training.is_finished:
             self._training.save(state.global_step, self._resuming.write, is_finished=True)
-        return original(args, state, control, **options)
+        with self._training.ending(self._trainer.model):
+            return original(args, state, control, **options)
 
     def _training_step(self, original: Callable[..., Any], model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
         self._training.link.beat()

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from .attributes import Attributes
+from .lightning_metrics import epoch_sums, restore_epoch_sums
 from .patching import wrap
 from .pickles import only_weights
 from .randomness import Randomness, State
@@ -44,7 +45,7 @@ class Fit:
         self._losses: list[Any] = []
         self._tokens = 0
         own = [each for each in trainer.callbacks if not type(each).__module__.startswith(_library_of(trainer))]
-        self._attributes = Attributes(own, only_public_numbers_of=trainer.lightning_module)
+        self._attributes = Attributes(own, trainer=trainer.lightning_module, model=trainer.lightning_module)
 
     def run(self, stack: ExitStack, run_loop: Callable[[], None]) -> None:
         trainer = self._trainer
@@ -57,7 +58,8 @@ class Fit:
         if self._training.is_finished:
             loop.on_run_start()
             self._restore_the_rest()
-            loop.on_run_end()
+            with self._training.ending(trainer.lightning_module):
+                loop.on_run_end()
             return
         wrap(stack, loop.epoch_loop, "advance", self._advance)
         wrap(stack, loop.epoch_loop.val_loop, "_evaluation_step", self._evaluation_step)
@@ -129,7 +131,8 @@ class Fit:
 
     def _end(self, original: Callable[..., Any]) -> None:
         self._training.save(self._step, self._write, is_finished=True)
-        original()
+        with self._training.ending(self._trainer.lightning_module):
+            original()
 
     def _write(self, folder: Path) -> Path:
         trainer = self._trainer
@@ -142,6 +145,7 @@ class Fit:
             "step": self._step,
             "loops": self._loop.state_dict(),
             "metrics": dict(trainer.callback_metrics),
+            "epoch_sums": epoch_sums(self._loop.epoch_loop._results),
             "attributes": self._attributes.changed(),
             "random": self._randomness.capture(),
             "random_at_epoch_start": getattr(self._loop._data_fetcher, OPENED),
@@ -191,6 +195,7 @@ class Fit:
                 self._randomness.restore(saved["random_at_last_fetch"])
             self._training.link.beat()
             next(fetcher)
+        restore_epoch_sums(self._loop.epoch_loop._results, saved["epoch_sums"], self._trainer.strategy)
         self._restore_the_rest()
 
     def _restore_the_rest(self) -> None:

@@ -15,7 +15,7 @@ from . import saving, shards
 from .attributes import Attributes
 from .patching import nothing, override, wrap
 from .pickles import only_weights
-from .randomness import Randomness, State
+from .randomness import Randomness, State, has_changed_numbers
 from .rows import has_length
 from .streams import Stream
 from .training import Training
@@ -34,6 +34,7 @@ class Resuming:
         self._checkpoint = training.checkpoint
         self._saved = training.read_extras()
         self._is_resuming = bool(self._saved)
+        self._loads_skipped_batches = training.loader_draws or has_changed_numbers(self._saved.get("random", {}))
         self._batches_to_skip = 0
         self._iterator: Any = None
         self._at_epoch_start: State = {}
@@ -68,7 +69,7 @@ class Resuming:
         loader = trainer.callback_handler.train_dataloader
         self._randomness = Randomness(loader=loader, dataset=trainer.train_dataset, collator=trainer.data_collator)
         callbacks = filter(_decides_something, trainer.callback_handler.callbacks)
-        self._attributes = Attributes(callbacks, only_public_numbers_of=trainer)
+        self._attributes = Attributes(callbacks, trainer=trainer, model=trainer.model)
         self._trained = set(saved.get("weights", ())) | _trainable(trainer.model)
         if not (saved and self._checkpoint):
             return
@@ -152,7 +153,7 @@ class Resuming:
     def _skip(self, original: Callable[..., Any], loader: Any, count: int, *more: Any, **options: Any) -> Any:
         """Passes over the epoch's first batches. Where loading them draws random numbers, `_fetch` loads them."""
         self._batches_to_skip = count
-        return loader if self._training.loader_draws else original(loader, count, *more, **options)
+        return loader if self._loads_skipped_batches else original(loader, count, *more, **options)
 
     def _fetch(self, original: Callable[..., Any], iterator: Any, *more: Any, **options: Any) -> Any:
         """Gets a step's batches, and notes the random state at the moments that a resume must repeat."""
@@ -170,8 +171,7 @@ class Resuming:
     def _watched(self, iterator: Any) -> Iterator[Any]:
         """The loader is always one batch ahead, so the state before its last fetch decides the next step's rows."""
         while True:
-            if self._training.loader_draws:
-                self._at_last_fetch = self._randomness.capture()
+            self._at_last_fetch = self._randomness.capture()
             try:
                 batch = next(iterator)
             except StopIteration:
@@ -192,7 +192,7 @@ class Resuming:
             return
         self._at_epoch_start = self._saved["random_at_epoch_start"]
         self._randomness.restore(self._at_epoch_start)  # The sampler draws the epoch's order again.
-        if not self._training.loader_draws:
+        if not self._loads_skipped_batches:
             first = next(iterator)
             self._restore_random_state()
             yield first

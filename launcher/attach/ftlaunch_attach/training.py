@@ -19,6 +19,7 @@ import torch
 
 from .link import REFUSED, STOPPED, Link
 from .ranks import Ranks
+from .weights import checksums, digest_of_changes
 
 OWN_FOLDER = "ftlaunch"
 """In a checkpoint: what the trainer's own files leave out."""
@@ -154,6 +155,16 @@ class Training:
         self.send("saved", step=step, staging=str(staging), folder=str(written), seconds=seconds, last=is_finished)
         self._saved_step = step
         self.checkpoint = self.checkpoint or written
+
+    @contextmanager
+    def ending(self, model: Any) -> Iterator[None]:
+        """Surrounds the callbacks of the training's end, which a restart runs again.
+
+        If they then set other weights than before, the process ends, so the script cannot save those.
+        """
+        before = checksums(model)
+        yield
+        self.confirm("ended", weights=digest_of_changes(before, checksums(model)))
 
     def write_extras(self, checkpoint: Path, extras: dict[str, Any]) -> None:
         (checkpoint / OWN_FOLDER).mkdir(parents=True, exist_ok=True)

@@ -58,6 +58,16 @@ def weight_digests(model: Any, world_size: int) -> dict[str, str]:
     return {f"the model/{part}{shards}": digest.hexdigest() for part, digest in digests.items()}
 
 
+def checksums(model: Any) -> dict[str, bytes]:
+    return {name: _checksum(local_part(weight.data)) for name, weight in model.named_parameters()}
+
+
+def digest_of_changes(before: dict[str, bytes], after: dict[str, bytes]) -> str:
+    """Returns a digest of the weights that differ between two results of `checksums`."""
+    changed = [checksum for name, checksum in after.items() if before.get(name, checksum) != checksum]
+    return hashlib.blake2b(b"".join(changed), digest_size=8).hexdigest()
+
+
 def _loaded_weights(model: Any) -> set[str]:
     """Names the weights that `from_pretrained` has read. transformers 5 marks them; before, the backbone stands in."""
     named = dict(model.named_parameters())
