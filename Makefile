@@ -14,7 +14,7 @@ ON_CPU := -n 3 --dist loadfile --no-loadscope-reorder -m "not (gpu or simulator 
 OR_SKIP = || { status=$$?; [ $$status -eq 77 ] && echo "skipped" || exit $$status; }
 
 .PHONY: install demo test lint typecheck pytest test-release test-lowest test-gpu test-sim test-slurm test-windows
-.PHONY: test-architectures gpu-report bench gauntlet docs
+.PHONY: test-architectures gpu-report bench gauntlet gauntlet-rl docs
 
 install: $(READY)
 
@@ -81,6 +81,9 @@ gpu-report:
 
 bench: $(READY)
 	$(BIN)/python scripts/bench.py $(ARGS)
+
+gauntlet-rl: $(READY)
+	$(BIN)/python scripts/gauntlet_rl.py $(ARGS)
 
 gauntlet: $(READY)
 	$(BIN)/python scripts/gauntlet.py $(ARGS)

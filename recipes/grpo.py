@@ -1,11 +1,9 @@
 """Group relative policy optimization, with trl's losses.
 
-Each step samples `num_generations` completions for each of its prompts, scores them, and learns from the differences
+Each step plays `num_generations` episodes for each of its prompts, scores them, and learns from the differences
 within each group. The held-out "loss" is the negative mean reward of the likeliest answers.
 """
 
-import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,35 +12,24 @@ import torch
 from trl import GRPOConfig
 
 from ftlaunch.config.schema import Config
-from ftlaunch.data.batches import seed_of
-from ftlaunch.data.store import Examples, Row
-from ftlaunch.findings import Finding, error, warning
-from ftlaunch.generation.generator import BuiltInGenerator, Completion, Generator, Request
-from ftlaunch.generation.sampling import Sampling
+from ftlaunch.data.store import Examples
+from ftlaunch.findings import Finding, error
 from ftlaunch.planning.memory import generation_batch
-from ftlaunch.recipes.grpo_loss import GrpoLoss
-from ftlaunch.rewards.calls import load_rewards, try_rewards, weighted_totals
-from ftlaunch.rl.advantages import Advantages, compute_advantages, nanstd
-from ftlaunch.rl.episodes import Episode
-from ftlaunch.rl.rollout import Rollout
+from ftlaunch.recipes.grpo_entropy import EntropyTerms
+from ftlaunch.recipes.grpo_episodes import GENERATION_KWARGS, EpisodeSource
+from ftlaunch.recipes.grpo_loss import GrpoLoss, k3
+from ftlaunch.recipes.grpo_reference import MovingReference
+from ftlaunch.rl.advantages import compute_advantages
+from ftlaunch.rl.episodes import Episode, Problem
+from ftlaunch.rl.figures import reward_table
+from ftlaunch.rl.rollout import held_out_problem
 from ftlaunch.training.recipe import Item, Parts, Recipe
 
 LOSSES_OVER_ALL_TOKENS = ("dapo", "cispo", "vespo")
-SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-WARN_AFTER_STEPS = 3
-LOG_COMPLETIONS_EVERY = 10
-NO_SPREAD = warning(
-    "no_reward_spread",
-    "within each group, every completion gets the same reward, so nothing is learned",
-    "add a reward that the model can already partly earn, or start from an SFT run's model/",
-)
-ALL_CUT_OFF = warning(
-    "completions_cut_off", "every completion is cut off before it ends", "raise grpo.max_completion_length"
-)
 
 
 class GrpoRecipe(Recipe):
-    """Samples episodes at the start of a step, and trains on them for `num_iterations` steps."""
+    """Plays episodes at the start of a step, and trains on them for `num_iterations` steps."""
 
     task = "grpo"
     arguments_type = GRPOConfig
@@ -52,140 +39,127 @@ class GrpoRecipe(Recipe):
 
     def __init__(self, parts: Parts, arguments: dict[str, Any]) -> None:
         super().__init__(parts, arguments)
-        context = self.context
-        record = context.record
-        self.rewards = load_rewards(context.config, context.tokenizer)
-        device = context.mesh.input_device(self.model)
-        self._generator = BuiltInGenerator(self.model, record.shape, record.vocabulary, device=device)
-        self._streaks = {NO_SPREAD: 0, ALL_CUT_OFF: 0}
+        self._source = EpisodeSource(self)
+        self._entropy = EntropyTerms(self)
+        self._reference = MovingReference(self)
+        self._sampled_for: int | None = None
+        """The first step of the batch that is in use."""
 
     @classmethod
     def check(cls, config: Config, data: Path) -> list[Finding]:
-        findings = try_rewards(config, Examples(data, "train"))
         options = config.trainer_args
-        is_filtered = options.get("top_p", 1) < 1 or options.get("top_k") or options.get("min_p")
-        if options.get("use_vllm") and is_filtered and options.get("vllm_importance_sampling_correction", True):
-            message = "with top_p, top_k or min_p, the importance ratios against vLLM would be biased"
-            findings.append(error("config", message, "add trainer_args.vllm_importance_sampling_correction=false"))
+        findings = []
+        if others := set(options.get("generation_kwargs") or ()) - set(GENERATION_KWARGS):
+            message = f"trainer_args.generation_kwargs has {', '.join(sorted(others))}, which the sampler does not take"
+            findings.append(error("config", message, f"keep to {', '.join(GENERATION_KWARGS)}"))
+        if options.get("sync_ref_model") and (config.lora.enabled or not options.get("beta")):
+            message = "as in trl, trainer_args.sync_ref_model needs a reference that is a model of its own"
+            findings.append(error("config", message, "add lora.enabled=false and a trainer_args.beta, or leave it out"))
         return findings
 
     def create_trainer(self, parts: Parts, arguments: dict[str, Any]) -> Any:
         config = self.context.config
         defaults = {"router_aux_loss_coef": 0.0, "disable_dropout": False, "beta": 0.0}
-        own = {
+        own: dict[str, Any] = {
             "num_generations": config.grpo.num_generations,
             "max_completion_length": config.grpo.max_completion_length,
             "per_device_train_batch_size": config.batch_size // self.context.world,
+            "use_vllm": bool(self.plan.engine),
         }
-        trainer = GrpoLoss.around(self.trainer_class)(parts, self.arguments_type(**defaults | arguments | own))
-        trainer.eos_token_ids = self.context.record.vocabulary.end_ids
-        return trainer
+        if arguments.get("loss_type") == "bnpo":  # It is DAPO's loss within a micro-batch, and here all are one.
+            own["loss_type"] = "dapo"
+        return GrpoLoss.around(self.trainer_class)(parts, self.arguments_type(**defaults | arguments | own))
 
     def items(self, examples: Examples, rows: list[int]) -> list[Item]:
-        return [Item(examples.row(row), int(examples.lengths[row]), weight=1) for row in rows]
+        problems = [held_out_problem(examples, row) for row in rows]
+        return [
+            Item(problem, int(examples.lengths[row]), weight=1) for problem, row in zip(problems, rows, strict=True)
+        ]
 
     def local_batch(self, step: int, rows: list[int]) -> list[Item]:
-        """Samples this rank's episodes, unless the last ones are to serve again. An item's value is its place."""
-        if (step - 1) % self.args.num_iterations == 0:
-            self._prepare_batch(step, self._sample(step, rows))
-        self.step_result.values |= self._figures
+        """Gets this rank's episodes, unless the last ones are to serve again. An item's value is its place."""
+        self._reference.move_before(step)
+        first_step = step - (step - 1) % self.args.num_iterations
+        if first_step != self._sampled_for:
+            batch = self._source.batch_for(first_step, rows)
+            self._prepare(batch.episodes)
+            self._figures = batch.figures
+            self._sampled_for = first_step
+        self.step_result.values |= self._figures | self._entropy.prepare(step, self._batch)
         lengths = self._batch["prompt_mask"].sum(1) + self._batch["completion_mask"].sum(1)
         return [Item(place, tokens, weight=1) for place, tokens in enumerate(lengths.tolist())]
 
     def loss(self, model: Any, values: list[int]) -> torch.Tensor:
         args = self.args
         batch = {name: value[values] if value.ndim else value for name, value in self._batch.items()}
-        if not (args.beta or args.use_vllm):
-            # Without an advantage a completion adds nothing to the loss or its gradient, so it is not computed.
+        if self._skips_flat_episodes:
             batch["completion_mask"] = batch["completion_mask"] * (batch["advantages"] != 0)[:, None]
         loss, metrics = self.trainer.loss_and_metrics(model, batch)
-        if args.beta:
-            self.sums["kl"] += metrics["kl"] * len(values)
+        self._add_figures(batch, metrics)
         # trl has already divided these by all tokens of the batch; the others are means over the micro-batch.
         count = len(self._batch["advantages"]) if args.loss_type in LOSSES_OVER_ALL_TOKENS else len(values)
-        total: torch.Tensor = loss * count
+        total: torch.Tensor = loss * count - self._entropy.bonus(batch)
         return total
 
     def evaluation_batches(self, items: Sequence[Item]) -> list[Sequence[Item]]:
-        size = generation_batch(max(1, len(items)) * self.context.world, self.plan)
-        return [items[start : start + size] for start in range(0, len(items), size)]
+        self._source.engine.update()
+        size = len(items) if self.plan.engine else generation_batch(len(items) * self.context.world, self.plan)
+        return [items[start : start + size] for start in range(0, len(items), max(1, size))]
 
-    def evaluate(self, model: Any, values: list[Row]) -> torch.Tensor:
-        greedy = Sampling(max_new_tokens=self.args.max_completion_length)
-        with torch.autocast(self.context.device.type, enabled=False):  # A reward may run a model of its own.
-            episodes = self._rollout(self).run(values, [0] * len(values), greedy, self.state)
-        by_reward = list(zip(*(episode.rewards for episode in episodes), strict=True))
-        total = sum(weighted_totals(self.context.config, by_reward))
+    def evaluate(self, model: Any, values: list[Problem]) -> torch.Tensor:
+        with torch.autocast(self.context.device.type, enabled=False):  # A reward model has a precision of its own.
+            total = sum(map(self._source.rollout.total, self._source.likeliest(values)))
         self.sums["reward"] += total
         return torch.tensor(-total)
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """Generates with the model that is being trained, in its precision, and in batches that fit the plan."""
-        context = self.context
-        context.heartbeat.micro_batch_size = 0
-        self._generator.batch_size = generation_batch(len(requests) * context.world, self.plan)
-        with self._generator.running(), self.trainer.accelerator.autocast(), context.mesh.uneven_passes(self.model):
-            return self._generator.generate(requests, sampling)
+    def state_dict(self) -> dict[str, Any]:
+        return self._entropy.state_dict() | {"reference_moved_after": self._reference.moved_after}
 
-    def _rollout(self, generator: Generator) -> Rollout:
-        return Rollout(generator, self.rewards, self.context.tokenizer, self.context.record.vocabulary)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._entropy.load_state_dict(state)
+        self._reference.moved_after = state.get("reference_moved_after")
+        self._reference.restore()
 
-    def _sample(self, step: int, rows: list[int]) -> list[Episode]:
-        """Samples this rank's stretch of the global batch, in which each of `rows` has a group of episodes."""
-        context = self.context
-        args = self.args
-        count = args.per_device_train_batch_size
-        places = range(context.rank * count, (context.rank + 1) * count)
-        chosen = [context.train_rows.row(rows[place // args.num_generations]) for place in places]
-        seeds = [seed_of(context.config.train.seed, step, place, 0) for place in places]
-        shaping = {name: getattr(args, name) for name in SAMPLING_FIELDS}
-        sampling = Sampling(max_new_tokens=args.max_completion_length, **shaping)
-        generator = self.trainer if args.use_vllm or args.generation_kwargs else self
-        return self._rollout(generator).run(chosen, seeds, sampling, self.state)
+    def code_checksums(self) -> dict[str, str]:
+        return super().code_checksums() | self._source.rollout.code_checksums
 
-    def _prepare_batch(self, step: int, episodes: list[Episode]) -> None:
-        """Compares this rank's episodes with those of all ranks, and keeps them as the batch that `loss` takes."""
+    @property
+    def _skips_flat_episodes(self) -> bool:
+        """Without an advantage an episode adds nothing to the loss or its gradient, and so need not be computed."""
+        return not (self.args.beta or self.context.config.workload.needs_entropy)
+
+    def _prepare(self, episodes: list[Episode]) -> None:
+        """Compares the episodes of all ranks, and keeps this rank's as the batch that `loss` takes."""
         context = self.context
         args = self.args
-        batch = self.trainer.batch_of(episodes, self.plan.micro_batch_size)
-        own = [(episode.rewards, episode.completion) for episode in episodes]
-        scores, completions = zip(*(each for of_rank in context.all_gather(own) for each in of_rank), strict=True)
-        rewards = torch.tensor([[math.nan if score is None else score for score in each] for each in scores])
-        weights = torch.tensor(context.config.grpo.reward_weights or [1.0] * len(self.rewards))
+        weights = self._source.rollout.weights
         advantages = compute_advantages(
-            rewards, weights, args.num_generations, args.scale_rewards, args.multi_objective_aggregation
-        )
-
-        learned = [each for each in completions if each.has_ended or not args.mask_truncated_completions]
-        batch["num_items_in_batch"] = torch.tensor(sum(len(each.tokens) for each in learned), device=args.device)
-        batch["advantages"] = advantages.values.view(context.world, -1)[context.rank].to(args.device)
+            reward_table(episodes, list(weights)),
+            torch.tensor(list(weights.values())),
+            args.num_generations,
+            args.scale_rewards,
+            args.multi_objective_aggregation,
+        ).values
+        tokens = [sum(each.is_sampled) * (each.has_ended or not args.mask_truncated_completions) for each in episodes]
+        batch = self.trainer.batch_of(self._source.own_share(episodes))
+        if args.beta:
+            batch["ref_per_token_logps"] = self.trainer.reference_log_probs(batch, self.plan.micro_batch_size)
+        batch["num_items_in_batch"] = torch.tensor(sum(tokens), device=args.device)
+        batch["advantages"] = advantages.view(context.world, -1)[context.rank].to(args.device)
         self._batch = batch
-        self._figures = {
-            "reward": advantages.totals.nanmean().item(),
-            "reward_std": nanstd(advantages.totals, 0).item(),
-            "completion_tokens": sum(len(each.tokens) for each in completions) / len(completions),
-        }
-        for reward, mean in zip(self.rewards, rewards.nanmean(0).tolist(), strict=True):
-            self._figures[f"rewards/{reward.name}"] = mean
-        self._warn_if_lasting(step, NO_SPREAD, bool((advantages.spreads.abs() <= 1e-8).all()))
-        self._warn_if_lasting(step, ALL_CUT_OFF, not any(each.has_ended for each in completions))
-        if context.rank == 0 and (step == 1 or step % LOG_COMPLETIONS_EVERY == 0):
-            self._log_group(step, episodes[: args.num_generations], advantages)
+        self._tokens = max(1, sum(tokens))
+        is_computed = [bool(each) or not self._skips_flat_episodes for each in advantages.tolist()]
+        self._computed_tokens = sum(count for count, counts in zip(tokens, is_computed, strict=True) if counts)
 
-    def _warn_if_lasting(self, step: int, finding: Finding, holds: bool) -> None:
-        """Warns once a condition has held for several batches in a row."""
-        self._streaks[finding] = self._streaks[finding] + 1 if holds else 0
-        if self._streaks[finding] == min(WARN_AFTER_STEPS, self.context.record.total_steps):
-            self.context.warn(step, finding)
-
-    def _log_group(self, step: int, group: list[Episode], advantages: Advantages) -> None:
-        """Appends the step's first group to `logs/completions.jsonl`."""
-        decode = self.context.tokenizer.decode
-        completions = [
-            {"text": decode(episode.completion.tokens), "advantage": round(advantage, 3)}
-            for episode, advantage in zip(group, advantages.values.tolist(), strict=False)
-        ]
-        line = {"step": step, "prompt": decode(group[0].row.prompt_ids), "completions": completions}
-        self.context.run.logs.mkdir(exist_ok=True)
-        with (self.context.run.logs / "completions.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
+    def _add_figures(self, batch: dict[str, torch.Tensor], metrics: dict[str, float]) -> None:
+        """Adds a micro-batch's part of the step's means. The runner divides each sum by the number of episodes."""
+        episodes = self.context.config.batch_size
+        learned = batch["completion_mask"] * batch["tool_mask"]
+        clipped = metrics.get("clip_ratio/region_mean", metrics.get("cispo_clip_ratio", 0.0))
+        self.sums["clipped"] += clipped * learned.sum() * episodes / self._tokens
+        if self.args.beta:
+            self.sums["kl"] += metrics["kl"] * len(learned)
+        if not self.plan.engine and self._computed_tokens:  # The gap to vLLM is measured before anything is learned.
+            trained = batch.get("old_per_token_logps", self.trainer.last_log_probs.detach())
+            gaps = k3(trained - batch["sampled_log_probs"]).masked_fill(learned == 0, 0)
+            self.sums["sampler_kl"] += gaps.sum() * episodes / self._computed_tokens

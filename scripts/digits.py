@@ -13,8 +13,7 @@ from pathlib import Path
 from PIL import Image
 
 from ftlaunch.data.store import Examples
-from ftlaunch.generation.generator import Request
-from ftlaunch.generation.sampling import Sampling
+from ftlaunch.generation.generator import Request, Sampling
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.run.folder import RunFolder
 

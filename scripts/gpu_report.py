@@ -23,7 +23,7 @@ from typing import Any
 
 import psutil
 import torch
-from bench import Bench
+from bench import COMPLETION_TOKENS, Bench
 from measuring import FTLAUNCH, ROOT, events, measure
 from safetensors.torch import load_file
 
@@ -33,6 +33,8 @@ from ftlaunch.run.folder import RunFolder
 
 STEPS = 14
 WARM_STEPS = 2
+GRPO_STEPS = 5
+TIMED_GRPO_STEPS = 3
 BATCH = 32
 LONGEST_PART_SECONDS = 240
 MEMORY_CASES = [
@@ -157,6 +159,19 @@ class Report:
             f"The plan estimated {planned:,.0f} tokens/s."
         )
 
+    def grpo(self) -> Iterator[str]:
+        settings = ("recipe=grpo", "grpo.rewards=[length]", f"grpo.max_completion_length={COMPLETION_TOKENS}")
+        ours = self.trained("small", *settings, "data.response=chosen", f"train.max_steps={GRPO_STEPS}")
+        bench = Bench("grpo", ours.run, argparse.Namespace(steps=GRPO_STEPS, threads=ours.run.plan().threads))
+        theirs = bench.run_peer("trl", {}).times
+        ends = [step["time"] for step in events(ours.run.path, "step")]
+        own, peer = ((times[-1] - times[-1 - TIMED_GRPO_STEPS]) / TIMED_GRPO_STEPS for times in (ends, theirs))
+        notes = [event["message"] for event in events(ours.run.path, "note") if event.get("code") == "kernel"]
+        yield (
+            f"A step of {BATCH} completions of up to {COMPLETION_TOKENS} tokens takes {own:.2f} s, and {peer:.2f} s in "
+            f"trl without vLLM: {peer / own:.2f}x, where the target is 3x. One run each. {'; '.join(notes)}"
+        )
+
 
 def write_rows(path: Path) -> None:
     """Uneven lengths like GSM8K's: about 60 tokens of question and 100 of answer."""
@@ -233,6 +248,7 @@ def main(options: argparse.Namespace, scratch: Path) -> int:
         "A kill": report.kill,
         "The GPU tests": report.tests,
         f"Speed on {shapes['small']}": partial(report.speed, "small"),
+        f"GRPO on {shapes['small']}": report.grpo,
         "The cost of determinism": report.determinism,
         f"Speed on the larger shape, {shapes['large']}": partial(report.speed, "large"),
         "The memory estimate": report.memory,

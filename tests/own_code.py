@@ -1,11 +1,9 @@
 """What a user would write: recipes, rewards and metrics."""
 
-import json
 import os
 import random
 import time
 import warnings
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -188,12 +186,6 @@ def judged_on_a_gpu(completions, **_):
 def letters(completions, prompt, **_):
     assert all(text.startswith("What is") for text in prompt)
     return [sum(map(str.isalpha, text)) / (len(text) + 1) for text in completions]
-
-
-def recorded(completion_ids, **_):
-    with Path(os.environ["COMPLETIONS"]).open("a") as file:
-        file.write(json.dumps(completion_ids) + "\n")
-    return [sum(ids) / 1000 for ids in completion_ids]
 
 
 def from_messages(completions, **_):

@@ -131,14 +131,14 @@ def _torchrun(words):
 
 def _fork_the_standby(module, *arguments, **options):
     if module == standby.__name__:
-        return _ForkedStandby(list(arguments), options["stderr"])
+        return _ForkedStandby(list(arguments), options["stderr"], options["environment"])
     return start_python(module, *arguments, **options)
 
 
 class _ForkedStandby:
     """As much of `Popen` as `Children` uses."""
 
-    def __init__(self, preload, log):
+    def __init__(self, preload, log, environment):
         (requests, to_standby), (from_standby, replies), parent = os.pipe(), os.pipe(), os.getpid()
         if not (pid := os.fork()):
             try:
@@ -147,8 +147,8 @@ class _ForkedStandby:
                     os.dup2(descriptor, number)
                 for descriptor in (requests, to_standby, from_standby, replies):
                     os.close(descriptor)
-                os.environ.update(children.DEFAULT_ENVIRONMENT | dict(os.environ))
-                sys.stdin = os.fdopen(0)
+                os.environ.update(children.DEFAULT_ENVIRONMENT | dict(os.environ) | environment)
+                sys.stdin = os.fdopen(0, closefd=False)
                 standby.main(parent, preload)
             finally:
                 os._exit(1)

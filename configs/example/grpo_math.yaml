@@ -1,9 +1,9 @@
 # @package _global_
-# GRPO on a 3B model in 8 bits, for GSM8K and the like: `ftlaunch example=grpo_math data.path=train.jsonl`.
+# GRPO on a 3B model in 4 bits, for GSM8K and the like: `ftlaunch example=grpo_math data.path=train.jsonl`.
 recipe: grpo
 model:
   name: Qwen/Qwen2.5-3B-Instruct
-  quantization: 8bit
+  quantization: 4bit
 data:
   system: "Reply in this form:\n<reasoning>\n...\n</reasoning>\n<answer>\n...\n</answer>"
   max_length: 512

@@ -5,5 +5,3 @@ task: grpo
 trainer: ftlaunch.recipes.grpo:GrpoRecipe
 train:
   lr: 5.0e-5
-grpo:
-  rewards: [correct_answer]

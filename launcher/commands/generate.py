@@ -22,6 +22,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--image", action="append", default=[], help="a file that the prompt is about; may be repeated")
     parser.add_argument("--system", help="the system message, in place of the run's")
     parser.add_argument("--tools", help="the tools on offer: JSON, or a file of it")
+    parser.add_argument("--schema", type=Path, metavar="FILE", help="hold each answer to this JSON Schema")
     parser.add_argument("--chat", action="store_true", help="a conversation: each line of input is your next turn")
     parser.add_argument("--step", type=int, help="use this checkpoint")
     parser.add_argument(
@@ -42,7 +43,8 @@ def main(argv: list[str]) -> int:
     tools = _read_tools(arguments.tools)
 
     say_waiting("loading the model")
-    from ftlaunch.generation.sampling import Sampling  # These import torch.
+    from ftlaunch.generation.generator import Sampling  # These import torch.
+    from ftlaunch.generation.grammars import json_grammar, read_schema
     from ftlaunch.prediction.prompt_files import prompts_in
     from ftlaunch.serving.chat import Chat
 
@@ -50,7 +52,8 @@ def main(argv: list[str]) -> int:
     prompts = prompts_in(trained, arguments.file.expanduser()) if arguments.file else typed
     arguments.max_new_tokens = arguments.max_new_tokens or trained.longest_answer
     names = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty")
-    sampling = Sampling(**{name: getattr(arguments, name) for name in names})
+    grammar = json_grammar(read_schema(arguments.schema)) if arguments.schema else None
+    sampling = Sampling(**{name: getattr(arguments, name) for name in names}, grammar=grammar)
     chat = Chat(trained, sampling, arguments.compare, arguments.seed, arguments.system, tools, arguments.image)
     if prompts is None:
         chat.interact()

@@ -24,6 +24,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("-o", "--out", type=Path, required=True, help=f"ends in one of {', '.join(ENDINGS)}")
     parser.add_argument("--overwrite", action="store_true", help="replace an OUT that is yours, or that you edited")
     parser.add_argument("--free", action="store_true", help="answer freely, also where the data has a set of labels")
+    parser.add_argument("--schema", type=Path, metavar="FILE", help="hold each answer to this JSON Schema")
     parser.add_argument("--step", type=int, help="use this checkpoint")
     arguments = parser.parse(argv)
     run = RunFolder.open(arguments.run)
@@ -38,11 +39,13 @@ def main(argv: list[str]) -> int:
     output.check()
 
     say_waiting("reading the file")
-    from ftlaunch.prediction.prediction import open_prediction  # It imports torch.
+    from ftlaunch.generation.grammars import json_grammar, read_schema  # These import torch.
+    from ftlaunch.prediction.prediction import open_prediction
 
+    grammar = json_grammar(read_schema(arguments.schema)) if arguments.schema else None
     trained = open_trained(run, config, arguments.step)
     with open_prediction(
-        trained, arguments.file, keys_set_by(arguments.overrides), output, arguments.free
+        trained, arguments.file, keys_set_by(arguments.overrides), output, arguments.free, grammar
     ) as prediction:
         findings = prediction.file.findings
         labels = prediction.labels

@@ -173,3 +173,8 @@ def own_memory_limit() -> int | None:
 
     limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
     return None if limit == resource.RLIM_INFINITY else limit
+
+
+def local_address(folder: Path, name: str) -> str:
+    """Returns an address for `multiprocessing.connection` that only this machine can reach."""
+    return rf"\\.\pipe\{folder.name}-{name}" if sys.platform == "win32" else str(folder / name)

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import random
 import site
 import sys
 import sysconfig
@@ -26,7 +27,9 @@ def load_object(reference: str, what: str) -> Any:
     except (Exception, SystemExit) as problem:
         message = f"the {what} {reference} cannot be imported: {type(problem).__name__}: {problem}"
         raise refuse("config", message, f"make `{location}` import without an error") from problem
-    if not callable(getattr(module, name, None)):
+    found = getattr(module, name, None)
+    is_choice = what == "environment" and isinstance(found, dict)  # trl takes several, by name.
+    if not (callable(found) or is_choice):
         fix = did_you_mean(
             name,
             [each for each, value in vars(module).items() if callable(value)],
@@ -34,7 +37,23 @@ def load_object(reference: str, what: str) -> Any:
             f"{location}:{{}}",
         )
         raise refuse("config", f"the {what} {reference}: {location} defines no {name}", fix)
-    return getattr(module, name)
+    return found
+
+
+def seed_generators(seed: int) -> None:
+    """Seeds the random generators that users' code draws from: Python's, and numpy's and torch's once imported."""
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+
+
+def load_seeded(reference: str, what: str) -> Any:
+    """Like `load_object`, in a process of its own. What the code draws as it is imported is the same each time."""
+    importlib.import_module("numpy")
+    seed_generators(0)
+    return load_object(reference, what)
 
 
 def code_checksums(references: Iterable[str]) -> dict[str, str]:

@@ -1,8 +1,9 @@
 """RMS norms that keep their input alone, where the models' own keep fp32 copies and take three times as long."""
 
 import inspect
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -49,26 +50,37 @@ def fuse_norms(scorer: "Scorer") -> list[bool]:
     """Fuses the RMS norms that give their own output and gradients on a sample."""
     verdicts = []
     for norm in internals.gathered_modules(scorer.model):
-        weight: Any = getattr(norm, "weight", None)
-        epsilon = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
-        is_candidate = type(norm).__name__.endswith("RMSNorm") and len(inspect.signature(norm.forward).parameters) == 1
-        # A weight that is only a buffer may be a placeholder, of any size.
-        if not (is_candidate and isinstance(weight, torch.nn.Parameter) and weight.ndim == 1) or epsilon is None:
-            continue
-        # The second row is small enough for epsilon to count. Gemma's weights are offsets from 1.
-        x = torch.outer(torch.tensor([1, epsilon**0.5]), torch.linspace(-1, 3, len(weight))).to(weight)
-        plain = partial(norm.forward, x.requires_grad_())
-        inputs = (x, weight)
-        forms = (partial(_fused_norm, norm, offset, epsilon) for offset in (0, 1) if plain().dtype == x.dtype)
-        fused = next((each for each in forms if agree(partial(each, x), plain, inputs, rounding_of(x.dtype))), None)
-        verdicts.append(fused is not None)
+        fused = proven_norm(norm)
+        if fused is not None:
+            verdicts.append(bool(fused))
         if fused:
             norm.forward = fused
     return verdicts
+
+
+@torch.enable_grad()
+def proven_norm(norm: Any) -> Callable[[Tensor], Any] | Literal[False] | None:
+    """Returns a module's fused form; False if none gives its own result, and None if it is no RMS norm."""
+    weight: Any = getattr(norm, "weight", None)
+    epsilon = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
+    is_candidate = type(norm).__name__.endswith("RMSNorm") and len(inspect.signature(norm.forward).parameters) == 1
+    # A weight that is only a buffer may be a placeholder, of any size.
+    if not (is_candidate and isinstance(weight, torch.nn.Parameter) and weight.ndim == 1) or epsilon is None:
+        return None
+    # The second row is small enough for epsilon to count. Gemma's weights are offsets from 1.
+    x = torch.outer(torch.tensor([1, epsilon**0.5]), torch.linspace(-1, 3, len(weight))).to(weight.device, weight.dtype)
+    plain = partial(norm.forward, x.requires_grad_())
+    for offset in (0, 1) if plain().dtype == x.dtype else ():
+        fused = partial(_fused_norm, norm, offset, epsilon)
+        if agree(partial(fused, x), plain, (x, weight), rounding_of(x.dtype)):
+            return fused
+    return False
 
 
 def _fused_norm(norm: Any, offset: int, epsilon: float, x: Tensor) -> Any:
     gain = norm.weight.float() + offset if offset else norm.weight
     if x.is_cuda and x.dtype == gain.dtype:  # Only there does torch have one kernel for it.
         return torch.nn.functional.rms_norm(x, gain.shape, gain, epsilon)
+    if not torch.is_grad_enabled():  # In sampling, autograd's bookkeeping would cost more than the norm.
+        return _normalized(x, gain, epsilon)[0]
     return _RmsNorm.apply(x, gain, epsilon)  # type: ignore[no-untyped-call]

@@ -43,7 +43,7 @@ def enable_checkpointing(model: Any, offload: bool = False) -> None:
     model.activation_checkpointing_enable({"use_reentrant": False, "context_fn": contexts}, offload=offload)
 
 
-def upload(values: NDArray[np.integer], device: torch.device) -> Tensor:
+def upload(values: NDArray[np.number], device: torch.device) -> Tensor:
     """Copies to the device without waiting for it, so that the host packs one pass while the GPU computes another."""
     tensor = torch.from_numpy(np.ascontiguousarray(values))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

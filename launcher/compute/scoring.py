@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
+from ftlaunch.compute.divergence import PerToken, in_place_of_head
 from ftlaunch.compute.dropout import mask_offsets
 from ftlaunch.compute.fused_head import head_log_probs, head_proves_itself
 from ftlaunch.compute.last_layer import trim_last_layer
@@ -98,6 +99,8 @@ class Scorer:
     trims_last_layer: bool = False
     dropout_seed: int | None = None
     """Of the step, where the adapter has `SeededDropout`."""
+    per_token: PerToken | None = None
+    """While it is set, its values stand in `log_probs`, and the head makes no logits."""
 
     def __post_init__(self) -> None:
         self._forward = self.model.forward
@@ -194,6 +197,9 @@ class Scorer:
         if gives_scores(self.model):
             forward = functools.partial(self._forward, **inputs, use_cache=False)
             return {"log_probs": scores_at(self.model, forward, places, self._is_trial)}
+        if self.per_token:
+            forward = functools.partial(self._forward, **inputs, use_cache=False)
+            return {"log_probs": in_place_of_head(self.model, forward, places, self.per_token)}
         head = self.model.get_output_embeddings()
         selected = []
         fused = self.fused_head and not self.extras
@@ -223,6 +229,8 @@ class Scorer:
         if "entropy" in self.extras:
             likeliest = everything.detach().topk(min(ENTROPY_TOKENS, everything.shape[-1])).values.softmax(-1)
             values["entropy"] = torch.special.entr(likeliest).sum(-1)
+        if "whole_entropy" in self.extras:
+            values["entropy"] = -(everything.exp() * everything).sum(-1)
         if "log_sum_sq_probs" in self.extras:
             values["log_sum_sq_probs"] = (2 * everything).logsumexp(-1)
         return values

@@ -216,7 +216,7 @@ def _interpolate(tree: Tree) -> Tree:
             value = OmegaConf.select(scope, key)
             section, name = section_of(tree, key)
             section[name] = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-    except OmegaConfBaseException as problem:
+    except (OmegaConfBaseException, ValueError) as problem:
         reason = str(problem).splitlines()[0]
         raise refuse("config", f"cannot evaluate {key}: {reason}", "write `\\${` for the plain characters") from None
     return tree

@@ -97,7 +97,12 @@ def _parse_value(key: str, text: str) -> Any:
         parsed = _hydra_parse(text)
         # Hydra wants quotes around `<tool>` and the like; a plain split reads them without.
         return parsed.value() if parsed else [_unquote(item.strip()) for item in text[1:-1].split(",")]
-    if takes_list and key in ("grpo.rewards", "lora.target_modules", "track.to") and "," in text and "{" not in text:
+    if (
+        takes_list
+        and key in ("grpo.rewards", "grpo.tools", "lora.target_modules", "track.to")
+        and "," in text
+        and "{" not in text
+    ):
         return [item.strip() for item in text.split(",")]
     if str in options:
         return None if text in ("null", "") and type(None) in options else _unquote(text)

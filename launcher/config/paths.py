@@ -37,6 +37,7 @@ def with_absolute_paths(config: Config) -> Config:
         )
 
     template = config.tokenizer.chat_template
+    command = config.generation.vllm_command
     data = replace(
         located(config.data),
         sources=list(map(located, config.data.sources)),
@@ -53,5 +54,14 @@ def with_absolute_paths(config: Config) -> Config:
             chat_template=template if "{" in (template or "") else as_absolute(template),
         ),
         data=data,
-        grpo=replace(config.grpo, rewards=list(map(reward, config.grpo.rewards))),
+        grpo=replace(
+            config.grpo,
+            rewards=list(map(reward, config.grpo.rewards)),
+            tools=list(map(code, config.grpo.tools)),
+            environment=config.grpo.environment and code(config.grpo.environment),
+        ),
+        distill=replace(config.distill, teacher=as_absolute(config.distill.teacher)),
+        generation=replace(
+            config.generation, vllm_command=command and (as_absolute(command) if "/" in command else command)
+        ),
     )

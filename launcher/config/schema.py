@@ -1,11 +1,11 @@
 """Every setting, with its type, default, range and meaning. `--help` and docs/configuration.md are made from this."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from ftlaunch.config.tasks import TASKS, TaskSpec, Workload
+from ftlaunch.config.tasks import ON_POLICY_DISTILLATION, TASKS, TaskSpec, Workload, needs_entropy
 
 T = TypeVar("T")
 RECIPES = sorted(f"`{Path(file.name).stem}`" for file in (files("ftlaunch.configs") / "recipe").iterdir())
@@ -175,12 +175,49 @@ class TrainConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class GrpoSettings:
-    rewards: list[str] = setting([], "built-in names, reward models, `file.py:function` or `module:function`")
+    rewards: list[str] = setting([], "built-in names, reward models or `file.py:function`; unset: `correct_answer`")
     reward_weights: list[float] = setting([], "one weight for each reward; unset: 1 each")
     num_generations: int = setting(8, "completions per prompt", min=2)
-    max_completion_length: int = setting(256, "tokens per completion", min=1)
+    max_completion_length: int = setting(256, "tokens per completion, with all turns and tools' results", min=1)
     target_length: int = setting(50, "the number of characters that the `length` reward aims at", min=1)
-    reward_seconds: float = setting(30.0, "time that a reward may take in its trial before training", above=0)
+    tools: list[str] = setting([], "functions that the model may call, each `file.py:function`")
+    environment: str | None = setting(None, "`file.py:Class` with `reset`, tools as methods, and perhaps `get_reward`")
+    max_turns: int | None = setting(None, "the model's turns in an episode; unset: as many as its tokens allow", min=1)
+    resample: bool = setting(False, "replace groups whose rewards are all equal with those of other prompts")
+    reward_seconds: float = setting(30.0, "time that a call of a reward may take for every 8 completions", above=0)
+    tool_seconds: float = setting(60.0, "time that a call of a tool or an environment may take", above=0)
+    outage_seconds: float = setting(900.0, "how long calls that keep failing are tried again", min=0)
+    parallel_episodes: int = setting(64, "episodes with tools that a worker plays at once, each in a process", min=1)
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether episodes have tools or an environment."""
+        return bool(self.tools or self.environment)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillSettings:
+    teacher: str | None = setting(None, "the model to learn from: a hub id, a folder or a run")
+    on_policy: bool | None = setting(None, "the student writes the answers; unset: where the rows have none")
+    beta: float | None = setting(
+        None, "0 is forward KL, 1 reverse KL, and between is Jensen-Shannon; unset: 1 on-policy, else 0", min=0, max=1
+    )
+    temperature: float = setting(1.0, "of both distributions, and of the student's samples", above=0)
+    max_new_tokens: int = setting(256, "on-policy: the longest answer", min=1)
+    quantization: Literal["none", "8bit", "4bit"] = setting("none", "of the teacher's weights")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationConfig:
+    engine: Literal["auto", "builtin", "vllm"] = setting(
+        "auto", "what samples in training; auto: vLLM if another key of this group is set"
+    )
+    vllm_command: str | None = setting(None, "the `vllm` to start, which may be another environment's", verbatim=True)
+    vllm_args: list[str] = setting([], "more options for `vllm serve`, such as `--enforce-eager`", verbatim=True)
+    gpus: int | Auto = setting(
+        "auto", "GPUs of each node that vLLM has to itself; auto: it shares where it fits", min=0
+    )
+    url: str | None = setting(None, "a vLLM server that is running, and can read the run folder", verbatim=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -260,7 +297,9 @@ class EvalConfig:
 @dataclass(frozen=True, kw_only=True)
 class Config:
     recipe: str = setting("sft_lora", f"one of {', '.join(RECIPES)}")
-    task: Literal["sft", "grpo", "dpo", "kto", "orpo", "reward"] = setting("sft", "the examples that the recipe takes")
+    task: Literal["sft", "grpo", "dpo", "kto", "orpo", "reward", "distill"] = setting(
+        "sft", "the examples that the recipe takes"
+    )
     trainer: str = setting("ftlaunch.recipes.sft:SftRecipe", "the recipe's class, `module:Class` or `file.py:Class`")
     strategy: Literal["auto", "single", "ddp", "fsdp", "device_map"] = setting("auto", "how devices share the work")
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -269,6 +308,8 @@ class Config:
     lora: LoraSettings = field(default_factory=LoraSettings)
     train: TrainConfig = field(default_factory=TrainConfig)
     grpo: GrpoSettings = field(default_factory=GrpoSettings)
+    distill: DistillSettings = field(default_factory=DistillSettings)
+    generation: GenerationConfig = field(default_factory=GenerationConfig)
     trainer_args: dict[str, Any] = setting({}, "other fields of the transformers or trl training config")
     hardware: HardwareConfig = field(default_factory=HardwareConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
@@ -281,12 +322,14 @@ class Config:
 
     @property
     def task_spec(self) -> TaskSpec:
-        return TASKS[self.task]
+        return ON_POLICY_DISTILLATION if self.distill.on_policy else TASKS[self.task]
 
     @property
     def workload(self) -> Workload:
         if not self.task_spec.generates:
             return Workload()
+        if self.distill.on_policy:
+            return Workload(generated_tokens=self.distill.max_new_tokens)
         return Workload(
             default_batch_size=2 * self.grpo.num_generations,
             group_size=self.grpo.num_generations,
@@ -294,7 +337,26 @@ class Config:
             steps_per_batch=int(self.trainer_args.get("num_iterations", 1)),
             has_only_full_batches=True,
             rewards=self.grpo.rewards,
+            has_episodes=True,
+            needs_entropy=needs_entropy(self.trainer_args),
         )
+
+    def with_policy(self, rows_have_answers: bool) -> "Config":
+        """Settles an unset `distill.on_policy`."""
+        if self.task != "distill" or self.distill.on_policy is not None:
+            return self
+        return replace(self, distill=replace(self.distill, on_policy=not rows_have_answers))
+
+    @property
+    def uses_vllm(self) -> bool:
+        engine = self.generation.engine
+        is_implied = self.generation != GenerationConfig() or bool(self.trainer_args.get("use_vllm"))
+        return self.workload.has_episodes and (engine == "vllm" or (engine == "auto" and is_implied))
+
+    @property
+    def environment_gives_prompts(self) -> bool:
+        """Whether there is no data, so that each prompt is what the environment's `reset` returns."""
+        return bool(self.grpo.environment) and not (self.data.path or self.data.sources)
 
     @property
     def reference_rewards(self) -> list[str]:

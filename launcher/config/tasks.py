@@ -1,7 +1,7 @@
 """What each `task` means to the code that runs before a recipe is imported: data, checks and planner."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 ExampleKind = Literal["responses", "pairs", "verdicts", "prompts"]
@@ -21,6 +21,16 @@ class Workload:
     has_only_full_batches: bool = False
     """An epoch's last batch runs on into the next epoch, and every rank gets an equal share of each."""
     rewards: Sequence[str] = ()
+    has_episodes: bool = False
+    """Its samples are scored by rewards, and stored before they are learned from."""
+    needs_entropy: bool = False
+    """The loss needs the entropy at each token, and so all logits."""
+
+
+def needs_entropy(trainer_args: Mapping[str, Any]) -> bool:
+    """Says whether GRPO's loss has an entropy bonus, or learns only the tokens of highest entropy."""
+    has_bonus = trainer_args.get("entropy_coef") or trainer_args.get("use_adaptive_entropy")
+    return bool(has_bonus) or trainer_args.get("top_entropy_quantile", 1) != 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +103,11 @@ TASKS = {
         imports_bitsandbytes=True,
         needs_reference=lambda trainer_args: bool(trainer_args.get("beta")),
     ),
+    "distill": TaskSpec(
+        examples="responses", example_file="tickets.jsonl", figure_names={"loss": "divergence"}, decoder_only=True
+    ),
 }
+ON_POLICY_DISTILLATION = replace(TASKS["distill"], examples="prompts", has_labels=False)
 
 
 def figure_names(task: str, trainer: str) -> Mapping[str, str]:

@@ -8,17 +8,10 @@ UNSUPPORTED = {
     "could not be resumed exactly after a failure": {
         "lr_scheduler_type": "reduce_lr_on_plateau|greedy",
         "optim": ".*(lomo|layerwise|schedule_free).*",
-        "use_adaptive_entropy": "True",
     },
     "would learn differently with each micro-batch size": {
-        "loss_type": r".*\b(bnpo|aot|aot_unpaired|sft)\b.*",
-        "entropy_coef": ".*[1-9].*",
+        "loss_type": r".*\b(aot|aot_unpaired|sft)\b.*",
         "router_aux_loss_coef": ".*[1-9].*",
-        "top_entropy_quantile": r"0.*",
-    },
-    "would cast the trainable weights to 16 bits": {
-        "use_transformers_continuous_batching": "True",
-        "use_transformers_paged": "True",
     },
 }
 

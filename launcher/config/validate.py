@@ -11,7 +11,7 @@ from pydantic import ConfigDict, TypeAdapter
 from ftlaunch.config.drill import parse_drills
 from ftlaunch.config.keys import all_keys, alternatives, choices_of, describe_type, flatten
 from ftlaunch.config.peers.tools import hint_for
-from ftlaunch.config.schema import COLUMN_ROLES, TRAINER_NAMES, Config, DataConfig
+from ftlaunch.config.schema import COLUMN_ROLES, TRAINER_NAMES, Config, DataConfig, DistillSettings
 from ftlaunch.findings import Finding, Refusal, did_you_mean, error, nearest
 
 BOUNDS = {
@@ -27,6 +27,8 @@ FAMILIAR_NAMES = {"steps": "train.max_steps", "rank": "lora.r", "save_steps": "c
 def build_config(tree: Mapping[str, Any]) -> Config:
     findings: list[Finding] = []
     config: Config = _build_section(Config, tree, "", findings)
+    if config.workload.has_episodes and not (config.grpo.rewards or config.grpo.environment):
+        config = dataclasses.replace(config, grpo=dataclasses.replace(config.grpo, rewards=["correct_answer"]))
     findings += _contradictions(config)
     if findings:
         raise Refusal(*findings)
@@ -165,18 +167,29 @@ def _contradictions(config: Config) -> Iterator[Finding]:
         yield error("config", "train.keep_best and train.patience need evaluations", "add train.eval_every=50")
     if train.eval_every and config.data.eval_size == 0 and not (config.data.eval_path or config.data.eval_sources):
         yield error("config", "train.eval_every needs held-out rows", "remove data.eval_size=0")
-    if config.task_spec.generates:
+    if config.task == "distill" and not config.distill.teacher:
+        yield error("config", "distillation needs a teacher", "name a model or a run with distill.teacher")
+    if config.task != "distill" and config.distill != DistillSettings():
+        yield error("config", "the keys under distill are for distillation", "use recipe=distill")
+    if config.task == "distill" and config.generation.engine == "vllm":
+        yield error("config", "distillation samples with the built-in generator", "leave out generation.engine")
+    if config.workload.has_episodes:
         group = grpo.num_generations
         if group > 0 and config.batch_size % group:
             below = config.batch_size // group * group
             options = " or ".join(f"train.batch_size={size}" for size in (below, below + group) if size)
             message = f"grpo.num_generations={group} does not divide train.batch_size={config.batch_size}"
             yield error("config", message, f"use {options}")
-        if not grpo.rewards:
-            yield error("config", "GRPO needs a reward", "set grpo.rewards=[correct_answer], for example")
+        if config.environment_gives_prompts and not train.max_steps:
+            message = "without data, nothing says how long to train in the environment"
+            yield error("config", message, "set train.max_steps, or name rows for `reset` with data.path")
         if grpo.reward_weights and len(grpo.reward_weights) != len(grpo.rewards):
             message = f"grpo.reward_weights has {len(grpo.reward_weights)} weights for {len(grpo.rewards)} rewards"
             yield error("config", message, "give one weight for each reward")
+    elif grpo.has_turns or grpo.resample:
+        yield error("config", "grpo.tools, grpo.environment and grpo.resample are for GRPO", "use recipe=grpo")
+    if config.generation.engine == "builtin" and config.trainer_args.get("use_vllm"):
+        yield error("config", "generation.engine and trainer_args.use_vllm disagree", "leave out trainer_args.use_vllm")
     try:
         parse_drills(config.recovery.drill)
     except Refusal as refusal:

@@ -31,10 +31,11 @@ def length_limit(config: Config, shape: ModelShape) -> LengthLimit:
     completion = config.workload.generated_tokens
     if completion and not shape.encoder_decoder:
         room -= completion
-        reason += f" and grpo.max_completion_length takes {completion:,}"
-        otherwise = "lower grpo.max_completion_length"
+        key = "distill.max_new_tokens" if config.distill.on_policy else "grpo.max_completion_length"
+        reason += f" and {key} takes {completion:,}"
+        otherwise = f"lower {key}"
         if room < 2:
-            fix = f"set grpo.max_completion_length={shape.max_positions // 2} or less"
+            fix = f"set {key}={shape.max_positions // 2} or less"
             raise refuse("index_out_of_range", f"no room is left for a prompt: {reason}", fix)
     if wanted and wanted < room:
         return LengthLimit(wanted, True, f"raise data.max_length, up to {room}")

@@ -26,7 +26,7 @@ from ftlaunch.data.readers.sources import Source, completed, find_source, traini
 from ftlaunch.data.row_keys import KnownRows
 from ftlaunch.data.scan import File, Scan
 from ftlaunch.data.splitting import HELD_OUT, Splitter, split_rows
-from ftlaunch.data.store import read_manifest, write_manifest
+from ftlaunch.data.store import Examples, read_manifest, write_manifest
 from ftlaunch.data.style import styles_of
 from ftlaunch.data.summary import SEE_THE_DATA, DataSummary
 from ftlaunch.data.tally import Tally
@@ -52,7 +52,12 @@ def prepare_data(
     `earlier` has the rows that the starting model has met. `split` chooses the held-out rows.
     """
     sources, held_out = _sources_of_run(config)
-    return _Job(config, tokenizer, vocabulary, shape, sources, held_out, earlier or KnownRows(), split).result()
+    job = _Job(config, tokenizer, vocabulary, shape, sources, held_out, earlier or KnownRows(), split)
+    if config.with_policy(rows_have_answers=False) != config:  # Read as prompts, the rows show whether they have any.
+        prompts, _ = replace(job, config=config.with_policy(rows_have_answers=False)).result()
+        examples = Examples(prompts.folder, "train")
+        job.config = config.with_policy(any(examples.row(row).reference for row in range(len(examples))))
+    return job.result()
 
 
 def hash_inputs(config: Config, commits: dict[str, str]) -> str:
@@ -196,6 +201,7 @@ class _Job:
         ]
         settings = [
             config.task,
+            config.task_spec.examples,
             config.reference_rewards,
             config.train.seed,
             self.split.__name__,
@@ -277,6 +283,7 @@ class _Job:
             "cut": tally.cut,
             "longest": longest,
             "longest_labels": longest if task.learns_prompts else max(train.longest_labels, held.longest_labels),
+            "has_labels": task.has_labels,
             "images": scan.images,
             "pixels_per_token": written.pixels_per_token,
             "mean_length": main.tokens / max(1, main.count),

@@ -35,7 +35,11 @@ def prepare_tokenizer_and_data(
     if own := read_manifest(data.folder)["own_template"]:
         as_trained = replace(config, tokenizer=replace(config.tokenizer, chat_template=own))
         tokenizer, vocabulary, findings = prepare_tokenizer(as_trained, folder, shape)
-    is_raw = config.task_spec.examples == "responses" and read_manifest(data.folder)["prompts"]["is_text"]
+    is_raw = (
+        config.task_spec.examples == "responses"
+        and data.has_labels
+        and read_manifest(data.folder)["prompts"]["is_text"]
+    )
     if is_raw and any(finding.code in ("pad_token", "chat_template") for finding in findings):
         plain = prepare_tokenizer(config, folder, shape, for_raw_text=True)
         if not stored or (stored.rows, stored.pad_id) == (plain[1].rows, plain[1].pad_id):

@@ -33,6 +33,8 @@ class DataSummary:
     longest_labels: int
     """Most learned tokens in one sequence."""
     mean_length: float
+    has_labels: bool = True
+    """False where the examples are prompts alone."""
     images: int = 0
     pixels_per_token: float = 0.0
     """The most pixel values that an example has for each of its tokens."""
@@ -40,6 +42,8 @@ class DataSummary:
     """What was detected, in a line: `train.csv: prompt "text", response "category"`."""
     columns: list[str] = field(default_factory=list)
     """Those that are read."""
+    added_prompt_tokens: int = 0
+    """What GRPO's tools and environment add to a prompt."""
     has_tools: bool = False
     template_steps: list[str] = field(default_factory=list)
     """The steps of `chat/adaptations.py` that the rows needed."""

@@ -90,6 +90,9 @@ class Evaluation:
         }
         if tuned.answers:
             fields |= {"original": original.answers[place], "tuned": tuned.answers[place]}
+        if tuned.episodes:
+            fields["episode"] = tuned.episodes[place]
+            fields["prompt"] = tuned.episodes[place]["prompt"][-1]["content"]
         if tuned.correct:
             fields |= {"correct": tuned.correct[place], "original_correct": original.correct[place]}
         if tuned.choices:

@@ -10,7 +10,7 @@ import torch
 
 from ftlaunch.data.store import Example, Examples, images_of
 from ftlaunch.evaluation.turns import learned_answers, learns_answers_alone
-from ftlaunch.generation.generator import BuiltInGenerator
+from ftlaunch.generation.built_in import BuiltInGenerator
 from ftlaunch.generation.sequences import Prompts, Sequences
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.inference.progress import Advance

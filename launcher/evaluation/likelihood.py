@@ -9,7 +9,7 @@ from ftlaunch.compute.scoring import Scorer, host_batch, sequence_scores
 from ftlaunch.data.batches import split_by_budget
 from ftlaunch.data.store import IGNORE_INDEX, images_of
 from ftlaunch.evaluation.measures import Measure
-from ftlaunch.generation.generator import TOKENS_WITH_IMAGES
+from ftlaunch.generation.built_in import TOKENS_WITH_IMAGES
 from ftlaunch.inference.progress import Advance
 from ftlaunch.model.internals import transformers_model
 from ftlaunch.model.shape import ModelShape

@@ -7,22 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from ftlaunch.common.user_code import changed_files, code_checksums
+from ftlaunch.common.user_code import changed_files
 from ftlaunch.evaluation.classes import macro_f1
+from ftlaunch.evaluation.episodes import HeldOutEpisodes
 from ftlaunch.evaluation.eval_rows import EvalRows, rows_of_file
 from ftlaunch.evaluation.labels import Choice, label_set
 from ftlaunch.evaluation.likelihood import Labelled, Likelihood
 from ftlaunch.evaluation.measures import Measure, own_measure, plain, text_measures
 from ftlaunch.evaluation.tool_calls import call_measures
 from ftlaunch.evaluation.turns import turns_of
-from ftlaunch.findings import note, refuse, warning
-from ftlaunch.generation.generator import BuiltInGenerator, Completion, Request
-from ftlaunch.generation.sampling import Sampling
+from ftlaunch.findings import note, warning
+from ftlaunch.generation.built_in import BuiltInGenerator
+from ftlaunch.generation.generator import Completion, Request, Sampling
+from ftlaunch.generation.responses import response_template
 from ftlaunch.inference.models import Side, TrainedRun
 from ftlaunch.inference.progress import Advance, progress
-from ftlaunch.inference.responses import response_template
 from ftlaunch.model.loading import free_memory
-from ftlaunch.rewards.calls import RewardError, load_rewards, weighted_totals
+from ftlaunch.rl.figures import readable
 
 
 @dataclass
@@ -37,6 +38,8 @@ class Scores:
     grades: Sequence[float] = ()
     """How good each answer is, where that is a matter of degree."""
     choices: list[Choice] = field(default_factory=list)
+    episodes: list[dict[str, Any]] = field(default_factory=list)
+    """With all their turns, where there are tools or an environment."""
 
 
 class LoadedModel:
@@ -55,9 +58,13 @@ class LoadedModel:
     def generator(self) -> BuiltInGenerator:
         return self._trained.generator(self.side, self._model)
 
-    def likeliest_answers(self, prompts: Sequence[list[int]], max_tokens: int, advance: Advance) -> list[Completion]:
+    def likeliest_answers(
+        self, prompts: Sequence[list[int]], max_tokens: int, advance: Advance, grammar: str | None = None
+    ) -> list[Completion]:
         requests = [Request(prompt) for prompt in prompts]
-        return self.generator.generate(requests, Sampling(max_new_tokens=max_tokens), on_finished=advance)
+        return self.generator.generate(
+            requests, Sampling(max_new_tokens=max_tokens, grammar=grammar), on_finished=advance
+        )
 
 
 class Scoring:
@@ -79,13 +86,14 @@ class Scoring:
             other_rows = rows_of_file(trained, other, detect=True)
             self._other = other_rows.examples
             self.findings += other_rows.findings
-        self._rewards = load_rewards(self._config, trained.tokenizer)
-        if changed := changed_files(trained.result.code, code_checksums(each.spec for each in self._rewards)):
+        self._episodes = HeldOutEpisodes(trained, rows) if self._config.workload.has_episodes else None
+        if self._episodes and (changed := changed_files(trained.result.code, self._episodes.code_checksums)):
             message = f"the code in {changed} has changed since training, so these rewards are not the ones trained on"
             self.findings.append(warning("code_changed", message))
         self._template = None
-        if trained.record.data.has_tools or any("tool_calls" in each for row in rows.rows for each in row.messages):
-            self._template, reads_calls = response_template(trained)
+        has_calls = any("tool_calls" in each for row in rows.rows for each in row.messages)
+        if (trained.record.data.has_tools or has_calls) and not self._episodes:
+            self._template, reads_calls = response_template(trained.encoder(), trained.record.vocabulary.end_ids)
             if not reads_calls:
                 message = "this model's form of tool calls is not known, so they are compared as text"
                 self.findings.append(warning("tool_calls", message, "give its tokenizer a response_template"))
@@ -98,7 +106,7 @@ class Scoring:
             return Scores(self._score_pairs(model))
         found = Scores()
         self._score_likelihood(found, model)
-        if self._rewards or any(turn.reference is not None for turn in self.turns):
+        if self._episodes or any(turn.reference is not None for turn in self.turns):
             by_turn = self._score_answers(found, model) | self._score_labels(found, model)
             places = [turn.row for turn in self.turns]
             found.measures |= {name: each.by_row(places, len(self.rows.rows)) for name, each in by_turn.items()}
@@ -147,15 +155,19 @@ class Scoring:
         longest = max(map(len, trained.tokenizer(self.references)["input_ids"]))
         room = _answer_room(trained, longest)
         with progress(f"{model.side}: answers", len(turns)) as advance:
-            completions = model.likeliest_answers([turn.prompt_ids for turn in turns], room, advance)
-        ids = [each.tokens for each in completions]
-        unfinished = sum(not each.has_ended for each in completions)
+            if self._episodes:
+                episodes = self._episodes.play(model.generator, [turn.row for turn in turns], room, advance)
+                texts = [each.text for each in episodes]
+                unfinished = sum(each.is_cut_off for each in episodes)
+            else:
+                completions = model.likeliest_answers([turn.prompt_ids for turn in turns], room, advance)
+                texts = [trained.to_text(each.tokens) for each in completions]
+                unfinished = sum(not each.has_ended for each in completions)
         if unfinished and model.side == "tuned":
-            message = f"{unfinished:,} of {len(ids):,} tuned answers had not ended, and are scored as far as they got"
+            message = f"{unfinished:,} of {len(texts):,} tuned answers had not ended, and are scored as far as they got"
             self.findings.append(
                 note("answer_cut", message, f"allow more than {room:,} tokens with eval.max_new_tokens")
             )
-        texts = [trained.to_text(each) for each in ids]
         found.answers = [text.strip() for text in texts]
         rows = [self.rows.rows[turn.row] for turn in turns]
         if any(turn.reference is not None for turn in turns):
@@ -167,18 +179,11 @@ class Scoring:
             arguments = calls["tool_arguments_accuracy"]
             verdicts = zip(arguments.values, arguments.weights or [], found.correct, strict=True)
             found.correct = [bool(as_call) if is_call else as_text for as_call, is_call, as_text in verdicts]
-        if self._rewards:
-            try:
-                scores = [reward(rows, texts, ids) for reward in self._rewards]
-            except RewardError as problem:
-                raise refuse("reward", str(problem), "correct the reward") from problem
+        if self._episodes:
+            measures |= self._episodes.measures(episodes)
             found.correct = []  # The rewards judge these answers, and not their wording.
-            found.grades = totals = weighted_totals(self._config, scores)
-            measures |= {"loss": Measure([0 - total for total in totals]), "reward": Measure(totals)}
-            for reward, each in zip(self._rewards, scores, strict=True):
-                applies = [float(score is not None) for score in each]  # As in training, None is no score of 0.
-                if any(applies):
-                    measures[f"rewards/{reward.name}"] = Measure([score or 0.0 for score in each], applies)
+            found.grades = measures["reward"].values
+            found.episodes = list(map(readable, episodes)) if self._config.grpo.has_turns else []
         for spec in self._config.eval.metric:
             measures |= own_measure(spec, found.answers, rows, [turn.reference for turn in turns])
         return measures

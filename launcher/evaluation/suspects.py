@@ -13,7 +13,7 @@ from ftlaunch.data.store import Examples
 from ftlaunch.evaluation.labels import LabelSet, distinct_examples
 from ftlaunch.evaluation.likelihood import Likelihood
 from ftlaunch.evaluation.turns import learned_answers
-from ftlaunch.generation.generator import BuiltInGenerator
+from ftlaunch.generation.built_in import BuiltInGenerator
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.inference.progress import progress
 

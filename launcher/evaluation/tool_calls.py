@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ftlaunch.evaluation.measures import Measure
-from ftlaunch.inference.responses import Call, ResponseTemplate, read_calls
+from ftlaunch.generation.responses import Call, ResponseTemplate, read_calls
 
 
 def _exact(value: Any) -> Any:

@@ -99,6 +99,16 @@ CAUSES = {
         "a model or file is missing, gated or not permitted",
         "check the name and the permissions; for a gated model, accept its terms and run `hf auth login`",
     ),
+    "reward": Cause(
+        "stop",
+        "a reward, a tool or an environment kept failing",
+        "mend it, or the service that it asks, and resume; for a longer outage, raise grpo.outage_seconds",
+    ),
+    "engine": Cause(
+        "retry",
+        "the engine that generates died, got stuck, or does not compute the model that is trained",
+        "read its log; to go on without vLLM, resume with generation.engine=builtin",
+    ),
     "unknown": Cause("retry", "an error that ftlaunch does not know", "read the traceback in the log"),
 }
 
@@ -113,3 +123,11 @@ class SilentCorruptionError(ArithmeticError):
 
 class FaultyDeviceError(SilentCorruptionError):
     """The device of the rank that raises it is to blame."""
+
+
+class Interrupted(Exception):
+    """A stop was asked for while a step was waiting out an outage."""
+
+
+class GraphCaptureError(Exception):
+    """A CUDA graph could not be captured, which may have left the process unable to use its GPU."""

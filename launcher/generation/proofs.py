@@ -53,10 +53,8 @@ class Proofs:
         """Returns how long sequences may grow while there is padding in their middle."""
         if not self._shape.packable:
             return 0
-        text = self._model.config.get_text_config()
-        # A window would count the padding, and some models rescale their positions from a certain length on.
-        limits = [getattr(text, name, None) for name in ("sliding_window", "original_max_position_embeddings")]
-        return min(filter(None, limits), default=math.inf)
+        window = getattr(self._model.config.get_text_config(), "sliding_window", None)  # It would count the padding.
+        return min(window or math.inf, rescaling_length(self._model))
 
     def _is_right(self, kind: type[Sequences], pictured: Prompts) -> bool:
         """Compares the logits of two steps, in which sequences are reordered and repeated, with `Recomputed`'s."""
@@ -70,7 +68,7 @@ class Proofs:
         expected = self._trial(Recomputed, prompts)
         gap = (found - expected).abs().mean() / expected.std()
         # NaN is no fault of the cache. Sampling names it.
-        return bool(gap <= self._tolerance()) or not bool(expected.isfinite().any())
+        return bool(gap <= tolerance_for(self._model, self._device)) or not bool(expected.isfinite().any())
 
     def _trial(self, kind: type[Sequences], prompts: Prompts) -> torch.Tensor:
         sequences = kind(self._model, prompts, self._device)
@@ -78,7 +76,17 @@ class Proofs:
         sequences.extend([0, 2], [11, 12])
         return sequences.logits
 
-    def _tolerance(self) -> float:
-        """Returns how far rounding alone may move the logits, as a share of their spread."""
-        is_fp32 = self._model.dtype == torch.float32 and not torch.is_autocast_enabled(self._device.type)
-        return 1e-4 if is_fp32 and not getattr(self._model, "is_quantized", False) else 0.1
+
+def tolerance_for(model: Any, device: torch.device) -> float:
+    """Returns how far rounding alone may move the logits, as a share of their spread."""
+    is_fp32 = model.dtype == torch.float32 and not torch.is_autocast_enabled(device.type)
+    return 1e-4 if is_fp32 and not getattr(model, "is_quantized", False) else 0.1
+
+
+def rescaling_length(model: Any) -> float:
+    """Returns the length beyond which a model treats positions otherwise, which no short trial would show."""
+    text = model.config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" or rope.get("llama_4_scaling_beta"):
+        return float(rope.get("original_max_position_embeddings") or text.original_max_position_embeddings)
+    return math.inf

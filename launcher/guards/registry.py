@@ -12,6 +12,7 @@ GUARDS = [
     "ftlaunch.guards.memory:MemoryWatch",
     "ftlaunch.guards.losses:LossWatch",
     "ftlaunch.guards.rewards:RewardWatch",
+    "ftlaunch.guards.sampling:SamplingWatch",
 ]
 
 

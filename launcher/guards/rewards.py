@@ -17,7 +17,7 @@ class RewardWatch(LearningWatch):
 
     @classmethod
     def applies_to(cls, recipe: Recipe) -> bool:
-        return recipe.context.config.task_spec.generates
+        return recipe.context.config.workload.has_episodes
 
     def after_step(self, step: int, result: StepResult) -> Divergence | None:
         figures = result.values.items()

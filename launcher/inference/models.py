@@ -11,11 +11,14 @@ import torch
 import transformers
 from transformers import AutoTokenizer
 
-from ftlaunch.common.terminal import command_line
+from ftlaunch.common.terminal import command_line, print_findings
 from ftlaunch.config.schema import Config
+from ftlaunch.data.encoder import Encoder
+from ftlaunch.data.lengths import LengthLimit
 from ftlaunch.data.store import Examples
-from ftlaunch.findings import refuse
-from ftlaunch.generation.generator import BuiltInGenerator
+from ftlaunch.findings import note, refuse
+from ftlaunch.generation.built_in import BuiltInGenerator
+from ftlaunch.generation.slots import Speedups
 from ftlaunch.generation.text import to_text
 from ftlaunch.inference.placement import best_device, device_map_on_cuda
 from ftlaunch.model.embeddings import apply_vocabulary
@@ -44,6 +47,10 @@ def quiet_libraries() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+
+
+def _note_fallback(message: str) -> None:
+    print_findings([note("kernel", message)])
 
 
 def _newest_weights(run: RunFolder) -> Result:
@@ -103,7 +110,17 @@ class TrainedRun:
         if side == "original":
             added = [token for token in vocabulary.new_ids if token >= vocabulary.model_rows]
             vocabulary = replace(vocabulary, suppressed_ids=vocabulary.suppressed_ids + added)
-        return BuiltInGenerator(model, self.record.shape, vocabulary, self.config.eval.batch_size)
+        is_fast = self.config.train.fast
+        speedups = Speedups(lean_layers=is_fast, cuda_graphs=is_fast, on_fallback=_note_fallback)
+        batch_size = self.config.eval.batch_size
+        return BuiltInGenerator(
+            model, self.record.shape, vocabulary, batch_size, tokenizer=self.tokenizer, speedups=speedups
+        )
+
+    def encoder(self) -> Encoder:
+        """Returns what writes conversations as tokens, as training did and without cutting them."""
+        end_ids = self.record.vocabulary.end_ids
+        return Encoder(self.config, self.tokenizer, end_ids, LengthLimit(), self.record.shape.encoder_decoder)
 
     def to_text(self, ids: Sequence[int]) -> str:
         """Decodes an answer, without its end token."""

@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import platform
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from ftlaunch.hardware.profile import read_profile
 from ftlaunch.model.identity import Identity
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.source import ModelFiles
+from ftlaunch.model.teacher import Teacher
 from ftlaunch.model.vocabulary import Vocabulary
 from ftlaunch.planning.advice import check_batch, ways_to_fit
 from ftlaunch.planning.plan import Plan, PlannerInputs, sizes_of, with_batch_size
@@ -45,6 +46,8 @@ class Inspection:
     tokenizer: Path | None = None
     gpu_gib: float = 0.0
     """What rewards and the user's own code took on a GPU, as each worker's will."""
+    rewards_take_messages: dict[str, bool] = field(default_factory=dict)
+    teacher: Teacher | None = None
 
 
 INSPECT = ChildTask[[Config, Path, RunFolder | None], Inspection](
@@ -77,9 +80,13 @@ class Inspector:
         self._children = children
         call = INSPECT(config, children.scratch / "tokenizer", run if run and run.exists() else None)
         idle = INSPECT.idle_seconds if config.recovery.hang_seconds == "auto" else max(60, config.recovery.hang_seconds)
-        idle += config.grpo.reward_seconds * len(config.grpo.rewards)
+        idle += (
+            3 * config.grpo.reward_seconds * len(config.grpo.rewards)
+            + 6 * config.grpo.tool_seconds * config.grpo.has_turns
+        )
         self._call = replace(call, task=replace(INSPECT, idle_seconds=idle))
-        may_want_gpu = not config.trainer.startswith("ftlaunch.") or set(config.grpo.rewards) - BUILT_IN.keys()
+        has_own_rewards = set(config.grpo.rewards) - BUILT_IN.keys() or config.grpo.has_turns
+        may_want_gpu = has_own_rewards or not config.trainer.startswith("ftlaunch.")
         self._child = None if may_want_gpu else self._start(NO_GPU)
 
     def _start(self, gpu: str) -> Child[Inspection]:
@@ -112,7 +119,7 @@ def examine_machine(children: Children, config: Config) -> tuple[Machine, list[F
             return replace(machine, gpus=[]), []
         findings = check_machine(machine)
     else:
-        needs_bitsandbytes = config.model.quantization != "none"
+        needs_bitsandbytes = {config.model.quantization, config.distill.quantization} != {"none"}
         machine, findings = detect_hardware(
             children, cpu_only=config.hardware.device == "cpu", bitsandbytes=needs_bitsandbytes
         )
@@ -131,10 +138,16 @@ def planner_inputs(
         raise Refusal(*findings)
     left = [replace(gpu, free_gib=max(0, gpu.free_gib - inspection.gpu_gib)) for gpu in machine.gpus]
     machine = replace(machine, gpus=left)
+    config = config.with_policy(not inspection.data or inspection.data.has_labels)
     sizes = sizes_of(config, inspection.shape, inspection.data)
     config = with_batch_size(config, sizes)
     return PlannerInputs(
-        config=config, machine=machine, shape=inspection.shape, sizes=sizes, given_processes=given_processes
+        config=config,
+        machine=machine,
+        shape=inspection.shape,
+        sizes=sizes,
+        given_processes=given_processes,
+        teacher=inspection.teacher.shape if inspection.teacher else None,
     )
 
 

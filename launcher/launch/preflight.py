@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from transformers import Trainer
+from transformers import AutoTokenizer, Trainer
 
 from ftlaunch.common.user_code import load_object
 from ftlaunch.config.schema import Config, LoraSettings
@@ -15,10 +15,13 @@ from ftlaunch.data.images.processor import copy_settings
 from ftlaunch.data.prepare import has_other_images, hash_inputs
 from ftlaunch.data.raw_text import prepare_tokenizer_and_data
 from ftlaunch.data.splitting import split_rows
+from ftlaunch.data.store import Examples
 from ftlaunch.data.summary import DataSummary
 from ftlaunch.data.tokenizer import has_tokenizer
 from ftlaunch.findings import Finding, Refusal, error, note, refuse, warning
 from ftlaunch.launch.inspection import Inspection
+from ftlaunch.launch.teacher_checks import check_teacher, find_teacher
+from ftlaunch.launch.vllm_checks import check_vllm
 from ftlaunch.model.describe import describe_model, empty_model_for
 from ftlaunch.model.files import fetch_weights, locate_model, locate_tokenizer, relocate
 from ftlaunch.model.identity import Identity, find_same, identify
@@ -29,6 +32,8 @@ from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.source import ModelFiles
 from ftlaunch.model.vocabulary import Vocabulary
 from ftlaunch.planning.memory import GIB
+from ftlaunch.rl.rollout import Stage
+from ftlaunch.rl.trial import Trial, try_rollout
 from ftlaunch.run.continuation import names_same_model
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.integrity import damaged_tokens, same_model
@@ -83,6 +88,10 @@ def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None) -> In
         checks.findings += findings
         tokenizer.save_pretrained(tokenizer_folder)
         checks.attempt(lambda: copy_settings(files.tokenizer_folder, tokenizer_folder, config.tokenizer.processor_args))
+    config = config.with_policy(not data or data.has_labels)
+    teacher = checks.attempt(lambda: find_teacher(config, run)) if config.distill.teacher else None
+    if teacher and data and vocabulary:
+        checks.findings += check_teacher(config, teacher, _tokenizer(config, tokenizer_folder, run), vocabulary, data)
     if data and data.images:  # The vision tower's attention must stay its own.
         vision = replace(shape.vision, patches_per_token=data.pixels_per_token / shape.vision.patch_values)
         shape = replace(shape, packable=False, vision=vision)
@@ -91,8 +100,44 @@ def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None) -> In
         checks.findings.append(error("config", message, "name their column with data.images, or leave it out"))
     if recipe and data and recipe.task in (None, config.task):
         checks.findings += recipe.check(config, Path(data.folder))
-    gpu_gib = torch.cuda.max_memory_reserved() / GIB if torch.cuda.is_initialized() else 0.0
-    return Inspection(checks.findings, files, shape, vocabulary, data, tokenizer_folder, gpu_gib)
+    trial = Trial()
+    if data and vocabulary and config.workload.has_episodes:
+        trial = _try_rollout(config, shape, vocabulary, data, tokenizer_folder, run)
+        data = replace(
+            data,
+            added_prompt_tokens=max(data.added_prompt_tokens, trial.added_tokens),
+            has_tools=data.has_tools or trial.has_tools,
+            template_steps=sorted({*data.template_steps, *trial.template_steps}),
+        )
+    if config.uses_vllm and not config.hardware.profile:
+        checks.findings += check_vllm(config, shape, data)
+    gpu_gib = trial.gpu_gib + (torch.cuda.max_memory_reserved() / GIB if torch.cuda.is_initialized() else 0.0)
+    findings = checks.findings + trial.findings
+    return Inspection(
+        findings, files, shape, vocabulary, data, tokenizer_folder, gpu_gib, trial.takes_messages, teacher
+    )
+
+
+def _tokenizer(config: Config, prepared: Path, run: RunFolder | None) -> Any:
+    """Loads the tokenizer from `prepared`, unless the run keeps its own."""
+    folder = prepared if prepared.exists() or not run else run.tokenizer
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=config.model.trust_remote_code)
+
+
+def _try_rollout(
+    config: Config, shape: ModelShape, vocabulary: Vocabulary, data: DataSummary, prepared: Path, run: RunFolder | None
+) -> Trial:
+    """Tries rewards, tools and environment."""
+    stage = Stage(
+        config=config,
+        tokenizer=_tokenizer(config, prepared, run),
+        vocabulary=vocabulary,
+        shape=shape,
+        takes_messages=run.record().rewards_take_messages if run else {},
+        working_directory=run.record().working_directory if run else str(Path.cwd()),
+        scratch=prepared.parent,
+    )
+    return try_rollout(stage, Examples(data.folder, "train"), is_continued=bool(run))
 
 
 def _prepare(

@@ -21,6 +21,7 @@ from ftlaunch.launch.inspection import IDENTIFY, Inspection, plan_after, planner
 from ftlaunch.launch.repairs import lost_steps, repair, store_tokens
 from ftlaunch.model.identity import Identity
 from ftlaunch.model.source import ModelFiles
+from ftlaunch.model.teacher import Teacher, teachers_config
 from ftlaunch.planning.memory import GIB
 from ftlaunch.planning.plan import Plan, PlannerInputs
 from ftlaunch.planning.planner import still_holds
@@ -110,6 +111,8 @@ def set_up(
         working_directory=stored.working_directory if stored else str(Path.cwd()),
         plan_key=key,
         versions=versions(),
+        rewards_take_messages=inspection.rewards_take_messages,
+        teacher=inspection.teacher and _identified(config, children, inspection.teacher, stored),
         origin=(stored and stored.origin) or lineage_of(inspection.model),
         settings=without_secrets(replace(config, run=replace(config.run, dir=str(run.path.absolute())))),
     )
@@ -138,9 +141,15 @@ def _identity(run: RunFolder, config: Config, children: Children, model: ModelFi
     return children.run(IDENTIFY(config, model, stored.identity if stored else None))
 
 
+def _identified(config: Config, children: Children, teacher: Teacher, stored: RunRecord | None) -> Teacher:
+    """Fetches the teacher's weights, and adds their checksums."""
+    known = stored.teacher.identity if stored and stored.teacher else None
+    return replace(teacher, identity=children.run(IDENTIFY(teachers_config(config), teacher.files, known)))
+
+
 def _check_disk(run: RunFolder, inputs: PlannerInputs, with_base: bool) -> None:
     """Refuses a disk without room for the checkpoints and the result, and for `base/` if that is to be written."""
-    needed = disk_gib(inputs.config, inputs.shape, len(saved_steps(run.checkpoints)))
+    needed = disk_gib(inputs, len(saved_steps(run.checkpoints)))
     if with_base:
         needed += inputs.shape.parameters * 4 / GIB
     free = shutil.disk_usage(run.path).free / GIB

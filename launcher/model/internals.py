@@ -5,6 +5,7 @@
 
 import importlib
 import logging
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from importlib.util import find_spec
@@ -82,6 +83,25 @@ def reshard(model: Any) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+@contextmanager
+def gathered(model: Any) -> Iterator[None]:
+    """Gives a model under FSDP its whole weights, and takes FSDP's hooks off, so that its passes need no other rank."""
+    sharded: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    with ExitStack() as stack:
+        stack.callback(reshard, model)
+        for module in sharded:
+            module.unshard()
+            state = module._get_fsdp_state()
+            for name, hook in (
+                ("_forward_pre_hooks", state._pre_forward_hook_handle),
+                ("_forward_hooks", state._post_forward_hook_handle),
+            ):
+                own = {each.id for each in getattr(hook, "_handles", [hook])}  # A group of modules has several.
+                others = OrderedDict((key, each) for key, each in getattr(module, name).items() if key not in own)
+                stack.enter_context(replaced(module, name, others))
+        yield
 
 
 def gathered_modules(module: torch.nn.Module) -> Iterator[torch.nn.Module]:

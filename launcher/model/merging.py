@@ -31,7 +31,13 @@ def merged(adapted: Any) -> Any:
 
 
 def merge_adapter(model: Any, adapter: str | Path) -> Any:
-    """Loads an adapter's folder onto a model on the CPU and merges it. The embedding grows if the adapter's has."""
+    """Loads an adapter's folder onto a model on the CPU and merges it."""
+    fit_embedding(model, adapter)
+    return merged(load_adapter(model, adapter))
+
+
+def fit_embedding(model: Any, adapter: str | Path) -> None:
+    """Grows a model's embedding if the adapter's has grown."""
     with safe_open(Path(adapter) / ADAPTER_WEIGHTS, "pt") as file:
         hidden = model.get_input_embeddings().weight.shape[1]
         tables = [name for name, module in model.named_modules() if module is model.get_input_embeddings()]
@@ -40,7 +46,6 @@ def merge_adapter(model: Any, adapter: str | Path) -> Any:
         rows = max((shape[0] for shape in shapes if shape[1:] == [hidden]), default=0)
     if rows > len(model.get_input_embeddings().weight):
         model.resize_token_embeddings(rows, mean_resizing=False)
-    return merged(load_adapter(model, adapter))
 
 
 def round_model(model: Any, dtype: torch.dtype) -> None:

@@ -8,6 +8,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from ftlaunch.failures.causes import Interrupted
+from ftlaunch.findings import Refusal
+from ftlaunch.model import internals
 from ftlaunch.parallel.distributed import connect, host_group, set_up_device
 from ftlaunch.planning.plan import Plan
 from ftlaunch.processes.heartbeat import HeartbeatWriter, Phase
@@ -57,8 +60,11 @@ class Mesh:
         """Goes around a forward pass that all ranks make, so that the watchdog knows if one may wait for another."""
         return nullcontext()
 
-    def uneven_passes(self, model: Any) -> AbstractContextManager[object]:
-        """Goes around work in which ranks make different numbers of forward passes, such as generation."""
+    def uneven_passes(self, model: Any, may_gather: bool) -> AbstractContextManager[object]:
+        """Goes around work in which ranks make different numbers of forward passes, such as generation.
+
+        `may_gather` says that each rank has room for the whole model meanwhile.
+        """
         return nullcontext()
 
     def checkpoint_writers_on_node(self) -> int:
@@ -85,18 +91,30 @@ class ShardedMesh(Mesh):
         return self._heartbeat.waiting()
 
     @contextmanager
-    def uneven_passes(self, model: Any) -> Iterator[None]:
+    def uneven_passes(self, model: Any, may_gather: bool) -> Iterator[None]:
+        with internals.gathered(model) if may_gather else self._announcing_passes(model):
+            yield
+
+    @contextmanager
+    def _announcing_passes(self, model: Any) -> Iterator[None]:
         """Announces each pass to the other ranks. One that has finished makes spare passes until all have."""
 
         def announce(*_: Any) -> None:
             self.all_gather(True)
 
-        with model.register_forward_pre_hook(announce, prepend=True):
-            yield
-        token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
-        with torch.no_grad():
-            while any(self.all_gather(False)):
-                model(input_ids=token, use_cache=False)
+        def make_spare_passes() -> None:
+            token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+            with torch.no_grad():
+                while any(self.all_gather(False)):
+                    model(input_ids=token, use_cache=False)
+
+        try:
+            with model.register_forward_pre_hook(announce, prepend=True):
+                yield
+        except (Refusal, Interrupted):  # These come between passes, and the ranks will end the step together.
+            make_spare_passes()
+            raise
+        make_spare_passes()
 
     def checkpoint_writers_on_node(self) -> int:
         return self._local_world
@@ -111,7 +129,7 @@ class ShardedMesh(Mesh):
                 with self._heartbeat.waiting():
                     value = value.full_tensor() if isinstance(value, DTensor) else value
                     gathered[id(shard)] = value.cpu() if self.rank == 0 else None
-        del model.config.distributed_config
+        vars(model.config).pop("distributed_config", None)  # The saved model is to load in one process.
         return {name: gathered[id(shard)] for name, shard in shards.items()}
 
 

@@ -17,7 +17,10 @@ def shrink(
 ) -> tuple[Plan, str] | None:
     """The next leaner plan, and what changed. `failed_size` is the number of examples in the pass that failed."""
     size = min(plan.micro_batch_size, failed_size or plan.micro_batch_size)
-    if size > 1:
+    if plan.gathers_to_generate and not failed_size and plan.micro_batch_size == 1:
+        smaller = replace(plan, gathers_to_generate=False)
+        change = "weights gathered for each token"
+    elif size > 1:
         smaller = replace(plan, micro_batch_size=size // 2)
         change = f"micro-batch {size // 2}"
     elif not plan.gradient_checkpointing and inputs.config.train.gradient_checkpointing == "auto":
@@ -73,6 +76,7 @@ def plan_again(inputs: PlannerInputs, before: Plan) -> Plan:
         activation_offload=before.activation_offload,
         deterministic=before.deterministic,
         compile=before.compile,
+        cuda_graphs=before.cuda_graphs,
         reasons=[*before.reasons, f"After losing a GPU: {plan.strategy}, in {plan.processes} process(es)."],
     )
     return with_memory(inputs, plan)

@@ -59,7 +59,7 @@ def forecast(inputs: PlannerInputs, plan: Plan, measured: Times | None = None) -
         low=seconds / doubt,
         high=seconds * doubt,
         price_per_hour=config.hardware.price_per_hour,
-        disk_gib=disk_gib(config, inputs.shape),
+        disk_gib=disk_gib(inputs),
     )
 
 

@@ -36,7 +36,7 @@ def _fuses_feed_forward(inputs: PlannerInputs, plan: Plan) -> bool:
 def _fuses_head(inputs: PlannerInputs, plan: Plan) -> bool:
     has_token_rows = inputs.config.lora.enabled and bool(inputs.config.tokenizer.add_tokens)
     is_other = inputs.shape.scaled_logits or inputs.shape.saves_head or inputs.config.task_spec.gives_scores
-    return _fuses(inputs, plan) and not (is_other or has_token_rows)
+    return _fuses(inputs, plan) and not (is_other or has_token_rows or inputs.config.workload.needs_entropy)
 
 
 def _has_flash(inputs: PlannerInputs, plan: Plan) -> bool:

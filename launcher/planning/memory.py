@@ -21,6 +21,8 @@ BITSANDBYTES_IMPORTED_BYTES = 0.16 * GIB
 BITSANDBYTES_IN_USE_BYTES = 0.25 * GIB
 ALLOCATOR_SLACK = 1.1
 UNEVEN_HEAP_SLACK = 0.4
+DIVERGENCE_BYTES = 28
+"""For each logit of a chunk: both distributions, the terms of their divergence, and the gradient, in fp32."""
 ADAPTED_EXPERT_COPIES = 2
 GATHERED_LAYERS = 3
 """FSDP holds the layer at work, the buffer that it came in, and the next one's."""
@@ -85,6 +87,8 @@ def estimate(inputs: PlannerInputs, plan: Plan) -> Estimate:
         gathered = GATHERED_LAYERS * layer + shape.embedding_parameters
         training = training * resident + gathered * 4
         weights = max(weights * resident + gathered * plan.width, loading - training - working)
+    if inputs.teacher:  # Each rank holds all of it.
+        weights += weight_bytes(inputs.teacher, config.distill.quantization, plan.width)
     if _has_fp32_states(inputs, plan):
         working += 2 * shape.parameters  # autocast's copies of the master weights
     runtime = RUNTIME_BYTES[plan.device] + NCCL_BYTES * (plan.backend == "nccl")
@@ -103,7 +107,8 @@ def optimizer_bytes(config: Config) -> float:
     name = str(config.all_trainer_args.get("optim", "adamw"))
     if "sgd" in name or "adafactor" in name:
         return 0.1
-    return (1 if "lion" in name else 2) * (1.02 if "8bit" in name else 4)
+    reference = 4 if config.trainer_args.get("sync_ref_model") else 0  # It is kept with the optimizer's state.
+    return (1 if "lion" in name else 2) * (1.02 if "8bit" in name else 4) + reference
 
 
 def _frozen_bytes(inputs: PlannerInputs, plan: Plan) -> float:
@@ -241,6 +246,9 @@ def _logits(inputs: PlannerInputs, plan: Plan) -> float:
     tokens = tokens_per_pass(inputs, plan)
     labels = min(tokens, sizes.longest_labels * min(plan.micro_batch_size, math.ceil(tokens / sizes.typical)))
     head_gradient = 4 * shape.vocab_size * shape.hidden * is_trained
+    if inputs.teacher:
+        chunk = min(labels * shape.vocab_size, FUSED_HEAD_ELEMENTS[plan.device])
+        return chunk * DIVERGENCE_BYTES + labels * inputs.teacher.hidden * plan.width + head_gradient
     if kernels.HEAD not in kernels.kernels_of(inputs, plan):
         return labels * shape.vocab_size * (8 + plan.width) + head_gradient
     kept = min(labels, kept_head_rows(shape.hidden)) * shape.vocab_size * plan.width * is_trained
@@ -248,12 +256,18 @@ def _logits(inputs: PlannerInputs, plan: Plan) -> float:
 
 
 def _generation(inputs: PlannerInputs, plan: Plan) -> float:
-    if not inputs.config.task_spec.generates:
+    """The built-in generator's cache, its sampler's tables, and any copy of the weights that it works on."""
+    if not inputs.config.workload.generated_tokens or plan.engine:
         return 0
     shape = inputs.shape
     sequences = generation_batch(inputs.config.batch_size, plan)
-    cache = 2 * (shape.layers + 2) * shape.kv_heads * shape.head_dim * plan.width * inputs.sizes.longest
-    return sequences * (cache + 16 * shape.vocab_size)
+    cache = cache_bytes_per_token(shape, plan.width) * (1 + 2 / max(1, shape.layers)) * inputs.sizes.longest
+    gathered = weight_bytes(shape, plan.quantization, plan.width) if plan.gathers_to_generate else 0
+    return sequences * (cache + 24 * shape.vocab_size) + gathered
+
+
+def cache_bytes_per_token(shape: ModelShape, width: int) -> int:
+    return 2 * shape.layers * shape.kv_heads * shape.head_dim * width
 
 
 def generation_batch(batch_size: int, plan: Plan) -> int:

@@ -9,7 +9,7 @@ from ftlaunch.data.summary import DataSummary
 from ftlaunch.hardware.machine import Machine
 from ftlaunch.model.shape import ModelShape
 
-FORMAT = 2
+FORMAT = 3
 ASSUMED_EXAMPLES = 1000
 Precision = Literal["bf16", "fp16", "fp32"]
 Strategy = Literal["single", "ddp", "fsdp", "device_map"]
@@ -23,6 +23,20 @@ class Memory:
     available_gib: float = 0.0
     measured_gib: float | None = None
     """On a GPU, the peak in the rehearsal of the longest micro-batch. None until this plan has been rehearsed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnginePlan:
+    """How vLLM is started."""
+
+    max_length: int
+    cache_gib: float
+    gpus: int = 0
+    """Over which one engine spreads the model; 0 on a CPU, or for a server that the user runs."""
+    is_shared: bool = False
+    """Each of the trainer's GPUs is also part of an engine. Otherwise a node has one engine, on its last GPUs."""
+    memory_share: float = 0.0
+    """Of each of its GPUs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +62,12 @@ class Plan:
     """How many GPUs `device_map` spreads over, the freest first; 0 for all."""
     background_saves: bool = False
     """The host has room for a copy of the checkpoint, which is written while training goes on."""
+    cuda_graphs: bool = True
+    """Whether the built-in generator may capture its decoding step."""
+    gathers_to_generate: bool = False
+    """Under FSDP, each rank has room to hold all weights while it generates. Otherwise each token gathers them."""
+    engine: EnginePlan | None = None
+    """Set where vLLM samples."""
     backend: str | None = None
     threads: int = 1
     environment: dict[str, str] = field(default_factory=dict)
@@ -86,6 +106,7 @@ class PlannerInputs:
     sizes: ExampleSizes
     given_processes: int | None = None
     """Ranks per node that torchrun or SLURM started, which the plan must adopt."""
+    teacher: ModelShape | None = None
 
 
 def sizes_of(config: Config, shape: ModelShape, data: DataSummary | None) -> ExampleSizes:
@@ -93,9 +114,10 @@ def sizes_of(config: Config, shape: ModelShape, data: DataSummary | None) -> Exa
     task = config.task_spec
     limit = config.data.max_length or min(shape.max_positions or 2048, 512 if task.generates else 2048)
     longest, labels = (data.longest, data.longest_labels) if data else (limit, limit)
-    longest = task.sequences_per_example * longest
+    added = data.added_prompt_tokens if data else 0
+    longest = task.sequences_per_example * (longest + added)
     labels = task.sequences_per_example * labels
-    typical = data.mean_length if data else longest
+    typical = data.mean_length + added if data else longest
     if task.generates:
         labels = config.workload.generated_tokens
         longest = longest + labels

@@ -7,8 +7,9 @@ from dataclasses import replace
 from ftlaunch.findings import Finding, Refusal, error, has_errors, refuse, warning
 from ftlaunch.hardware.environment import allocator_environment
 from ftlaunch.planning import choices
+from ftlaunch.planning.engine import check_engine, engine_candidates, no_room_for_engine
 from ftlaunch.planning.memory import GIB, estimate, host_gib, offloaded_bytes, share_of_batch
-from ftlaunch.planning.plan import Memory, Plan, PlannerInputs, Strategy
+from ftlaunch.planning.plan import EnginePlan, Memory, Plan, PlannerInputs, Strategy
 from ftlaunch.planning.reasons import reasons_for
 from ftlaunch.planning.rules import check_settings, check_strategy, requested_processes
 from ftlaunch.planning.saving import host_gib_with_copy
@@ -42,26 +43,61 @@ def make_plan(inputs: PlannerInputs) -> tuple[Plan, list[Finding]]:
 
 
 def _plan_on_all_gpus(inputs: PlannerInputs) -> tuple[Plan, list[Finding]]:
+    """Plans training, beside the first placement of vLLM that lets its weights stay on the GPUs."""
+    if not inputs.config.uses_vllm:
+        return _plan_training(inputs, None)
+    if objections := list(check_engine(inputs)):
+        raise Refusal(*objections)
+    found = []
+    for engine in engine_candidates(inputs):
+        gpus = inputs.machine.gpus[: None if engine.is_shared else -engine.gpus or None]
+        try:
+            found.append(_plan_training(replace(inputs, machine=replace(inputs.machine, gpus=gpus)), engine))
+        except Refusal:
+            continue
+        if fits(found[-1][0]) and not found[-1][0].offload:
+            return found[-1]
+    if not found:
+        _plan_training(inputs, None)  # What stops it without vLLM, too, is said first.
+        raise Refusal(no_room_for_engine(inputs))
+    return max(found, key=lambda each: fits(each[0]))
+
+
+def _plan_training(inputs: PlannerInputs, engine: EnginePlan | None) -> tuple[Plan, list[Finding]]:
     findings = list(check_settings(inputs))
-    layouts = [(layout, list(check_strategy(inputs, *layout))) for layout in _layouts(inputs)]
+    layouts = [
+        (layout, [*check_strategy(inputs, *layout), *_check_sharing(inputs, engine, *layout)])
+        for layout in _layouts(inputs)
+    ]
     allowed = [layout for layout, objections in layouts if not objections]
     if not allowed:
         findings += layouts[0][1]
     if has_errors(findings):
         raise Refusal(*findings)
 
-    candidates = list(_candidates(inputs, allowed))
+    candidates = list(_candidates(inputs, allowed, engine))
     plan = next((candidate for candidate in candidates if fits(candidate)), None)
     if plan is None:
         plan = min(candidates, key=lambda each: each.memory.estimate_gib)
         if not _may_fit(inputs, plan):
             raise Refusal(*findings, _nothing_fits(plan))
         findings.append(_barely_fits(plan))
+    if plan.strategy == "fsdp" and inputs.config.workload.generated_tokens and not engine:
+        gathering = with_memory(inputs, replace(plan, gathers_to_generate=True))
+        plan = gathering if fits(gathering) else plan
     plan = replace(plan, compile=choices.choose_compile(inputs, plan)[0])
     if inputs.machine.peer_to_peer == "broken" and inputs.config.hardware.profile:  # A probe warns by itself.
         message = "direct copies between these GPUs are corrupt, so peer-to-peer is off and training is slower"
         findings.append(warning("peer_to_peer", message, "turn off IOMMU and ACS in the BIOS, or update the driver"))
     return replace(plan, reasons=reasons_for(inputs, plan, candidates[0])), findings
+
+
+def _check_sharing(
+    inputs: PlannerInputs, engine: EnginePlan | None, strategy: Strategy, processes: int
+) -> Iterator[Finding]:
+    """Engines that share the trainer's GPUs need whole groups of its ranks."""
+    if engine and engine.is_shared and (strategy == "device_map" or processes // inputs.machine.nodes % engine.gpus):
+        yield no_room_for_engine(inputs)
 
 
 def fits(plan: Plan) -> bool:
@@ -98,22 +134,16 @@ def still_holds(inputs: PlannerInputs, plan: Plan) -> bool:
 def with_memory(inputs: PlannerInputs, plan: Plan) -> Plan:
     machine = inputs.machine
     per_node = plan.processes // inputs.machine.nodes
+    engine_share = plan.engine.memory_share if plan.engine and plan.engine.is_shared else 0
     if machine.gpus:
         used = machine.gpus[: plan.gpus or None] if plan.strategy == "device_map" else machine.gpus[:per_node]
-        available = min(gpu.free_gib - _vllm_share(inputs) * gpu.memory_gib for gpu in used)
+        available = min(gpu.free_gib - engine_share * gpu.memory_gib for gpu in used)
     else:
         available = host_gib(inputs) / per_node
     plan = replace(plan, memory=Memory(round(estimate(inputs, plan).gib, 2), round(available, 2)))
     # Offloaded activations take host memory that nothing estimates.
     has_room = not plan.activation_offload and host_gib_with_copy(inputs, plan) <= HEADROOM * host_gib(inputs)
     return replace(plan, background_saves=has_room)
-
-
-def _vllm_share(inputs: PlannerInputs) -> float:
-    """Of each GPU, when trl runs vLLM beside training."""
-    options = inputs.config.trainer_args
-    is_beside = options.get("use_vllm") and options.get("vllm_mode", "colocate") == "colocate"
-    return float(options.get("vllm_gpu_memory_utilization", 0.3)) if is_beside else 0
 
 
 def _layouts(inputs: PlannerInputs) -> list[tuple[Strategy, int]]:
@@ -134,13 +164,15 @@ def _layouts(inputs: PlannerInputs) -> list[tuple[Strategy, int]]:
     return [("ddp" if busy > 1 else "single", busy), ("fsdp", most), ("device_map", fewest)]
 
 
-def _candidates(inputs: PlannerInputs, layouts: list[tuple[Strategy, int]]) -> Iterator[Plan]:
+def _candidates(
+    inputs: PlannerInputs, layouts: list[tuple[Strategy, int]], engine: EnginePlan | None
+) -> Iterator[Plan]:
     config = inputs.config
     variants = [(*layout, config.hardware.offload is True) for layout in layouts]
     if config.hardware.offload == "auto" and inputs.machine.device == "cuda":
         variants += [(*layout, True) for layout in layouts if layout[0] == "fsdp"]
     for strategy, processes, offload in variants:
-        base = _base_plan(inputs, strategy, processes)
+        base = replace(_base_plan(inputs, strategy, processes), engine=engine)
         on_host = offloaded_bytes(inputs, base) / inputs.machine.nodes / GIB if offload else 0
         if on_host <= host_gib(inputs):
             yield from _sized(inputs, replace(base, offload=offload))

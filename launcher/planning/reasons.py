@@ -1,11 +1,12 @@
 """Says why a plan is as it is, in a sentence for each choice."""
 
 from ftlaunch.planning import choices
+from ftlaunch.planning.engine import engine_reason
 from ftlaunch.planning.kernels import kernels_of
-from ftlaunch.planning.memory import GIB, estimate, host_gib
+from ftlaunch.planning.memory import GIB, estimate, generation_batch, host_gib, weight_bytes
 from ftlaunch.planning.plan import Plan, PlannerInputs
 from ftlaunch.planning.rules import requested_processes
-from ftlaunch.planning.saving import checkpoint_gib, host_gib_with_copy
+from ftlaunch.planning.saving import checkpoint_gib, episodes_gib, host_gib_with_copy
 
 STRATEGY_REASONS = {
     "single": "One process, which holds the whole model.",
@@ -40,6 +41,7 @@ def reasons_for(inputs: PlannerInputs, plan: Plan, fastest: Plan) -> list[str]:
     if names := [kernel.name for kernel in kernels_of(inputs, plan)]:
         reasons.append(f"Kernels, each used once it has reproduced the plain result: {', '.join(names)}.")
     reasons.append(choices.choose_compile(inputs, plan)[1])
+    reasons += _sampling_reasons(inputs, plan)
     if plan.deterministic:
         reasons.append("Deterministic kernels, so that a run that is restarted ends with the same weights.")
     if plan.offload:
@@ -55,4 +57,31 @@ def reasons_for(inputs: PlannerInputs, plan: Plan, fastest: Plan) -> list[str]:
         f"{parts.gradients_and_optimizer / GIB:.1f}, the longest batch {parts.working / GIB:.1f}, "
         f"runtime {parts.runtime / GIB:.1f} GiB."
     )
+    return reasons
+
+
+def _sampling_reasons(inputs: PlannerInputs, plan: Plan) -> list[str]:
+    config = inputs.config
+    reasons = []
+    if plan.engine:
+        reasons.append(engine_reason(inputs, plan.engine))
+    elif config.workload.generated_tokens:
+        reasons.append(
+            f"The built-in generator samples {generation_batch(config.batch_size, plan)} sequences at a time."
+        )
+        if plan.gathers_to_generate:
+            reasons.append("Each rank gathers all weights once for each roll-out.")
+        elif plan.strategy == "fsdp":
+            reasons.append("The weights are gathered for every token, which is slow: they do not fit on one device.")
+    if inputs.teacher:
+        size = weight_bytes(inputs.teacher, config.distill.quantization, plan.width) / GIB
+        answers = "answers that the student samples" if config.distill.on_policy else "the rows' own answers"
+        reasons.append(f"The teacher takes {size:.1f} GiB on each device, and is learned from on {answers}.")
+    if config.grpo.has_turns:
+        turns = f"{config.grpo.max_turns} turns and " if config.grpo.max_turns else ""
+        reasons.append(
+            f"An episode has at most {turns}{config.grpo.max_completion_length:,} tokens, with its tools' results."
+        )
+    if config.workload.has_episodes:
+        reasons.append(f"Each step's episodes are stored for restarts, in at most {episodes_gib(inputs):.2f} GiB.")
     return reasons

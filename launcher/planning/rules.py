@@ -101,8 +101,6 @@ def _check_fsdp(inputs: PlannerInputs, processes: int) -> Iterator[Finding]:
     if config.train.vision != "frozen":
         message = "FSDP cannot train a vision tower or its projector: ranks without images would give them no gradient"
         yield error("strategy", message, "use strategy=ddp, or leave train.vision out")
-    if config.trainer_args.get("use_vllm"):
-        yield error("strategy", "trl cannot send FSDP's sharded weights to vLLM", "use strategy=ddp")
     if config.lora.init == "loftq":
         yield error("strategy", "LoftQ needs whole weight matrices, and FSDP shards them", "use strategy=ddp")
     if config.lora.enabled and config.lora.use_dora:

@@ -4,7 +4,14 @@ import math
 from dataclasses import dataclass
 
 from ftlaunch.hardware.catalog import CARDS, PCIE_GB_PER_SECOND, card_of
-from ftlaunch.planning.memory import generation_batch, share_of_batch, trainable_parameters, weight_bytes
+from ftlaunch.planning.memory import (
+    GIB,
+    cache_bytes_per_token,
+    generation_batch,
+    share_of_batch,
+    trainable_parameters,
+    weight_bytes,
+)
 from ftlaunch.planning.plan import Plan, PlannerInputs
 
 SHARE_OF_PEAK = 0.75
@@ -13,6 +20,8 @@ CORE_FLOPS = {"bf16": 190e9, "fp32": 80e9}
 CORE_BYTES_PER_SECOND = 12e9
 LAUNCH_SECONDS = 0.8e-3
 """The host's time for one layer's forward pass. A GPU that is done sooner waits."""
+GRAPH_SECONDS = 0.08e-3
+"""The least for one layer of a decoding step that is replayed as a CUDA graph."""
 NETWORK_BYTES_PER_SECOND = 10e9
 OPTIMIZER_BYTES = 40
 """Read and written for each trained weight, with clipping."""
@@ -56,8 +65,9 @@ def step_seconds(inputs: PlannerInputs, plan: Plan) -> float:
     examples = share_of_batch(inputs, plan)
     trained = trainable_parameters(config, shape)
     # In forward passes. A frozen weight needs no gradient of its own.
-    work = (2 if config.lora.enabled else 3) + plan.gradient_checkpointing
+    work: float = (2 if config.lora.enabled else 3) + plan.gradient_checkpointing
     work += config.task_spec.needs_reference(config.trainer_args)
+    work += inputs.teacher.parameters / shape.parameters if inputs.teacher else 0
     is_sharded = plan.strategy == "fsdp" and not config.lora.enabled
     updating = OPTIMIZER_BYTES * trained / (plan.processes if is_sharded else 1)
     updating /= 4 * CORE_BYTES_PER_SECOND if plan.offload and is_sharded else rates.memory_bytes
@@ -86,20 +96,45 @@ def forward_seconds(inputs: PlannerInputs, plan: Plan, examples: int) -> float:
     flops += 2 * patches * tower.layers * tower.hidden * (6 * tower.hidden + 2 * tower.intermediate)
     moved += passes * plan.width * shape.parameters * (1 if plan.quantization == "none" else 2.25)
     device = flops / rates.flops + moved / rates.memory_bytes
-    gathered = passes * weight_bytes(shape, plan.quantization, plan.width) * (plan.strategy == "fsdp")
-    link = min(rates.link_bytes, PCIE_GB_PER_SECOND * 1e9 * plan.processes) if plan.offload else rates.link_bytes
-    return max(device, passes * shape.layers * LAUNCH_SECONDS, gathered * (1 - 1 / plan.processes) / link)
+    gathering = passes * _gathering_seconds(inputs, plan) if plan.strategy == "fsdp" else 0
+    return max(device, passes * shape.layers * LAUNCH_SECONDS, gathering)
 
 
-def token_seconds(inputs: PlannerInputs, plan: Plan) -> float:
-    """For one more token of every sequence that is being generated."""
-    read = plan.width * inputs.shape.parameters / rates_of(inputs, plan).memory_bytes
-    return max(read, inputs.shape.layers * LAUNCH_SECONDS)
+def token_seconds(inputs: PlannerInputs, plan: Plan, sequences: int = 1) -> float:
+    """For one more token of each of these sequences: the slowest of memory, arithmetic, the host and the links."""
+    shape = inputs.shape
+    rates = rates_of(inputs, plan)
+    devices = max(1, plan.engine.gpus) if plan.engine else 1
+    is_unpacked = plan.quantization != "none" and not plan.engine
+    weights = plan.width * shape.parameters * (2.25 if is_unpacked else 1)
+    cache = sequences * inputs.sizes.typical * cache_bytes_per_token(shape, plan.width)
+    device = max((weights + cache) / rates.memory_bytes, 2 * sequences * shape.parameters / rates.flops) / devices
+    gathers_each_token = plan.strategy == "fsdp" and not (plan.engine or plan.gathers_to_generate)
+    has_graphs = plan.engine or (
+        plan.cuda_graphs and plan.device == "cuda" and shape.packable and not gathers_each_token
+    )
+    host = shape.layers * (GRAPH_SECONDS if has_graphs else LAUNCH_SECONDS)
+    return max(device, host, _gathering_seconds(inputs, plan) if gathers_each_token else 0)
+
+
+def _gathering_seconds(inputs: PlannerInputs, plan: Plan) -> float:
+    """For FSDP to bring all weights to one rank, once."""
+    link = rates_of(inputs, plan).link_bytes
+    if plan.offload:
+        link = min(link, PCIE_GB_PER_SECOND * 1e9 * plan.processes)
+    return weight_bytes(inputs.shape, plan.quantization, plan.width) * (1 - 1 / plan.processes) / link
 
 
 def _sampling(inputs: PlannerInputs, plan: Plan, completions: int) -> float:
-    if not inputs.config.task_spec.generates:
+    tokens = inputs.config.workload.generated_tokens
+    if not tokens:
         return 0
-    rounds = math.ceil(completions / generation_batch(inputs.config.batch_size, plan))
-    one_by_one = rounds * inputs.config.workload.generated_tokens * token_seconds(inputs, plan)
-    return one_by_one + forward_seconds(inputs, plan, completions)
+    together = generation_batch(inputs.config.batch_size, plan)
+    passes = 1
+    if engine := plan.engine:
+        completions *= engine.gpus if engine.is_shared else plan.processes // inputs.machine.nodes
+        room = engine.cache_gib * GIB / (inputs.sizes.typical * cache_bytes_per_token(inputs.shape, plan.width))
+        together = max(1, min(completions, int(room)))
+        passes = 2  # The trainer measures its gap to the engine.
+    one_by_one = math.ceil(completions / together) * tokens * token_seconds(inputs, plan, together)
+    return one_by_one + passes * forward_seconds(inputs, plan, share_of_batch(inputs, plan))

@@ -35,7 +35,7 @@ PROBLEMS = {
 
 @contextmanager
 def open_prediction(
-    trained: TrainedRun, source: str, typed: Collection[str], output: Output, free: bool
+    trained: TrainedRun, source: str, typed: Collection[str], output: Output, free: bool, grammar: str | None
 ) -> Iterator["Prediction"]:
     """Locks the journal beside the output, and copies `source` there: a spreadsheet may save it again, sorted."""
     journal = output.path.with_name(f".{output.path.stem}.partial")
@@ -43,7 +43,7 @@ def open_prediction(
     with naming_errors(output.path), locked(journal):
         shutil.rmtree(copies, ignore_errors=True)
         try:
-            yield Prediction(trained, PromptFile(trained, source, typed, copies), output, journal, free)
+            yield Prediction(trained, PromptFile(trained, source, typed, copies), output, journal, free, grammar)
         finally:
             shutil.rmtree(copies, ignore_errors=True)
 
@@ -51,13 +51,16 @@ def open_prediction(
 class Prediction:
     """It has checked all that it can before any weights load."""
 
-    def __init__(self, trained: TrainedRun, file: PromptFile, output: Output, journal: Path, free: bool) -> None:
+    def __init__(
+        self, trained: TrainedRun, file: PromptFile, output: Output, journal: Path, free: bool, grammar: str | None
+    ) -> None:
         self._trained = trained
         self._output = output
         self._ending = output.path.suffix.lower()
         self._room = trained.longest_answer
         self.file = file
-        self.labels = None if free else label_set(trained)
+        self._grammar = grammar
+        self.labels = None if free or grammar else label_set(trained)
         added: dict[str, type] = {"prediction": float if trained.config.task_spec.gives_scores else str}
         if self.labels:
             added["confidence"] = float
@@ -71,7 +74,7 @@ class Prediction:
         result = self._trained.result
         weights = [result.weights or str(self._trained.run.path.resolve()), result.step]
         contents = [(reader.content_hash, reader.encoding, reader.sheet) for reader in self.file.readers]
-        settings = [asdict(config.data), asdict(config.tokenizer), self._room, free]
+        settings = [asdict(config.data), asdict(config.tokenizer), self._room, free, self._grammar]
         return digest_of([weights, contents, self._image_stamps(), settings])
 
     def _image_stamps(self) -> str:
@@ -127,7 +130,7 @@ class Prediction:
         return [
             {"prediction": self._trained.to_text(each.tokens).strip()}
             | ({} if each.has_ended else {"problem": "answer_cut"})
-            for each in model.likeliest_answers(prompts, self._room, advance)
+            for each in model.likeliest_answers(prompts, self._room, advance, self._grammar)
         ]
 
     def _row_findings(self) -> list[Finding]:

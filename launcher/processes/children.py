@@ -49,11 +49,15 @@ class _Started:
 class Children:
     """Forks children from a standby that has imported `preload`; where that is unsafe, starts them afresh."""
 
-    def __init__(self, preload: Sequence[str] = ()) -> None:
-        self.scratch = Path(tempfile.mkdtemp(prefix="ftlaunch-"))
+    def __init__(
+        self, preload: Sequence[str] = (), folder: Path | None = None, environment: dict[str, str] | None = None
+    ) -> None:
+        """`preload` has modules, or users' `file.py:name`. `scratch` goes into `folder`. All get `environment`."""
+        self.scratch = Path(tempfile.mkdtemp(prefix="ftlaunch-", dir=folder))
+        self._environment = environment or {}
         self._preload = preload
         self._children: list[Child[Any]] = []
-        self._standby = _Standby(preload, self.scratch) if CAN_FORK and preload else None
+        self._standby = _Standby(preload, self.scratch, self._environment) if CAN_FORK and preload else None
 
     def __enter__(self) -> Self:
         return self
@@ -77,8 +81,9 @@ class Children:
         stem = self.scratch / f"child-{len(self._children)}"
         log = log or stem.with_suffix(".log")
         outcome = stem.with_suffix(".json")
-        request = [call.task.function, call.arguments, environment or {}, outcome]
-        started = self._fork(call, request, stem.with_suffix(".pipe")) or _start_afresh(request, environment or {})
+        environment = self._environment | (environment or {})
+        request = [call.task.function, call.arguments, environment, outcome]
+        started = self._fork(call, request, stem.with_suffix(".pipe")) or _start_afresh(request, environment)
         child = Child(call, started.pid, started.exit_status, Output(started.open_pipe, log, on_line), log, outcome)
         self._children.append(child)
         return child
@@ -88,7 +93,7 @@ class Children:
         if not self._standby:
             return None
         if self._standby.was_killed():
-            self._standby = _Standby(self._preload, self.scratch)
+            self._standby = _Standby(self._preload, self.scratch, self._environment)
         standby = self._standby
         os.mkfifo(pipe)
         patience = min(IMPORT_SECONDS, call.task.seconds, call.task.idle_seconds)
@@ -124,10 +129,10 @@ def _start_afresh(request: list[Any], environment: dict[str, str]) -> _Started:
 
 
 class _Standby:
-    def __init__(self, preload: Sequence[str], scratch: Path) -> None:
+    def __init__(self, preload: Sequence[str], scratch: Path, environment: dict[str, str]) -> None:
         with (scratch / "standby.log").open("ab") as log:
             streams = {"stdout": subprocess.PIPE, "stderr": log, "bufsize": 0}
-            self._process = _python("ftlaunch.processes.standby", *preload, environment={}, **streams)
+            self._process = _python("ftlaunch.processes.standby", *preload, environment=environment, **streams)
         self._usable: bool | None = None
         self._statuses: dict[int, int] = {}
 

@@ -30,6 +30,7 @@ class Phase(IntEnum):
     EVALUATING = 3
     SAVING = 4
     CONNECTING = 5
+    CAPTURING = 6
 
 
 @dataclass(frozen=True)

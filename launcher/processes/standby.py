@@ -15,6 +15,7 @@ import sys
 from contextlib import suppress
 
 from ftlaunch.common.system import die_with, on_stop_signals
+from ftlaunch.common.user_code import load_seeded
 from ftlaunch.processes.task import run_task
 
 CUDA_ERROR_NOT_INITIALIZED = 3
@@ -51,7 +52,10 @@ def main(parent: int, modules: list[str]) -> None:
     gc.disable()  # Collecting during the imports finds nothing, and takes a fifth of their time.
     for module in modules:
         with suppress(Exception):  # The child that needs it fails in the same way, and reports it.
-            importlib.import_module(module)
+            if ":" in module:
+                load_seeded(module, "code")
+            else:
+                importlib.import_module(module)
     gc.freeze()
     gc.enable()
     reply(ready=device_is_untouched())

@@ -26,6 +26,17 @@ SMALL_CHARTS = {
     "speed": ("Speed", "tokens per second"),
     "memory_gib": ("Memory", "GiB"),
 }
+REWARD_CHARTS = {
+    "entropy": ("Entropy", "of the sampled tokens"),
+    "flat_groups": ("Groups without spread", "share"),
+    "completion_tokens": ("Length", "tokens of a completion"),
+    "cut_off": ("Cut off", "share of completions"),
+    "turns": ("Turns", "of an episode"),
+    "clipped": ("Clipped", "share of tokens"),
+    "sampler_kl": ("Sampler against trainer", "KL divergence"),
+    "kl": ("Distance from the reference", "KL divergence"),
+    "retries": ("Retries", "of tools and rewards"),
+}
 OUTCOMES = {"retry": "tried again", "shrink": "went on with less memory", "stop": "stopped the run"}
 
 
@@ -47,6 +58,7 @@ def write_report(run: RunFolder) -> Path:
         failures=[_explained(failure) for failure in history.failures[-MOST_LISTED:]],
         remarks=history.remarks[-MOST_LISTED:],
         samples=[sample for sample in stored(run.samples_file, list) if isinstance(sample, dict)],
+        highlights=stored(run.highlights_file),
         evaluation=evaluation,
         scorecards=[(card, list(score_rows(card))) for card in scorecards(run)],
         **{key: entries(evaluation, key) for key in ("classes", "confusions", "mistakes", "suspects")},
@@ -94,7 +106,11 @@ def _charts(history: History, curves: Curves) -> Iterator[list[Chart]]:
     # Where there are rewards, the held-out loss is only the reward with its sign turned.
     if len(losses := curves["loss"]):
         yield chart("Loss", "by step", losses, [] if has_rewards else held_out(history, "loss"), history, wide=True)
-    for name, (title, caption) in SMALL_CHARTS.items():
+    rewards_first = sorted(curves.of_rewards, key=lambda name: not name.startswith("rewards/"))
+    of_rewards = {
+        name: REWARD_CHARTS.get(name, (name.removeprefix("rewards/"), "mean of a step")) for name in rewards_first
+    }
+    for name, (title, caption) in (of_rewards | SMALL_CHARTS).items():
         if len(points := curves[name]):
             yield chart(title, caption, points, [], history, wide=False)
 

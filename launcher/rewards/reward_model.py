@@ -53,14 +53,14 @@ class RewardModel:
         self._model = model.to("cuda" if on_gpu else "cpu").eval().requires_grad_(False)
 
     @torch.no_grad()
-    def __call__(self, conversations: Sequence[list[Message]]) -> list[float]:
-        """Scores one at a time, so that no score depends on its neighbours. Of too long a text, it reads the end."""
-        limit = getattr(self._model.config.get_text_config(), "max_position_embeddings", 0)
-        scores = []
-        for messages in conversations:
-            ids = self._tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"][-limit:]
-            scores.append(self._model(torch.tensor([ids], device=self._model.device), use_cache=False).logits[0, 0])
-        return torch.stack(scores).tolist()
+    def __call__(self, messages: list[Message], origin: str) -> float:
+        """Scores one conversation alone, so that its score depends on no other. `origin` names its row."""
+        limit = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
+        ids = self._tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"]
+        if limit and len(ids) > limit:
+            message = f"{origin} has {len(ids):,} tokens with its completion, and the reward model takes {limit:,}"
+            raise refuse("reward", message, "lower data.max_length or grpo.max_completion_length, in a new run")
+        return float(self._model(torch.tensor([ids], device=self._model.device), use_cache=False).logits[0, 0])
 
 
 @cache

@@ -142,6 +142,12 @@ def discard_after(checkpoints: Path, last: int) -> None:
     atomic_write(record, f"{record.read_text() if record.exists() else ''}{last}\n")
 
 
+def rollbacks_before(checkpoints: Path, step: int) -> int:
+    """Counts the times that the run has gone back to before this step, for good."""
+    record = checkpoints / ROLLBACKS
+    return sum(int(line) < step for line in record.read_text().split()) if record.exists() else 0
+
+
 def own_files(folder: Path) -> list[Path]:
     """Lists what was saved as the checkpoint in `folder`, without what its user has put there since."""
     names = {file.name for file in folder.iterdir() if OWN_FILE.fullmatch(file.name)}

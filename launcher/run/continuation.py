@@ -30,13 +30,15 @@ EXECUTION_KEYS = (
     *PLANNING_KEYS,
     *("checkpoint.", "recovery.", "run.", "slurm.", "track.", "hub.", "eval."),
     *("train.max_steps", "train.epochs", "train.eval_every", "train.keep_best", "train.patience"),
-    *("train.deterministic", "model.trust_remote_code", "grpo.reward_seconds"),
-    *(f"trainer_args.{name}" for name in ("ddp_", "torch_", "tf32", "vllm_", "use_vllm", "log_level", "use_liger")),
+    *("train.deterministic", "model.trust_remote_code", "generation."),
+    *("grpo.reward_seconds", "grpo.tool_seconds", "grpo.outage_seconds", "grpo.parallel_episodes"),
+    *(f"trainer_args.{name}" for name in ("ddp_", "torch_", "tf32", "use_vllm", "log_level", "use_liger")),
 )
 # Files may move: what is in them is compared instead.
 LOCATION_KEYS = (
     "model.name",
     "model.revision",
+    "distill.teacher",
     "data.path",
     "data.eval_path",
     "data.sources",
@@ -72,7 +74,7 @@ class DifferentRun(Refusal):
 
 
 def _learning_changes(run: RunFolder, config: Config) -> str:
-    changes = changes_between(run.settings(), config)
+    changes = changes_between(run.settings(), config.with_policy(run.record().data.has_labels))
     return "; ".join(text for key, text in changes.items() if not key.startswith(EXECUTION_KEYS + LOCATION_KEYS))
 
 
@@ -106,7 +108,7 @@ def names_same_model(run: RunFolder, config: Config) -> bool:
 
 def _other_data(run: RunFolder, config: Config, data: DataSummary) -> Refusal:
     changes = changes_between(run.settings(), config)
-    moved = "".join(f"; {changes[key]}" for key in LOCATION_KEYS[2:] if key in changes)
+    moved = "".join(f"; {changes[key]}" for key in LOCATION_KEYS[3:] if key in changes)
     counts = f"{run.record().data.train:,} training rows then, {data.train:,} now"
     return DifferentRun(run, f"the data has changed ({data.description}; {counts}){moved}")
 
@@ -122,12 +124,18 @@ def check_data(run: RunFolder, config: Config, data: DataSummary) -> None:
         raise _other_data(run, config, data)
 
 
+def _teachers_weights(record: RunRecord) -> str | None:
+    return record.teacher.identity.whole if record.teacher and record.teacher.identity else None
+
+
 def check_contents(run: RunFolder, config: Config, new: RunRecord) -> None:
     old = run.record()
     changes = changes_between(run.settings(), config)
     if old.identity.sampled != new.identity.sampled or old.identity.whole not in ("", new.identity.whole):
         named = changes.get("model.name") or changes.get("model.revision")
         raise DifferentRun(run, named or f"the model's files in {new.model.name} have changed")
+    if _teachers_weights(old) != _teachers_weights(new):
+        raise DifferentRun(run, changes.get("distill.teacher") or f"the files of {config.distill.teacher} have changed")
     if old.data.fingerprint != new.data.fingerprint:
         raise _other_data(run, config, new.data)
     reached = last_step(run.checkpoints)
@@ -159,6 +167,8 @@ def plan_key(config: Config, machine: Machine, given_processes: int | None) -> s
     for name in ("deterministic", "compile"):  # Stored runs hold this key, which has these only where they are set.
         if (value := getattr(config.train, name)) != "auto":
             settings[f"train.{name}"] = value
+    if config.uses_vllm:
+        settings["generation"] = config.generation
     gpus = [(gpu.name, gpu.memory_gib) for gpu in machine.gpus]
     hardware = [machine.nodes, machine.cores, machine.cpu_bf16, machine.peer_to_peer, machine.kernels, gpus]
     return xxhash.xxh3_64_hexdigest(

@@ -17,6 +17,7 @@ from ftlaunch.hardware.machine import Machine
 from ftlaunch.model.identity import Identity
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.source import ModelFiles
+from ftlaunch.model.teacher import Teacher
 from ftlaunch.model.vocabulary import Vocabulary
 from ftlaunch.planning.plan import Plan, PlannerInputs, sizes_of, with_batch_size
 from ftlaunch.run.checkpoints import last_step
@@ -56,14 +57,23 @@ class RunRecord:
     settings: Config | None = None
     """What the last launch ran with, without secrets. Users may edit `config.yaml`."""
     token_checksums: dict[str, str] = field(default_factory=dict)
+    rewards_take_messages: dict[str, bool] = field(default_factory=dict)
+    """For each of the user's reward functions, whether it gets messages, and not text."""
+    teacher: Teacher | None = None
     upgrade_notes: list[str] = field(default_factory=list)
     """What has changed for this run with an upgrade of its format. Its next launch says so."""
 
     def planner_inputs(self, config: Config, given_processes: int | None = None) -> PlannerInputs:
+        config = config.with_policy(self.data.has_labels)
         sizes = sizes_of(config, self.shape, self.data)
         config = with_batch_size(config, sizes)
         return PlannerInputs(
-            config=config, machine=self.machine, shape=self.shape, sizes=sizes, given_processes=given_processes
+            config=config,
+            machine=self.machine,
+            shape=self.shape,
+            sizes=sizes,
+            given_processes=given_processes,
+            teacher=self.teacher.shape if self.teacher else None,
         )
 
     def needs_base(self, plan: Plan) -> bool:
@@ -72,7 +82,8 @@ class RunRecord:
         must_grow = is_full_training and self.vocabulary.grows and not plan.can_resize_weights
         loads_as_stored = plan.can_resize_weights and plan.quantization == "none"
         must_convert = self.shape.stored_quantization == "mxfp4" and not loads_as_stored
-        return self.always_needs_base or must_convert or must_grow
+        engine_lacks_tokens = bool(plan.engine and (self.vocabulary.grows or self.vocabulary.new_ids))
+        return self.always_needs_base or must_convert or must_grow or engine_lacks_tokens
 
     @property
     def always_needs_base(self) -> bool:
@@ -102,6 +113,11 @@ class RunFolder:
         """A list of `{"prompt", "reference", "original", "tuned"}`."""
         self.eval_file = self.path / "eval.json"
         self.code_file = self.path / "code.json"
+        self.episodes = self.path / "episodes"
+        self.highlights_file = self.path / "highlights.json"
+        """GRPO's best and worst episode, of an `early` and a `late` step."""
+        self.engine = self.path / ".engine"
+        """While vLLM runs: its address, and the weights that it is to load."""
 
     @classmethod
     def open(cls, path: str | Path, *, or_command: bool = False) -> Self:

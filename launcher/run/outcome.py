@@ -52,7 +52,7 @@ def describe_checkpoint(run: RunFolder, step: int) -> Result:
 def _describe(run: RunFolder, history: History, step: int) -> Result:
     config = run.settings()
     record = run.record()
-    rewards = [Path(reward).name for reward in config.workload.rewards]
+    rewards = [Path(reward).name for reward in (*config.workload.rewards, *filter(None, [config.grpo.environment]))]
     stage = Stage(recipe=config.recipe, data=redacted(record.data.description), steps=step, rewards=rewards)
     origin = record.origin or lineage_of(record.model)
     # An earlier result remembers what a lost history does not.

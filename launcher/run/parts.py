@@ -18,6 +18,7 @@ RECORDS = (
     "code.json",
     "lr_cuts.json",
     "samples.json",
+    "highlights.json",
     "report.html",
     "eval.json",
     "eval-answers.jsonl",
@@ -28,7 +29,7 @@ RECORDS = (
 )
 """The files that stand alone. A mirror takes no others, so a new one must be listed here."""
 RESULT_FOLDER = re.compile(r"model|model-step-\d+(-\d+)?")
-OTHER_PARTS = ("data", "tokenizer", "base", "checkpoints", "logs", "trackers", "job.sbatch")
+OTHER_PARTS = ("data", "tokenizer", "base", "checkpoints", "episodes", "logs", "trackers", "job.sbatch")
 MODEL_FILES = (
     "*.safetensors",
     "*.safetensors.index.json",
@@ -50,6 +51,12 @@ MODEL_FILES = (
 def is_part(name: str) -> bool:
     """Returns whether a file or folder of this name, at the top of a run folder, belongs to the run."""
     return name in RECORDS or name in OTHER_PARTS or bool(RESULT_FOLDER.fullmatch(name))
+
+
+def records(run: RunFolder) -> list[Path]:
+    """Lists the files that stand alone and are there."""
+    named = [run.path / name for name in RECORDS]
+    return [file for file in (*named, *run.episodes.glob("step-[0-9]*.json")) if file.is_file()]
 
 
 def files_in_folders(run: RunFolder) -> list[Path]:

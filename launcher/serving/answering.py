@@ -3,7 +3,7 @@
 import random
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import xxhash
@@ -13,11 +13,15 @@ from ftlaunch.data.prompts import encode_prompt
 from ftlaunch.data.store import read_manifest
 from ftlaunch.findings import Refusal, warning
 from ftlaunch.generation import generator
+from ftlaunch.generation.responses import response_template
 from ftlaunch.inference.models import TrainedRun
-from ftlaunch.inference.responses import response_template
-from ftlaunch.serving.engine import Engine
+from ftlaunch.serving.constraints import grammar_for
+from ftlaunch.serving.engine import Engine, Token
 from ftlaunch.serving.pieces import ChatReader, Piece, PlainReader, Reader, StopFilter, Text, ToolCall
 from ftlaunch.serving.requests import BadRequest, ConversationRequest, Request
+
+LOWEST_LOG_PROB = -9999.0
+"""What OpenAI gives for a token that is all but impossible. JSON has no infinity."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,16 @@ class End:
     tokens: int
 
 
-Answer = AsyncGenerator[Piece | End]
+@dataclass(frozen=True)
+class Scored:
+    """Comes before the pieces that a token completes, where log-probabilities are asked for."""
+
+    token: str
+    log_prob: float
+    likeliest: list[tuple[str, float]]
+
+
+Answer = AsyncGenerator[Piece | Scored | End]
 
 
 class Answerer:
@@ -39,11 +52,12 @@ class Answerer:
         self._tokenizer = trained.tokenizer
         self._end_ids = trained.record.vocabulary.end_ids
         self._learned_raw_text = read_manifest(trained.run.data)["prompts"]["is_text"]
-        self._template, reads_calls = response_template(trained)
+        self._encoder = trained.encoder()
+        self._template, reads_calls = response_template(self._encoder, self._end_ids)
         if trained.record.data.has_tools and not reads_calls:
             message = "this model's form of tool calls is not known, so they are served as text"
             print_findings([warning("tool_calls", message, "give its tokenizer a response_template")])
-        self._engine = Engine(trained)
+        self._engine = Engine(trained.generator("tuned", trained.load("tuned")))
 
     def check(self, request: Request) -> None:
         """Refuses what only the model's vocabulary shows to be wrong."""
@@ -75,22 +89,28 @@ class Answerer:
         """Returns one continuation of a plain prompt. Each `choice` has a seed of its own."""
         is_separate = self.trained.record.shape.encoder_decoder
         reader = PlainReader(self._tokenizer, self._end_ids, [] if is_separate else prompt)
-        return self._answer(request, prompt, max_tokens, choice, reader, StopFilter(request.stop, strip=False))
+        stops = StopFilter(request.stop, strip=False)
+        return self._answer(request, prompt, request.sampling(max_tokens), choice, reader, stops)
 
     def reply(self, request: ConversationRequest, prompt: list[int], max_tokens: int | None, choice: int) -> Answer:
         """Returns one reply to a conversation. Where no tool is offered, a call stays text."""
         tools = request.offered_tools
         fields = {name: form for name, form in self._template["fields"].items() if tools or name != "tool_calls"}
         reader = ChatReader(self._tokenizer, self._end_ids, self._template | {"fields": fields}, prompt, tools)
-        max_tokens = max_tokens or self.trained.longest_answer
+        grammar = grammar_for(request, prompt, self._encoder, self._end_ids)
+        if not grammar and any(function.get("strict") for function in request.callable_functions):
+            raise BadRequest(
+                "tools", "arguments are held to their schema only where tool_choice demands a call; set strict to false"
+            )
+        sampling = replace(request.sampling(max_tokens or self.trained.longest_answer), grammar=grammar)
         stops = StopFilter(request.stop, strip=True)
-        return self._answer(request, prompt, max_tokens, choice, reader, stops, not request.parallel_tool_calls)
+        return self._answer(request, prompt, sampling, choice, reader, stops, not request.parallel_tool_calls)
 
     async def _answer(
         self,
         request: Request,
         prompt: list[int],
-        max_tokens: int,
+        sampling: generator.Sampling,
         choice: int,
         reader: Reader,
         stops: StopFilter,
@@ -100,13 +120,15 @@ class Answerer:
         count = 0
         has_called = False
         has_ended = False
-        async with aclosing(self._engine.tokens(asked, request.sampling(max_tokens))) as tokens:
+        async with aclosing(self._engine.tokens(asked, sampling)) as tokens:
             async for token in tokens:
                 count += 1
-                for piece in _up_to_stop(reader.feed(token), stops):
+                if request.alternatives is not None and token.id not in self._end_ids:
+                    yield self._scored(token)
+                for piece in _up_to_stop(reader.feed(token.id), stops):
                     has_called = has_called or isinstance(piece, ToolCall)
                     yield piece
-                has_ended = token in self._end_ids or stops.has_stopped or (has_called and one_call_only)
+                has_ended = token.id in self._end_ids or stops.has_stopped or (has_called and one_call_only)
                 if has_ended:
                     break
         for piece in _up_to_stop(reader.finish(), stops):
@@ -118,6 +140,11 @@ class Answerer:
             yield End("length", count)
         else:
             yield End("tool_calls" if has_called else "stop", count)
+
+    def _scored(self, token: Token) -> Scored:
+        decode = self._tokenizer.decode
+        likeliest = [(decode([other]), max(log_prob, LOWEST_LOG_PROB)) for other, log_prob in token.likeliest.items()]
+        return Scored(decode([token.id]), token.log_prob, likeliest)
 
     def _check_tokens(self, field: str, ids: list[int]) -> None:
         size = len(self._tokenizer)

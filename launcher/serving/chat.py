@@ -14,8 +14,8 @@ from ftlaunch.common.terminal import err, print_findings, print_json, say
 from ftlaunch.data.chat.messages import Tools
 from ftlaunch.data.prompts import encode_prompt
 from ftlaunch.findings import note
-from ftlaunch.generation.generator import BuiltInGenerator, Completion, Request
-from ftlaunch.generation.sampling import Sampling
+from ftlaunch.generation.built_in import BuiltInGenerator
+from ftlaunch.generation.generator import Completion, Request, Sampling
 from ftlaunch.inference.models import Side, TrainedRun
 from ftlaunch.model.loading import free_memory
 

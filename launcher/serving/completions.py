@@ -1,12 +1,14 @@
 """`/v1/chat/completions` and `/v1/completions`."""
 
+import asyncio
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
+from itertools import accumulate
 from typing import Any
 
-from ftlaunch.serving.answering import Answer, Answerer, End
+from ftlaunch.serving.answering import Answer, Answerer, End, Scored
 from ftlaunch.serving.pieces import Piece, Reasoning, Text, ToolCall
 from ftlaunch.serving.requests import BadRequest, ChatRequest, CompletionRequest, Request
 
@@ -25,24 +27,31 @@ class _Completion:
         self._prompt_tokens = sum(map(len, prompts))
         self._header = {"id": f"cmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._pieces: list[list[Piece]] = [[] for _ in answers]
-        self._ends: list[End] = []
+        self._scores: list[list[Scored]] = [[] for _ in answers]
+        self._ends: dict[int, End] = {}
 
     async def events(self) -> AsyncGenerator[Json]:
-        for index, answer in enumerate(self._answers):
+        for index in range(len(self._answers)):
             yield self._chunk(index, self._opening(index))
-            async with aclosing(answer):
-                async for piece in answer:
-                    if isinstance(piece, End):
-                        self._ends.append(piece)
-                        yield self._chunk(index, self._delta(index, None), piece.reason)
-                    else:
-                        yield self._chunk(index, self._delta(index, piece))
-                        self._pieces[index].append(piece)
+        async with aclosing(_interleaved(self._answers)) as pieces:
+            async for index, piece in pieces:
+                if isinstance(piece, End):
+                    self._ends[index] = piece
+                    yield self._chunk(index, self._delta(index, None), piece.reason)
+                elif isinstance(piece, Scored):
+                    yield self._chunk(index, self._delta(index, None) | self._log_probs([piece], self._scores[index]))
+                    self._scores[index].append(piece)
+                else:
+                    yield self._chunk(index, self._delta(index, piece))
+                    self._pieces[index].append(piece)
         if self._request.stream_options.include_usage:
             yield self._header | {"object": self.chunk_object, "choices": [], "usage": self._usage()}
 
     def whole(self) -> Json:
-        choices = [_choice(index, self._content(index), end.reason) for index, end in enumerate(self._ends)]
+        choices = []
+        for index, end in sorted(self._ends.items()):
+            log_probs = {} if self._request.alternatives is None else self._log_probs(self._scores[index], [])
+            choices.append(_choice(index, self._content(index) | log_probs, end.reason))
         return self._header | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
 
     def _opening(self, index: int) -> Json:
@@ -57,6 +66,10 @@ class _Completion:
         """What a whole choice holds."""
         raise NotImplementedError
 
+    def _log_probs(self, scores: list[Scored], earlier: list[Scored]) -> Json:
+        """What a choice holds for these tokens, which follow the `earlier` ones."""
+        raise NotImplementedError
+
     def _chunk(self, index: int, content: Json, reason: str | None = None) -> Json:
         return self._header | {"object": self.chunk_object, "choices": [_choice(index, content, reason)]}
 
@@ -64,13 +77,29 @@ class _Completion:
         return "".join(piece.text for piece in self._pieces[index] if isinstance(piece, kind))
 
     def _usage(self) -> Json:
-        answered = sum(end.tokens for end in self._ends)
+        answered = sum(end.tokens for end in self._ends.values())
         asked = self._prompt_tokens
         return {"prompt_tokens": asked, "completion_tokens": answered, "total_tokens": asked + answered}
 
 
 def _choice(index: int, content: Json, reason: str | None) -> Json:
-    return {"index": index, **content, "logprobs": None, "finish_reason": reason}
+    return {"index": index, "logprobs": None, **content, "finish_reason": reason}
+
+
+async def _interleaved(answers: list[Answer]) -> AsyncGenerator[tuple[int, Piece | Scored | End]]:
+    """Runs all answers at once, and yields each piece as it comes, with the number of its answer."""
+    coming = {asyncio.ensure_future(anext(answer)): index for index, answer in enumerate(answers)}
+    try:
+        while coming:
+            done, _ = await asyncio.wait(coming, return_when=asyncio.FIRST_COMPLETED)
+            for task in sorted(done, key=coming.__getitem__):
+                index = coming.pop(task)
+                if not isinstance(task.result(), End):
+                    coming[asyncio.ensure_future(anext(answers[index]))] = index
+                yield index, task.result()
+    finally:
+        for task in coming:
+            task.cancel()
 
 
 class ChatCompletion(_Completion):
@@ -105,8 +134,20 @@ class ChatCompletion(_Completion):
             message["content"] = message["content"] or None
         return {"message": message}
 
+    def _log_probs(self, scores: list[Scored], earlier: list[Scored]) -> Json:
+        content = [
+            _token(each.token, each.log_prob) | {"top_logprobs": [_token(*other) for other in each.likeliest]}
+            for each in scores
+        ]
+        return {"logprobs": {"content": content, "refusal": None}}
+
     def _calls(self, index: int) -> list[ToolCall]:
         return [piece for piece in self._pieces[index] if isinstance(piece, ToolCall)]
+
+
+def _token(text: str, log_prob: float) -> Json:
+    is_part_of_character = "\N{REPLACEMENT CHARACTER}" in text
+    return {"token": text, "logprob": log_prob, "bytes": None if is_part_of_character else list(text.encode())}
 
 
 def _call(call: ToolCall) -> Json:
@@ -138,6 +179,17 @@ class TextCompletion(_Completion):
 
     def _content(self, index: int) -> Json:
         return {"text": self._echoes[index] + self._joined(index, Text)}
+
+    def _log_probs(self, scores: list[Scored], earlier: list[Scored]) -> Json:
+        start = sum(len(each.token) for each in earlier)
+        offsets = accumulate((len(each.token) for each in scores), initial=start)
+        log_probs = {
+            "tokens": [each.token for each in scores],
+            "token_logprobs": [each.log_prob for each in scores],
+            "top_logprobs": [dict([*each.likeliest, (each.token, each.log_prob)]) for each in scores],
+            "text_offset": list(offsets)[:-1],
+        }
+        return {"logprobs": log_probs}
 
 
 def _each_prompt(prompt: Any) -> Iterator[str | list[int]]:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from tokenizers.decoders import DecodeStream
 from transformers.utils.chat_parsing import ResponseParser
 
-from ftlaunch.inference.responses import ResponseTemplate
+from ftlaunch.generation.responses import ResponseTemplate
 
 REASONING_FIELDS = ("reasoning_content", "thinking")
 MALFORMED = (ValueError, RuntimeError, AttributeError, KeyError, TypeError)

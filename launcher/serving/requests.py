@@ -1,10 +1,10 @@
 """The requests of OpenAI's API, field by field. A field or a value that is not listed here is refused."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from ftlaunch.generation.sampling import Sampling
+from ftlaunch.generation.generator import Sampling
 
 GREEDY_BELOW = 1e-5
 """Dividing logits by a smaller temperature could overflow, and would choose the likeliest token anyway."""
@@ -32,12 +32,33 @@ class _StreamOptions(_Strict):
     include_obfuscation: Literal[False] = False
 
 
-class _PlainText(_Strict):
-    type: Literal["text"]
+class _Schema(_Strict):
+    name: str = ""
+    description: str = ""
+    strict: bool | None = None
+    """Either way, the answer is held to the schema."""
+    schema_: dict[str, Any] = Field({}, alias="schema")
+
+
+class _ChatFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+
+class _ResponseFormat(_Schema):
+    type: Literal["text", "json_object", "json_schema"]
 
 
 class _TextOptions(_Strict):
-    format: _PlainText | None = None
+    format: _ResponseFormat | None = None
+
+
+def _schema_of(kind: str, given: _Schema | None, field: str) -> dict[str, Any] | None:
+    if kind == "json_schema" and not (given and "schema_" in given.model_fields_set):
+        raise BadRequest(field, "json_schema needs a schema")
+    if kind == "json_schema" and given:
+        return given.schema_
+    return {"type": "object"} if kind == "json_object" else None
 
 
 class Request(_Strict):
@@ -91,7 +112,13 @@ class Request(_Strict):
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            top_log_probs=self.alternatives or 0,
         )
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens are wanted beside each token's log-probability; None if not even that."""
+        return None
 
 
 class CompletionRequest(Request):
@@ -101,15 +128,22 @@ class CompletionRequest(Request):
     echo: bool = False
     best_of: Literal[1] = 1
     suffix: Literal[""] = ""
+    logprobs: Annotated[int, Field(ge=0, le=5)] | None = None
+
+    @property
+    def alternatives(self) -> int | None:
+        if self.echo and self.logprobs is not None:
+            raise BadRequest("logprobs", "this server does not score the prompt; leave out echo or logprobs")
+        return self.logprobs
 
 
 class ConversationRequest(Request):
     """The fields that chat completions and responses share."""
 
+    format_field: ClassVar[str]
     tools: list[dict[str, Any]] = []
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
-    top_logprobs: Literal[0] = 0
     store: Literal[False] = False
     service_tier: Literal["auto", "default"] = "auto"
     # These only label a request, and ask nothing of the answer.
@@ -124,13 +158,32 @@ class ConversationRequest(Request):
             function = tool.get("function", tool)
             if tool.get("type", "function") != "function" or not isinstance(function, dict) or "name" not in function:
                 raise ValueError("each tool must be a function with a name")
-            if function.get("strict"):
-                raise ValueError("this server cannot hold arguments to a schema; set strict to false")
         return tools
 
     @property
     def offered_tools(self) -> list[dict[str, Any]]:
         return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def callable_functions(self) -> list[dict[str, Any]]:
+        """The functions that `tool_choice` leaves to choose from."""
+        functions = [tool.get("function", tool) for tool in self.offered_tools]
+        if isinstance(self.tool_choice, dict):
+            named = self.tool_choice.get("function", self.tool_choice)
+            name = named.get("name") if isinstance(named, dict) and self.tool_choice.get("type") == "function" else None
+            functions = [function for function in functions if function["name"] == name]
+        if self.must_call and not functions:
+            raise BadRequest("tool_choice", "it must be `auto`, `none`, `required` or one of the functions in `tools`")
+        return functions
+
+    @property
+    def answer_schema(self) -> dict[str, Any] | None:
+        """The JSON Schema that an answer must fit, if any."""
+        raise NotImplementedError
 
 
 class ChatRequest(ConversationRequest):
@@ -138,9 +191,22 @@ class ChatRequest(ConversationRequest):
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
     n: ChoiceCount = 1
-    logprobs: Literal[False] = False
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
     modalities: list[Literal["text"]] = ["text"]
-    response_format: _PlainText | None = None
+    response_format: _ChatFormat | None = None
+    format_field = "response_format"
+
+    @property
+    def alternatives(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise BadRequest("top_logprobs", "it needs logprobs to be true")
+        return self.top_logprobs if self.logprobs else None
+
+    @property
+    def answer_schema(self) -> dict[str, Any] | None:
+        given = self.response_format
+        return _schema_of(given.type, given.json_schema, self.format_field) if given else None
 
 
 class ResponseRequest(ConversationRequest):
@@ -151,6 +217,13 @@ class ResponseRequest(ConversationRequest):
     truncation: Literal["disabled"] = "disabled"
     background: Literal[False] = False
     include: Annotated[list[str], Field(max_length=0)] = []
+    top_logprobs: Literal[0] = 0
+    format_field = "text.format"
+
+    @property
+    def answer_schema(self) -> dict[str, Any] | None:
+        given = self.text.format
+        return _schema_of(given.type, given, self.format_field) if given else None
 
     @property
     def messages(self) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any
 
-from ftlaunch.serving.answering import Answerer, End
+from ftlaunch.serving.answering import Answerer, End, Scored
 from ftlaunch.serving.pieces import Piece, Reasoning, Text, ToolCall
 from ftlaunch.serving.requests import ResponseRequest
 
@@ -40,6 +40,7 @@ class Response:
         yield self._event("in_progress", response=self._response)
         async with aclosing(self._answer):
             async for piece in self._answer:
+                assert not isinstance(piece, Scored)  # This endpoint refuses to give log-probabilities.
                 for event in self._events_for(piece):
                     yield event
 

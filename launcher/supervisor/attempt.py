@@ -144,7 +144,9 @@ def keeps_a_pace(beat: Beat, has_fixed_limit: bool) -> bool:
 
     It must in training; and in an evaluation, once it is known how long a step takes.
     """
-    return beat.phase == Phase.TRAINING or (beat.phase == Phase.EVALUATING and (beat.step > 0 or has_fixed_limit))
+    return beat.phase in (Phase.TRAINING, Phase.CAPTURING) or (
+        beat.phase == Phase.EVALUATING and (beat.step > 0 or has_fixed_limit)
+    )
 
 
 def _failure(job: Job, child: Child[ExitReason], found: Diagnosis) -> Failure:
@@ -156,6 +158,7 @@ def _failure(job: Job, child: Child[ExitReason], found: Diagnosis) -> Failure:
         step=beat.step,
         rank=job.rank,
         micro_batch_size=beat.micro_batch_size,
+        was_capturing=beat.phase == Phase.CAPTURING,
         log=str(child.log),
         is_final=bool(outcome and outcome.findings),
     )

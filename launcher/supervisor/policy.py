@@ -25,6 +25,8 @@ class Failure(Diagnosis):
     """False for a command that prints no steps."""
     rank: int = 0
     micro_batch_size: int = 0
+    was_capturing: bool = False
+    """It came while a CUDA graph was being captured."""
     log: str = ""
     is_final: bool = False
     """The worker itself refused to go on."""
@@ -125,6 +127,14 @@ def without_determinism(inputs: PlannerInputs, plan: Plan, failure: Failure) -> 
     operator = failure.evidence.partition(" does not have")[0].rpartition("Error: ")[2]
     why = f"{operator} has no deterministic form, so from here on restarts agree only to rounding"
     return replace(plan, deterministic=False, reasons=[*plan.reasons, f"Determinism is off: {why}."]), why
+
+
+def without_graphs(plan: Plan, failure: Failure) -> tuple[Plan, str] | None:
+    """Returns the plan to go on with after a failure in the capture of a CUDA graph, and why."""
+    if not (failure.was_capturing and plan.cuda_graphs):
+        return None
+    why = f"capturing a CUDA graph failed ({failure.evidence}), so from here on tokens are generated without"
+    return replace(plan, cuda_graphs=False, reasons=[*plan.reasons, f"CUDA graphs are off: {why}."]), why
 
 
 def without_gpu(

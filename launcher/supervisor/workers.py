@@ -1,10 +1,13 @@
 """Supervises the workers of one of our recipes."""
 
+import shutil
 import socket
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from ftlaunch.cluster.group import Group
@@ -13,7 +16,8 @@ from ftlaunch.common.system import free_port
 from ftlaunch.data.batches import rows_of_step
 from ftlaunch.data.store import Examples
 from ftlaunch.failures.signatures import Weight
-from ftlaunch.findings import Refusal
+from ftlaunch.findings import Exit, Refusal
+from ftlaunch.generation.engine_link import link_of
 from ftlaunch.hardware.environment import unless_set_by_user
 from ftlaunch.planning.plan import Plan, PlannerInputs
 from ftlaunch.processes.children import Children
@@ -24,8 +28,18 @@ from ftlaunch.run.events import Event
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.job import Job
 from ftlaunch.supervisor.attempt import Attempt, Ending
+from ftlaunch.supervisor.engines import Engine
 from ftlaunch.supervisor.loop import Supervisor
-from ftlaunch.supervisor.policy import Decision, Failure, decide, first_cause, without_determinism, without_gpu
+from ftlaunch.supervisor.policy import (
+    Decision,
+    Failure,
+    decide,
+    first_cause,
+    without_determinism,
+    without_gpu,
+    without_graphs,
+)
+from ftlaunch.supervisor.vllm_command import vllm_command, vllm_environment
 
 VANISHED = ChildTask[[list[str]], list[str]]("ftlaunch.hardware.nvml:vanished", "asking NVML", seconds=30)
 WRITE_BASE = ChildTask[[RunFolder], None](
@@ -75,9 +89,24 @@ class WorkerSupervisor(Supervisor[Plan]):
         self.inputs = prepared.inputs
         self.gpu_ids = list(prepared.gpu_ids)
         self._wrong_results: Counter[int] = Counter()
+        self._engines: list[Engine] = []
+        self._engines_serve: object = None
+        """What they were started for."""
+
+    def supervise(self) -> Exit:
+        if self.group.is_leader:
+            shutil.rmtree(self.run.engine, ignore_errors=True)
+        try:
+            return super().supervise()
+        finally:
+            self._stop_engines()
+            if self.group.is_leader:
+                shutil.rmtree(self.run.engine, ignore_errors=True)
 
     def _decide(self, failure: Failure, earlier: Sequence[Failure]) -> Decision[Plan] | None:
-        relaxed = without_determinism(self.inputs, self.plan, failure)
+        if failure.cause in ("silent_corruption", "nonfinite") and self.inputs.config.workload.has_episodes:
+            self._withdraw_episodes()
+        relaxed = without_determinism(self.inputs, self.plan, failure) or without_graphs(self.plan, failure)
         if relaxed:
             plan, why = relaxed
             self._log("note", message=why, code=failure.cause)
@@ -94,6 +123,11 @@ class WorkerSupervisor(Supervisor[Plan]):
             self._adopt(from_json(Plan, event["plan"]))
         super()._take(event)
 
+    def _withdraw_episodes(self) -> None:
+        """Has the steps after the last checkpoint sampled anew. Corrupt weights may have sampled them."""
+        if self.group.is_leader:
+            checkpoints.discard_after(self.run.checkpoints, checkpoints.last_step(self.run.checkpoints))
+
     def _rows_of(self, step: int) -> list[str]:
         examples = Examples(self.run.data, "train")
         return [examples.origin(row) for row in rows_of_step(self.inputs.config, len(examples), step)]
@@ -103,7 +137,48 @@ class WorkerSupervisor(Supervisor[Plan]):
 
     def _tick(self, phase: Phase) -> None:
         self._read_events()
+        for engine in self._engines:
+            engine.check()
         self.on_tick(phase)
+
+    def _start_engines(self, job: Job) -> None:
+        """Starts this node's vLLM servers, unless those of the last attempt still suit."""
+        config = self.inputs.config
+        plan = self.plan
+        place = self.group.placement
+        purpose = (plan.engine, plan.precision, job.weights, list(self.gpu_ids))
+        if purpose == self._engines_serve or not plan.engine or config.generation.url or place.local_index:
+            return
+        self._stop_engines()
+        self._engines_serve = purpose
+        size = plan.engine.gpus
+        groups = [self.gpu_ids[-size:] if size else []]
+        if plan.engine.is_shared:
+            groups = [self.gpu_ids[first : first + size] for first in range(0, job.local_processes, size)]
+        command = partial(vllm_command, config, plan, self.run.record().vocabulary, job.weights)
+        for number, gpus in enumerate(groups):
+            link = link_of(job.run.engine, place.index // place.local_size, number)
+            environment = vllm_environment(config, plan, gpus, bool(self.inputs.machine.torch.hip))
+            log = self.run.logs / f"{link.name}.log"
+            self._engines.append(
+                Engine(self.children, link, command, environment, log, config.recovery.max_restarts, self._note_restart)
+            )
+
+    def _note_restart(self, message: str, log: Path) -> None:
+        with suppress(OSError):
+            self.run.log_event(
+                "failure",
+                cause="engine",
+                action="retry",
+                message=message,
+                step=self._history.step + 1,
+                remark="it is restarted while the step waits",
+                log=f"{self.run.logs.name}/{log.name}",
+            )
+
+    def _stop_engines(self) -> None:
+        while self._engines:
+            self._engines.pop().stop()
 
     def _adopt(self, plan: Plan) -> None:
         if plan != self.plan and self.group.is_leader:
@@ -119,6 +194,7 @@ class WorkerSupervisor(Supervisor[Plan]):
         environment = self._environment(used, launch_blocking)
         self.run.logs.mkdir(exist_ok=True)
         logs = [self.run.logs / f"attempt-{self._attempt}-rank-{job.rank}.log" for job in jobs]
+        self._start_engines(jobs[0])
         attempt = Attempt(self.children, jobs, environment, logs)
 
         host = socket.gethostname()

@@ -54,18 +54,24 @@ OWNED = {
     "grpo.num_generations": "num_generations",
     "grpo.max_completion_length": "max_completion_length",
     "grpo.reward_weights": "reward_weights",
+    "grpo.max_turns": "max_tool_calling_iterations",
+    "grpo.tools": "tools",
+    "grpo.environment": "environment_factory rollout_func",
+    "generation.url": "vllm_mode vllm_server_ vllm_group_port",
+    "generation.gpus": "vllm_tensor_parallel_size vllm_gpu_memory_utilization vllm_enable_sleep_mode",
+    "generation.vllm_args": "vllm_max_model_length vllm_model_impl",
 }
 # Fields that have no counterpart here, by what ftlaunch does in their place.
 NOT_OFFERED = {
     "completions are reused only with trainer_args.num_iterations": "generation_batch_size steps_per_generation",
     "held-out prompts are scored by their likeliest answer": "num_generations_eval",
-    "the reference is always the starting model, and is computed in each step": "sync_ref_model precompute_ref_",
+    "the reference is computed in each step": "precompute_ref_",
 }
 # They steer the Trainer's own loop and loader, which never run.
 WITHOUT_EFFECT = re.compile(
     r"dataloader_.*|logging_.*|log_on_each_node|log_completions|disable_tqdm|torch_empty_cache_steps|include_.*|do_.*"
     r"|prediction_loss_only|batch_eval_metrics|remove_unused_columns|label_names|length_column_name"
-    r"|average_tokens_across_devices|skip_memory_metrics|ref_model_.*"
+    r"|average_tokens_across_devices|skip_memory_metrics|use_transformers_.*|cache_implementation"
 )
 
 
@@ -104,6 +110,8 @@ def _problem(key: str, name: str, value: Any, fields: dict[str, Any]) -> Finding
         fix = f"did you mean trainer_args.{meant}?" if meant else "see the fields of transformers.TrainingArguments"
         hint = hint_for(name) or key  # It names the key itself where another recipe has that.
         return error("config", f"there is no setting {key}", fix if key in hint else hint)
+    if name == "sync_ref_model" and value and "num_generations" not in fields:
+        return error("config", f"{key} is supported only under GRPO", "leave it out")
     if reason := why_unsupported(name, value):
         return error("config", f"{key}={value} {reason}", "leave it out, or choose another value")
     if typing.get_origin(fields[name]) is typing.Literal and value not in (choices := typing.get_args(fields[name])):

@@ -5,13 +5,14 @@ import time
 
 from ftlaunch.data.batches import steps_between_evaluations
 from ftlaunch.failures.causes import NonFiniteError
-from ftlaunch.findings import refuse, warning
+from ftlaunch.findings import Refusal, refuse, warning
 from ftlaunch.processes.heartbeat import Phase
 from ftlaunch.run import checkpoints
 from ftlaunch.run.history import history_of
 from ftlaunch.run.job import ExitReason
 from ftlaunch.training.hooks import Divergence, Refresh
 from ftlaunch.training.lr_cuts import Cut
+from ftlaunch.training.recipe import StepAbandoned
 from ftlaunch.training.saving import Saver
 from ftlaunch.training.step_runner import StepRunner
 
@@ -48,6 +49,12 @@ class TrainingLoop:
                 self._step(step)
         except StopTraining as stop:
             return stop.reason
+        except StepAbandoned as abandoned:
+            if step > 1:
+                self._save(step - 1)
+            if abandoned.findings:
+                raise Refusal(*abandoned.findings) from None
+            return "stopped"
         self._finish(step)
         return "finished"
 
@@ -63,6 +70,7 @@ class TrainingLoop:
         context.heartbeat.step = step
         self._saver.restore(step)
         state = self._saver.state
+        self._runner.recipe.load_state_dict(state.recent.get("recipe", {}))
         for hook in self._hooks:
             if hook.state_name:
                 hook.load_state_dict(state.recent.get(hook.state_name, {}))
@@ -138,7 +146,7 @@ class TrainingLoop:
         steps_per_batch = context.config.workload.steps_per_batch
         is_last = step >= context.record.total_steps
         if step % steps_per_batch and not is_last:
-            return False  # The completions in use are not part of a checkpoint.
+            return False  # A checkpoint or an evaluation waits until the batch has been used up.
         if is_last:
             self._save(step)  # An evaluation that fails must not cost the last steps.
 
@@ -146,6 +154,8 @@ class TrainingLoop:
         is_periodic = every is not None and step % every < steps_per_batch
         is_due = step == 0 or is_last or is_periodic
         if is_due and len(context.eval_rows) and state.evaluated_step != step:
+            if step and context.config.workload.has_episodes:
+                self._save(step)  # A reward may fail for good in the evaluation.
             self._evaluate(step)
         if is_last:
             return True
@@ -177,6 +187,7 @@ class TrainingLoop:
         self._runner.check_weights()  # No checkpoint is written after a flipped bit.
         state = self._saver.state
         state.recent = {hook.state_name: hook.state_dict() for hook in self._hooks if hook.state_name}
+        state.recent["recipe"] = self._runner.recipe.state_dict()
         good_steps = [hook.last_good_step(step) for hook in self._hooks]
         state.sound_step = min((each for each in good_steps if each is not None), default=None)
         self._saver.save(step, in_background=in_background)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import torch
 from transformers import Trainer, TrainingArguments
 
+from ftlaunch.common.user_code import code_checksums
 from ftlaunch.compute.scoring import Scorer
 from ftlaunch.config.schema import Config
 from ftlaunch.data.batches import split_by_budget
@@ -62,11 +63,21 @@ class StepResult:
     """`loss`, `grad_norm`, the means of the recipe's `sums`, and whatever the recipe or a guard adds."""
 
 
+class StepAbandoned(Exception):
+    """Every rank raises this from `local_batch` when the step cannot be taken. The step before it is then saved.
+
+    With `findings`, the run fails. Without, it stops on request.
+    """
+
+    def __init__(self, findings: Sequence[Finding] = ()) -> None:
+        self.findings = findings
+
+
 class Recipe:
     """Says what is learned. A subclass must write `loss`; the step runner does the rest.
 
-    A restart must not change the result. So keep no state between steps, and let no item's loss depend on the others
-    in its micro-batch.
+    A restart must not change the result. So keep no state between steps but in `state_dict`, and let no item's loss
+    depend on the others in its micro-batch.
 
     Attributes:
         context: The run's settings, data and ranks.
@@ -176,6 +187,17 @@ class Recipe:
     def evaluation_batches(self, items: Sequence[Item]) -> list[Sequence[Item]]:
         """Like `micro_batches`, for `evaluate`."""
         return self.micro_batches(items)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns, as JSON, what the next step depends on besides the weights. Rank 0's goes into the checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes back what `state_dict` returned."""
+
+    def code_checksums(self) -> dict[str, str]:
+        """Returns checksums of the user's files that decide what is learned."""
+        return code_checksums([self.context.config.trainer])
 
 
 def spare_item(recipe: Recipe, items: Sequence[Item]) -> Item:

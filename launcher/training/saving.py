@@ -1,5 +1,6 @@
 """Writes and restores checkpoints."""
 
+import math
 import time
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -14,6 +15,7 @@ from ftlaunch.common.system import own_memory_limit
 from ftlaunch.hardware.host import available_memory
 from ftlaunch.model import internals, tensors
 from ftlaunch.model.tensor_files import PIECE_BYTES, host_block, host_copy, size_of, write_file
+from ftlaunch.planning.saving import steps_between_checkpoints
 from ftlaunch.processes.heartbeat import Phase
 from ftlaunch.run import checkpoints
 from ftlaunch.run.clock import Clock
@@ -76,6 +78,7 @@ class Saver:
         else:
             # The first rank's write is the last to end, so its clock speaks for all.
             is_due = context.rank == 0 and not self._writing and self._clock.is_due(now)
+            is_due |= step - self._saved_step >= (steps_between_checkpoints(context.config) or math.inf)
             is_near = self._clock.is_due(now + READYING_SECONDS)
         if step and self._size is None:  # The optimizer has its state by now.
             self._size = size_of(self._share()[0])

@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from ftlaunch.common.serialization import write_json
-from ftlaunch.common.user_code import changed_files, code_checksums
+from ftlaunch.common.user_code import changed_files
 from ftlaunch.model.source import ModelFiles
-from ftlaunch.rewards.reward_model import model_checksums
 from ftlaunch.run.history import stored
 from ftlaunch.run.integrity import own_base, require_whole_tokens, same_model
 from ftlaunch.training.context import Context
@@ -22,16 +21,16 @@ def starting_weights(context: Context) -> ModelFiles:
     return same_model(replace(record.model, folder=context.job.weights), record.identity, run.path)
 
 
-def note_changed_code(context: Context) -> None:
-    """A reward or a recipe may be mended between attempts, but the history and the result then say so."""
-    config = context.config
+def note_changed_code(context: Context, now: dict[str, str]) -> None:
+    """Stores the checksums of the user's code.
+
+    A reward or a recipe may be mended between attempts, but the history and the result then say so.
+    """
     file = context.run.code_file
     step = context.job.from_step
     if context.rank != 0:
         return
     before = stored(file)
-    now = code_checksums([config.trainer, *config.grpo.rewards])
-    now |= model_checksums(config.grpo.rewards)
     if step and (changed := changed_files(before, now)):
         message = f"the code in {changed} changed after step {step}, so later steps may learn something else"
         context.event("warning", code="code_changed", message=message, step=step)

@@ -21,7 +21,7 @@ from ftlaunch.run import checkpoints
 from ftlaunch.training.context import Context
 from ftlaunch.training.recipe import Parts
 from ftlaunch.worker.fast_paths import fast_scorer
-from ftlaunch.worker.inputs import note_changed_code, starting_weights
+from ftlaunch.worker.inputs import starting_weights
 
 
 def load_parts(context: Context) -> tuple[Parts, bool]:
@@ -44,7 +44,6 @@ def load_parts(context: Context) -> tuple[Parts, bool]:
         reference, _ = _load(context, folder, trainable=False)
         return fast_scorer(context, reference.requires_grad_(False))
 
-    note_changed_code(context)
     # A pass without images leaves out what `train.vision` trains.
     may_skip = bool(probe and probe.may_skip(layers)) or config.train.vision != "frozen"
     return Parts(context, model, fast_scorer(context, model), load_reference), may_skip

@@ -88,10 +88,15 @@ def _passes_of(plan: Plan) -> str:
     return words
 
 
+def _added_tokens(recipe: Recipe) -> int:
+    """Returns by how much a step may lengthen a row."""
+    return recipe.context.config.workload.generated_tokens + recipe.context.record.data.added_prompt_tokens
+
+
 def _largest_micro_batches(recipe: Recipe, plan: Plan) -> Iterator[list[int]]:
     """Yields as many of the longest examples as a pass takes; and one example more, each as long as it then can be."""
     workload = recipe.context.config.workload
-    lengths = recipe.context.train_rows.lengths + workload.generated_tokens
+    lengths = recipe.context.train_rows.lengths + _added_tokens(recipe)
     order = np.argsort(-lengths, kind="stable").repeat(workload.group_size)
     count = max(1, min(plan.micro_batch_size, plan.token_budget // int(lengths[order[0]])))
     yield order[:count].tolist()
@@ -155,7 +160,7 @@ def _hold_training_state(recipe: Recipe, plan: Plan) -> Iterator[Tensor]:
 
 def _plain_batch(recipe: Recipe, examples: Examples, rows: list[int]) -> dict[str, np.ndarray]:
     """Returns these rows' sequences, each with as many tokens after it as a step may generate."""
-    generated_tokens = recipe.context.config.workload.generated_tokens
+    generated_tokens = _added_tokens(recipe)
     sequences = []
     labels = []
     for example in map(examples.__getitem__, rows):

@@ -7,8 +7,9 @@ from typing import Any
 from ftlaunch.common.serialization import write_json
 from ftlaunch.data.images.files import thumbnails
 from ftlaunch.data.store import Examples, Row
-from ftlaunch.generation.generator import BuiltInGenerator, Request
-from ftlaunch.generation.sampling import Sampling
+from ftlaunch.generation.built_in import BuiltInGenerator
+from ftlaunch.generation.generator import Request, Sampling
+from ftlaunch.generation.slots import Speedups
 from ftlaunch.generation.text import to_text
 from ftlaunch.processes.heartbeat import Phase
 from ftlaunch.run.history import stored
@@ -61,6 +62,7 @@ def _described(context: Context, row: Row) -> dict[str, Any]:
 
 def _answers(context: Context, model: Any, rows: list[Row]) -> list[str]:
     vocabulary = context.record.vocabulary
-    generator = BuiltInGenerator(model, context.record.shape, vocabulary)
+    too_few_to_repay = Speedups(lean_layers=False, cuda_graphs=False)
+    generator = BuiltInGenerator(model, context.record.shape, vocabulary, SAMPLES, speedups=too_few_to_repay)
     completions = generator.generate([Request(row.prompt_ids) for row in rows], Sampling(max_new_tokens=SAMPLE_TOKENS))
     return [to_text(context.tokenizer, vocabulary, each.tokens).strip() for each in completions]

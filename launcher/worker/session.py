@@ -12,9 +12,11 @@ from ftlaunch.processes.heartbeat import HeartbeatWriter
 from ftlaunch.run.job import ExitReason, Job
 from ftlaunch.training.arguments import common_arguments
 from ftlaunch.training.context import Context
+from ftlaunch.training.engines import wait_for_engine
 from ftlaunch.training.loop import TrainingLoop
 from ftlaunch.training.recipe import Recipe
 from ftlaunch.training.step_runner import StepRunner
+from ftlaunch.worker.inputs import note_changed_code
 from ftlaunch.worker.loading import load_parts
 from ftlaunch.worker.rehearsal import rehearse
 from ftlaunch.worker.result import write_model
@@ -30,7 +32,10 @@ GUARDS = guard_types()
 def run_session(job: Job, heartbeat: HeartbeatWriter) -> ExitReason:
     """Trains from the job's step until the run ends, is stopped, or wants a fresh worker."""
     context = Context(job, heartbeat)  # It connects to the other ranks.
+    if job.plan.engine:
+        wait_for_engine(context)
     recipe = build_recipe(context)
+    note_changed_code(context, recipe.code_checksums())
     if job.plan.device == "cpu":
         keep_freed_memory()  # The next step's activations then need no new pages.
     if job.plan.device == "cuda" and job.plan.memory.measured_gib is None:

@@ -10,7 +10,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 from ftlaunch.data.store import IGNORE_INDEX, Examples
-from ftlaunch.generation.sampling import Sampling
+from ftlaunch.generation.generator import Sampling
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.run import checkpoints
 from ftlaunch.run.folder import RunFolder

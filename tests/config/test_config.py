@@ -149,7 +149,7 @@ def test_the_command_line():
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("ftlaunch gen", "generate"), ("ftlaunch train.max_s", "train.max_steps="), ("ftlaunch recipe=gr", "grpo")],
+    [("ftlaunch pred", "predict"), ("ftlaunch train.max_s", "train.max_steps="), ("ftlaunch recipe=gr", "grpo")],
 )
 def test_bash_completion(typed, offered):
     script = (

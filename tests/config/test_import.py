@@ -193,7 +193,7 @@ def test_settings_and_the_tools_own_defaults_are_translated(written, tree, expec
         (AXOLOTL | {"special_tokens": {"sep_token": "<sep>"}}, "special_tokens.sep_token"),
         (TRL | {"loss_type": "mine", "beta": 0.1}, "loss_type"),
         (TRL | {"dataset_mixer": {"first": "org/a"}}, "dataset_mixer.first"),
-        (TRL | {"loss_type": "bnpo", "reward_funcs": ["mine.good"]}, "loss_type"),
+        (TRL | {"loss_type": "mine", "reward_funcs": ["mine.good"]}, "loss_type"),
         (TRL | {"reward_funcs": ["tag_count"]}, "reward_funcs"),
         (FACTORY | {"lora_rnak": 8}, "lora_rnak"),
         (AXOLOTL | {"relora": True}, "relora"),

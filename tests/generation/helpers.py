@@ -1,6 +1,7 @@
 from dataclasses import replace
 
-from ftlaunch.generation.generator import BuiltInGenerator, Request
+from ftlaunch.generation.built_in import BuiltInGenerator
+from ftlaunch.generation.generator import Request
 from ftlaunch.model.vocabulary import Vocabulary
 from ftlaunch.run.folder import RunFolder
 from tests.driving import ROOT
@@ -8,9 +9,11 @@ from tests.driving import ROOT
 SHAPE = RunFolder(ROOT / "tests" / "run" / "format_1" / "run").record().shape
 
 
-def generator_for(model, end_ids, suppressed_ids=(), batch_size=16, **shape):
+def generator_for(model, end_ids, suppressed_ids=(), batch_size=16, tokenizer=None, speedups=None, **shape):
     vocabulary = Vocabulary(model_rows=0, rows=0, pad_id=0, end_ids=list(end_ids), suppressed_ids=list(suppressed_ids))
-    return BuiltInGenerator(model, replace(SHAPE, **shape), vocabulary, batch_size)
+    return BuiltInGenerator(
+        model, replace(SHAPE, **shape), vocabulary, batch_size, tokenizer=tokenizer, speedups=speedups
+    )
 
 
 def tokens_of(generator, prompts, sampling, seeds=None):

@@ -5,8 +5,7 @@ import torch
 
 from ftlaunch.config.schema import Config
 from ftlaunch.failures.causes import NonFiniteError
-from ftlaunch.generation.generator import Request
-from ftlaunch.generation.sampling import Sampling
+from ftlaunch.generation.generator import Request, Sampling
 from ftlaunch.model.loading import load_weights
 from tests.compute.helpers import DECODERS, ROWS, adapted, speed_up
 from tests.generation.helpers import generator_for, tokens_of
@@ -21,7 +20,7 @@ def test_sampling_equals_generate_and_ignores_its_batch(tiny, architecture, pena
     options = {"eos_token_id": end_ids, "suppress_tokens": [4], "max_new_tokens": 9, "repetition_penalty": penalty}
     expected = [model.generate(input_ids=torch.tensor([row]), **options)[0, len(row) :].tolist() for row in ROWS]
     speed_up(model, shape)
-    generator = generator_for(model, end_ids, [4], packable=shape.packable)
+    generator = generator_for(model, end_ids, [4], packable=shape.packable, supports_sdpa=shape.supports_sdpa)
     assert tokens_of(generator, ROWS, Sampling(max_new_tokens=9, repetition_penalty=penalty)) == expected
     random = Sampling(max_new_tokens=9, temperature=0.8, top_k=50, repetition_penalty=penalty)
     together = tokens_of(generator, ROWS, random)

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from ftlaunch.evaluation.labels import LabelSet
-from ftlaunch.generation.sampling import Sampling
+from ftlaunch.generation.generator import Sampling
 from ftlaunch.generation.sequences import EncodedOnce, LeftPadded, SharedBeginning
 from tests.generation.helpers import generator_for, tokens_of
 

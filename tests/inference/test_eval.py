@@ -5,7 +5,7 @@ import pytest
 
 from ftlaunch.evaluation.classes import class_table, confusions, macro_f1
 from ftlaunch.evaluation.tool_calls import call_measures
-from ftlaunch.inference.responses import _tagged
+from ftlaunch.generation.responses import _tagged
 from tests.driving import ftlaunch, ftlaunch_json, train
 from tests.inference.tasks import INPUTS, SWAPPED, TEAMS, read_lines, write_lines
 

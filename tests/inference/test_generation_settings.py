@@ -9,7 +9,7 @@ import transformers
 
 from ftlaunch.data.store import Examples
 from ftlaunch.export.export import export
-from ftlaunch.generation.sampling import Sampling
+from ftlaunch.generation.generator import Sampling
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.serving.chat import Chat

@@ -2,6 +2,7 @@ import json
 import re
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ftlaunch.common.system import free_port
+from ftlaunch.generation.responses import response_template
 from ftlaunch.inference.models import TrainedRun
-from ftlaunch.inference.responses import response_template
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.serving.pieces import ChatReader, Reasoning, StopFilter, Text
 from tests.driving import finish, ftlaunch, ftlaunch_json, started, wait_for
@@ -82,7 +83,8 @@ def test_a_call_that_is_cut_short_comes_as_text(client):
 
 
 def read(trained, text):
-    reader = ChatReader(trained.tokenizer, trained.record.vocabulary.end_ids, response_template(trained)[0], [], TOOLS)
+    end_ids = trained.record.vocabulary.end_ids
+    reader = ChatReader(trained.tokenizer, end_ids, response_template(trained.encoder(), end_ids)[0], [], TOOLS)
     return [piece for token in trained.tokenizer.encode(text) for piece in reader.feed(token)] + reader.finish()
 
 
@@ -148,6 +150,82 @@ def test_penalties_and_bias_follow_openais_formula(client, trained, frequency, p
     assert reply.choices[0].text == trained.tokenizer.decode(prompt + said)
 
 
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": schema}}
+
+
+PAYMENT = {
+    "type": "object",
+    "properties": {"payee": {"enum": ["Al", "Bo"]}, "urgent": {"type": "boolean"}},
+    "required": ["payee", "urgent"],
+    "additionalProperties": False,
+}
+
+
+def test_answers_fit_the_schema_that_is_asked_for(client, caller, tmp_path):
+    reply = ask(client, ASKED, response_format=schema_format(PAYMENT), n=4, temperature=2, seed=0)
+    texts = [choice.message.content for choice in reply.choices]
+    text_format = {"format": {"type": "json_schema", "name": "answer", "schema": PAYMENT}}
+    texts.append(client.responses.create(model="any", input="Pay Al.", text=text_format).output_text)
+    (tmp_path / "schema.json").write_text(json.dumps(PAYMENT), encoding="utf-8-sig")
+    texts.append(ftlaunch_json("generate", caller, "Pay Al.", "--schema", tmp_path / "schema.json")["tuned"])
+    (tmp_path / "asked.jsonl").write_text(json.dumps({"messages": ASKED}))
+    ftlaunch(
+        "predict", caller, tmp_path / "asked.jsonl", "-o", tmp_path / "out.jsonl", "--schema", tmp_path / "schema.json"
+    )
+    texts.append(json.loads((tmp_path / "out.jsonl").read_text())["prediction"])
+    for answer in map(json.loads, texts):
+        assert (
+            list(answer) == ["payee", "urgent"] and answer["payee"] in ("Al", "Bo") and type(answer["urgent"]) is bool
+        )
+    assert {choice.finish_reason for choice in reply.choices} == {"stop"}
+    any_object = ask(client, ASKED, response_format={"type": "json_object"}, max_tokens=3)
+    assert any_object.choices[0].message.content.startswith("{")
+
+
+def test_a_call_that_is_demanded_is_made_with_arguments_that_fit(client):
+    pay = {"type": "function", "function": {"name": "pay", "parameters": PAYMENT, "strict": True}}
+    named = {"type": "function", "function": {"name": "pay"}}
+    for tools, choice in (([pay], "required"), ([*TOOLS, pay], named)):
+        (answer,) = ask(client, ASKED, tools=tools, tool_choice=choice).choices
+        (call,) = answer.message.tool_calls
+        assert (answer.finish_reason, call.function.name) == ("tool_calls", "pay")
+        assert list(json.loads(call.function.arguments)) == ["payee", "urgent"]
+
+
+def test_log_probabilities_are_the_models_own(client, trained):
+    prompt = trained.tokenizer.encode("Weather in")
+    best = trained.load("tuned")(torch.tensor([prompt])).logits[0, -1].log_softmax(0).topk(2)
+    expected = {
+        trained.tokenizer.decode([token]): pytest.approx(value, abs=1e-4)
+        for value, token in zip(best.values.tolist(), best.indices.tolist(), strict=True)
+    }
+    (choice,) = client.completions.create(model="any", prompt=prompt, logprobs=2, max_tokens=3).choices
+    assert choice.logprobs.top_logprobs[0] == expected
+    assert "".join(choice.logprobs.tokens) == choice.text and choice.logprobs.text_offset[1] == len(
+        choice.logprobs.tokens[0]
+    )
+
+    options = {"logprobs": True, "top_logprobs": 3, "max_tokens": 5}
+    content = ask(client, ASKED, **options).choices[0].logprobs.content
+    chunks = [chunk.choices[0].logprobs for chunk in ask(client, ASKED, stream=True, **options)]
+    assert [each.token for chunk in filter(None, chunks) for each in chunk.content] == [each.token for each in content]
+    assert len(content) == 5 and all(each.top_logprobs[0].logprob == each.logprob < 0 for each in content)
+    assert [len(each.top_logprobs) for each in content] == [3] * 5
+
+
+def test_clients_are_served_together_and_get_what_they_would_alone(client):
+    def answer(seed):
+        return ask(client, ASKED, temperature=1 + seed / 10, seed=seed, max_tokens=5 + seed).choices[0].message.content
+
+    endless = {"logit_bias": {"50": 100}, "max_tokens": 1500}
+    with client.completions.create(model="any", prompt="It is", stream=True, **endless) as long:
+        next(long), next(long)
+        with ThreadPoolExecutor(8) as threads:
+            together = list(threads.map(answer, range(8)))
+    assert together == list(map(answer, range(8)))
+
+
 def test_each_of_several_prompts_is_continued(client):
     prompts = ["Weather in", "It is"]
     together = client.completions.create(model="any", prompt=prompts, temperature=1e-45).choices
@@ -203,9 +281,11 @@ def test_bad_requests_are_answered_and_the_model_cannot_be_changed(client, calle
         ([{"role": "user", "content": "x " * 3000}], {}, "2,048 positions"),
         ([{"role": "narrator", "content": "x"}], {}, "narrator"),
         (ASKED, {"extra_body": {"generation_config": "{}"}}, "generation_config"),
-        (ASKED, {"logprobs": True}, "logprobs"),
-        (ASKED, {"response_format": {"type": "json_object"}}, "response_format"),
-        (ASKED, {"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+        (ASKED, {"top_logprobs": 2}, "top_logprobs"),
+        (ASKED, {"response_format": {"type": "json_schema"}}, "response_format"),
+        (ASKED, {"response_format": schema_format({"type": "array", "uniqueItems": True})}, "uniqueItems"),
+        (ASKED, {"tool_choice": "required"}, "tool_choice"),
+        (ASKED, {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
         (ASKED, {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "strict"),
         (ASKED, {"logit_bias": {"999999": 5}}, "no token 999999"),
         (ASKED, {"temperature": 3}, "temperature"),

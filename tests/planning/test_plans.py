@@ -181,3 +181,22 @@ def test_rtx_40_cards_on_an_old_driver_get_what_accelerate_demands(words, driver
 def test_the_tokens_per_pass_are_never_said_to_be_fewer_than_one_example_has():
     reasons = " ".join(plan_for("8xa100", "qwen-3b", "data.max_length=32768").reasons)
     assert "32768 tokens per pass" in reasons and "16384" not in reasons
+
+
+VLLM = ("recipe=grpo", "generation.engine=vllm", SHORT)
+
+
+def test_vllm_gets_a_share_of_each_gpu_or_gpus_of_its_own():
+    shared = plan_for("8xa100", "qwen-3b", *VLLM)
+    assert shared.engine.is_shared and shared.processes == 8 and shared.engine.max_length >= 512
+    assert shared.memory.estimate_gib < (1 - shared.engine.memory_share) * 80
+    apart = plan_for("8xa100", "qwen-3b", *VLLM, "generation.gpus=4")
+    assert (apart.engine.is_shared, apart.engine.gpus, apart.processes) == (False, 4, 4)
+    with pytest.raises(Refusal, match="vLLM needs a copy of the weights"):
+        plan_for("1xt4", "llama-7b", *VLLM, "model.quantization=4bit")
+
+
+def test_sharded_weights_are_gathered_once_for_a_roll_out_where_they_fit():
+    words = ("recipe=grpo", "strategy=fsdp", SHORT)
+    assert plan_for("8xa100", "llama-7b", *words).gathers_to_generate
+    assert not plan_for("8xa100", "llama-70b", *words).gathers_to_generate

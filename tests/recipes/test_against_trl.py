@@ -1,6 +1,7 @@
-"""DPO and GRPO against unmodified trl. Under plain SGD without clipping, equal updates are equal gradients."""
+"""DPO, GRPO and distillation against unmodified trl. Under plain SGD, equal updates are equal gradients."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,9 +11,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ftlaunch.data.batches import rows_of_step, seed_of
 from ftlaunch.data.store import IGNORE_INDEX, Examples
+from ftlaunch.rl import stored
 from ftlaunch.run.folder import RunFolder
-from tests.driving import OWN_CODE, losses, weights
+from ftlaunch.training.engines import OwnEngine
+from tests.driving import losses, weights
 from tests.in_process import train_here
+from tests.rl.test_episodes import OWN, Script, call
 
 STEPS, LR = 3, 0.1
 SGD = {"optim": "sgd", "max_grad_norm": 0, "lr_scheduler_type": "constant"}
@@ -83,13 +87,16 @@ def test_dpo(job, tmp_path, adapter, options):
         (True, {}),
         (False, {"loss_type": "grpo", "beta": 0.1}),
         (True, {"loss_type": "dr_grpo", "temperature": 0.7, "beta": 0.1, "scale_rewards": "batch"}),
+        (True, {"loss_type": "bnpo", "entropy_coef": 0.1, "top_entropy_quantile": 0.5}),
+        (True, {"entropy_coef": 0.1, "use_adaptive_entropy": True, "entropy_target": 9, "entropy_coef_delta": 0.2}),
+        (False, {"beta": 0.5, "sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 0.5}),
     ],
 )
 def test_grpo(job, tmp_path, monkeypatch, adapter, options):
     """trl is given the completions that we sampled, and computes advantages, losses and updates by itself."""
     import trl
 
-    words = ["recipe=grpo", f"grpo.rewards=[{OWN_CODE}:recorded]", "grpo.num_generations=2"]
+    words = ["recipe=grpo", f"grpo.rewards=[{OWN}:recorded]", "grpo.num_generations=2"]
     words += ["grpo.max_completion_length=8", f"lora.enabled={adapter}"]
     monkeypatch.setenv("COMPLETIONS", str(tmp_path / "sampled"))
     run = ours(job, tmp_path / "run", options, *words)
@@ -111,4 +118,81 @@ def test_grpo(job, tmp_path, monkeypatch, adapter, options):
         processing_class=AutoTokenizer.from_pretrained(run.tokenizer),
         rollout_func=replay,
     )
+    assert_same_training(run, trainer)
+
+
+class VariedScript(Script):
+    def submit(self, request, sampling):
+        self.turns = [call("look_up", word="tea" * (1 + request.seed % 3)), "It is" + " tea" * (request.seed % 7)]
+        return super().submit(request, sampling)
+
+
+@pytest.mark.filterwarnings("ignore:.*rollout_func")
+def test_grpo_with_tools(job, tmp_path, monkeypatch):
+    """A script stands in for the sampler, since a tiny model calls no tool. trl is given the same episodes."""
+    import trl
+
+    batches = []
+    monkeypatch.setattr(OwnEngine, "session", lambda *_: nullcontext(VariedScript([])))
+    monkeypatch.setattr(stored, "write_batch", lambda _folder, _step, batch: batches.append(batch.episodes))
+    words = ["recipe=grpo", f"grpo.tools=[{OWN}:look_up]", f"grpo.rewards=[{OWN}:by_tokens]", "grpo.num_generations=4"]
+    run = ours(job, tmp_path / "run", {"beta": 0.1}, *words, "grpo.max_completion_length=300")
+    assert all(each.turns == 2 and not all(each.is_sampled) for batch in batches for each in batch)
+
+    def replay(_prompts, trainer):
+        episodes = batches[trainer.state.global_step]
+        return {
+            "prompt_ids": [each.prompt_ids for each in episodes],
+            "completion_ids": [each.tokens for each in episodes],
+            "env_mask": [list(map(int, each.is_sampled)) for each in episodes],
+            "logprobs": None,
+        }
+
+    sizes = {"per_device_train_batch_size": 4, "num_generations": 4, "max_completion_length": 300}
+    trainer = trl.GRPOTrainer(
+        their_model(run.config()),
+        lambda completion_ids, **_: [len(ids) / 10 for ids in completion_ids],
+        args=trl.GRPOConfig(**their_arguments(run, {"beta": 0.1}), **sizes),
+        train_dataset=Dataset.from_dict({"prompt": ["a"] * STEPS}),
+        processing_class=AutoTokenizer.from_pretrained(run.tokenizer),
+        rollout_func=replay,
+    )
+    assert_same_training(run, trainer)
+
+
+@pytest.mark.parametrize(("adapter", "beta", "temperature"), [(True, 1, 1), (False, 0, 2), (True, 0.3, 0.7)])
+def test_distillation(job, tiny, tmp_path, monkeypatch, adapter, beta, temperature):
+    """trl's sampler is replaced by the answers that ours gave."""
+    import trl
+
+    from ftlaunch.recipes.distill import DistillRecipe
+
+    batches = []
+    local_batch = DistillRecipe.local_batch
+    monkeypatch.setattr(DistillRecipe, "local_batch", lambda *call: batches.append(local_batch(*call)) or batches[-1])
+    teacher = tiny(hidden_size=96, initializer_range=0.1)
+    words = ["recipe=distill", f"distill.teacher={teacher}", "distill.on_policy=true", "distill.max_new_tokens=6"]
+    words += [f"distill.beta={beta}", f"distill.temperature={temperature}", f"lora.enabled={adapter}"]
+    run = ours(job, tmp_path / "run", {}, *words)
+
+    options = {"beta": beta, "temperature": temperature, "per_device_train_batch_size": 4}
+    trainer = trl.DistillationTrainer(
+        their_model(run.config()),
+        AutoModelForCausalLM.from_pretrained(teacher),
+        args=trl.DistillationConfig(**their_arguments(run, options), max_completion_length=6),
+        train_dataset=Dataset.from_dict({"prompt": ["a"] * 4 * STEPS}),
+        processing_class=AutoTokenizer.from_pretrained(run.tokenizer),
+    )
+
+    def examples():
+        return [item.value for item in batches[trainer.state.global_step]]
+
+    def prompts(_rows):
+        return [each.input_ids[: each.labels.count(IGNORE_INDEX)] for each in examples()], None, {}
+
+    def answers(*_, **__):
+        return [each.labels[each.labels.count(IGNORE_INDEX) :] for each in examples()]
+
+    monkeypatch.setattr(trainer, "_tokenize_prompts", prompts)
+    monkeypatch.setattr(trainer, "_generate_single_turn", answers)
     assert_same_training(run, trainer)

@@ -10,7 +10,10 @@ from ftlaunch.data.final_answer import final_answer
 from ftlaunch.data.store import Row
 from ftlaunch.rewards import answer_matching
 from ftlaunch.rewards.built_in import correct_answer
-from ftlaunch.rewards.calls import load_rewards
+from ftlaunch.rl.episodes import Episode, Problem
+from ftlaunch.rl.patience import Onlooker
+from ftlaunch.rl.playing import Played
+from ftlaunch.rl.scoring import Rewards
 from tests.tiny import tiny_tokenizer
 
 PUBLIC = Path(__file__).parents[3] / "shared/data"
@@ -201,9 +204,14 @@ def test_gsm8k_s_solutions_score_against_their_own_number_only():
 @pytest.mark.parametrize(("prompt", "expected"), [("assistant\n<think>\n", [0, 1]), ("assistant\n", [1, 1])])
 def test_a_thought_that_the_prompt_has_opened_must_be_closed(prompt, expected):
     tokenizer = tiny_tokenizer()
-    (reward,) = load_rewards(Config(task="grpo", grpo=GrpoSettings(rewards=["correct_answer"])), tokenizer)
-    rows = [Row([{"role": "user", "content": "q"}], "6", tokenizer.encode(prompt), {})] * 2
-    assert reward(rows, [r"Perhaps \boxed{6}, or", r"Hm.</think>\boxed{6}"], [[], []]) == expected
+    config = Config(task="grpo", grpo=GrpoSettings(rewards=["correct_answer"]))
+    row = Row([{"role": "user", "content": "q"}], "6", tokenizer.encode(prompt), {})
+    episodes = [
+        Episode("", [], row.prompt_ids, text=text) for text in (r"Perhaps \boxed{6}, or", r"Hm.</think>\boxed{6}")
+    ]
+    rewards = Rewards(config, tokenizer.decode, {}, None, Onlooker())
+    rewards.score([Played(Problem(row, ""), each) for each in episodes], None, 0)
+    assert [each.rewards["correct_answer"] for each in episodes] == expected
 
 
 def test_an_answer_that_takes_for_ever_to_compute_scores_0(monkeypatch):

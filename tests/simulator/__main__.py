@@ -14,7 +14,7 @@ from tests.simulator.machines import MACHINES, Fault
 
 HERE = Path(__file__).resolve().parent
 LIBRARIES = {
-    "libcuda.so.1": ["machine.c", "devices.c", "memory.c", "streams.c", "nccl.c"],
+    "libcuda.so.1": ["machine.c", "devices.c", "memory.c", "streams.c", "graphs.c", "nccl.c"],
     "libnvidia-ml.so.1": ["machine.c", "nvml.c"],
 }
 

@@ -19,10 +19,6 @@ UNREAD: Table = {
     "use_transformers_paged cast_lm_head_to_fp32": KERNELS,
     "generation_batch_size steps_per_generation": Differs("each step samples its own completions"),
     "num_generations_eval": Differs("held-out prompts are scored by their likeliest answer"),
-    "sync_ref_model": Stops("a reference other than the starting model"),
-    "ref_model_mixup_alpha ref_model_sync_steps entropy_coef_* entropy_target": NO_EFFECT,
-    "entropy_coef use_adaptive_entropy": Stops("an entropy bonus"),
-    "top_entropy_quantile": Stops("training on the tokens of highest entropy alone", unless=(1,)),
     "max_tool_calling_iterations": Stops("tools that a script hands to trl"),
 }
 """The rules for those that `read_grpo` does not take."""

@@ -60,8 +60,9 @@ def find_source(settings: SourceConfig, config: Config, *, held_out: bool = Fals
     source = Source(settings, [], getattr(settings, "weight", None))
     source.split, source.slice = parse_split(settings.split)
     if settings.path is None:
-        example = Path(str(files("ftlaunch.configs") / "example" / config.task_spec.example_file))
-        source.readers.append(Reader(f"{example.name} (the packaged, model-made example)", example))
+        name = "episodes.jsonl" if config.environment_gives_prompts else config.task_spec.example_file
+        kind = "the environment's, numbered" if config.environment_gives_prompts else "the packaged, model-made example"
+        source.readers.append(Reader(f"{name} ({kind})", Path(str(files("ftlaunch.configs") / "example" / name))))
         return source
     _check_encoding(settings.encoding)
     splits = _splits(source.split, held_out)

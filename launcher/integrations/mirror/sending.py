@@ -82,7 +82,13 @@ class Sender:
         """Before a small file is replaced or removed there, saves what a user may have made of it."""
         folder = folder_of(name)
         content = indexed or new
-        if not content or content.size > PIECE_BYTES or name == EVENTS or is_checkpoint(folder):
+        if (
+            not content
+            or content.size > PIECE_BYTES
+            or name == EVENTS
+            or is_checkpoint(folder)
+            or name.startswith("episodes/")
+        ):
             return
         if indexed or RESULT_FOLDER.fullmatch(folder or ""):
             self._store.keep_if_edited(name, [indexed, new, self._sent.get(name)])

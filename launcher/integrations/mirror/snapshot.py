@@ -11,7 +11,7 @@ from ftlaunch.common.serialization import read_json
 from ftlaunch.integrations.mirror.store import PIECE_BYTES, Content, Files, content_of
 from ftlaunch.run import checkpoints
 from ftlaunch.run.folder import RunFolder
-from ftlaunch.run.parts import RECORDS, files_in_folders
+from ftlaunch.run.parts import files_in_folders, records
 
 PINS = ".mirroring"
 EVENTS = "events.jsonl"
@@ -24,7 +24,7 @@ def folder_of(name: str) -> str | None:
     first, *rest = name.split("/")
     if first == "checkpoints":
         return f"{first}/{rest[0]}" if rest[1:] else None
-    return first if rest and first != "trackers" else None
+    return first if rest and first not in ("trackers", "episodes") else None
 
 
 def is_checkpoint(folder: str | None) -> bool:
@@ -77,8 +77,7 @@ class Snapshot:
         shutil.rmtree(run.path / PINS, ignore_errors=True)
         try:
             before = self._folder_files()
-            records = [run.path / name for name in RECORDS]
-            paths = [*before, *filter(Path.is_file, records)]
+            paths = [*before, *records(run)]
             self.sources = {path.relative_to(run.path).as_posix(): self._pin(path) for path in paths}
             self.needed = set(map(checkpoint_folder, checkpoints.needed_steps(run.checkpoints, keep=1)))
             return before == self._folder_files()

@@ -6,6 +6,7 @@ import sys
 import warnings
 from functools import partial
 
+import simulated_graphs as graphs
 import torch
 from simulated_differences import DIFFERENT, check_determinism, waits_for_device
 
@@ -127,8 +128,10 @@ class HostKernel:
             check_determinism(self.name, tensors)
         elif all(tensor.is_cuda for tensor in tensors) and tensors[0].device != tensors[1].device:
             compute = copy_between_gpus
-        if torch._C._cuda_get_sync_debug_mode() and waits_for_device(self.name, arguments, options):
-            warnings.warn("called a synchronizing CUDA operation", stacklevel=3)
+        is_captured = graphs.is_capturing()
+        graphs.counts["launches"] += not is_captured
+        if waits_for_device(self.name, arguments, options):
+            wait(is_captured)
         if driver.sim_launch(self.name.encode(), torch.cuda.current_device() if device.index is None else device.index):
             raise_launch_error()
 
@@ -141,6 +144,8 @@ class HostKernel:
                 outputs.append((options[name], named_views[name]))
             elif place < len(arguments):
                 outputs.append((arguments[place], views[place]))
+        if is_captured:
+            graphs.remember([view for _, view in outputs])
         try:
             result = compute(*views, **named_views)
         except (IndexError, RuntimeError) as error:
@@ -151,8 +156,29 @@ class HostKernel:
             if isinstance(output, torch.Tensor) and output.shape != view.shape:
                 on_host(output.resize_(view.shape)).copy_(view)
         if self.returns_argument:
-            return outputs[0][0]
-        return on_device(result, device, {id(view): output for output, view in outputs})
+            result = outputs[0][0]
+        else:
+            result = on_device(result, device, {id(view): output for output, view in outputs})
+        if is_captured:
+            graphs.record(partial(run_again, partial(compute, *views, **named_views), on_host(result)))
+        return result
+
+
+def wait(is_captured):
+    graphs.counts["waits"] += 1
+    if is_captured:
+        graphs.refuse_wait()
+    if torch._C._cuda_get_sync_debug_mode() == 2:
+        raise RuntimeError("called a synchronizing CUDA operation")
+    if torch._C._cuda_get_sync_debug_mode():
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=4)
+
+
+def run_again(compute, places):
+    """Replays a kernel, and puts its results where they were in the capture."""
+    for place, value in zip(tensors_in([places]), tensors_in([compute()]), strict=True):
+        if place.data_ptr() != value.data_ptr():
+            place.copy_(value)
 
 
 def replace_kernels(namespace):

@@ -12,10 +12,8 @@ from transformers.utils.chat_parsing import parse_response
 from ftlaunch.data.chat.messages import Conversation
 from ftlaunch.data.chat.template import TOOL
 from ftlaunch.data.encoder import Encoder
-from ftlaunch.data.lengths import LengthLimit
 from ftlaunch.data.rows import BadRow
 from ftlaunch.data.store import IGNORE_INDEX
-from ftlaunch.inference.models import TrainedRun
 
 ResponseTemplate = dict[str, Any]
 
@@ -38,15 +36,18 @@ def read_calls(template: ResponseTemplate, text: str, tools: Any = None) -> list
     return calls if all(isinstance(name, str) and isinstance(value, dict) for name, value in calls) else None
 
 
-def response_template(trained: TrainedRun) -> tuple[ResponseTemplate, bool]:
-    """A template for the run's answers, and whether it reads a call as training writes one."""
-    tokenizer = trained.tokenizer
-    end_ids = trained.record.vocabulary.end_ids
-    encoder = Encoder(trained.config, tokenizer, end_ids, LengthLimit(), trained.record.shape.encoder_decoder)
+def text_beside_calls(template: ResponseTemplate, text: str, tools: Any) -> str:
+    """Returns what an answer whose calls are well formed says besides."""
+    return str(parse_response(text, template, prefix="", tools=tools).get("content") or "")
+
+
+def response_template(encoder: Encoder, end_ids: list[int]) -> tuple[ResponseTemplate, bool]:
+    """Returns a template for a run's answers, and whether it reads a call as training writes one."""
+    tokenizer = encoder.tokens.tokenizer
     opening, closing = encoder.template.thought_marks if encoder.template else ("<think>", "</think>")
     tagged = _tagged(opening.strip(), closing.strip(), [tokenizer.decode([token]) for token in end_ids])
     call = Call("TOOLMARK", {"key": "a value"})
-    if written := _written(encoder, tokenizer, call):
+    if written := tokenizer.decode(written_call(encoder, call)):
         for template in _candidates(tokenizer, tagged):
             if read_calls(template, written) == [call]:
                 return template, True
@@ -54,19 +55,20 @@ def response_template(trained: TrainedRun) -> tuple[ResponseTemplate, bool]:
     return tagged, False
 
 
-def _written(encoder: Encoder, tokenizer: Any, call: Call) -> str:
-    """What training would teach for this call."""
+def written_call(encoder: Encoder, call: Call) -> list[int]:
+    """Returns the tokens that training would teach for this call; none if the chat template has no form for it."""
+    encoder = copy.copy(encoder)
     answer = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call._asdict()}]}
     encoder.kind = "responses"
     encoder.train_on = "last"
     try:
         draft = encoder.draft(Conversation([{"role": "user", "content": "Look it up."}], answer, tools=[TOOL]))
     except BadRow:
-        return ""
+        return []
     (encoded,) = encoder.encode([draft])
     if isinstance(encoded, BadRow):
-        return ""
-    return str(tokenizer.decode([token for token in encoded.examples[0].labels if token != IGNORE_INDEX]))
+        return []
+    return [token for token in encoded.examples[0].labels if token != IGNORE_INDEX]
 
 
 def _candidates(tokenizer: Any, tagged: ResponseTemplate) -> Iterator[ResponseTemplate]:

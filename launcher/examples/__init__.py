@@ -1,0 +1,1 @@
+"""The code of the packaged RL examples, written as a user would write it."""
