@@ -64,6 +64,7 @@ def test_src_index_out_of_range_with_several_gpus_and_batches_above_one(tiny, si
 
 
 @pytest.mark.parametrize("strategy", ["auto", "device_map"])
+@pytest.mark.release(but_first=1)
 def test_silent_death_at_a_different_step_each_time(tiny, simulated, tmp_path, strategy):
     data = write_rows(
         tmp_path / "sql.jsonl",
@@ -78,6 +79,7 @@ def test_silent_death_at_a_different_step_each_time(tiny, simulated, tmp_path, s
     assert_same_weights(run, train(tmp_path / "calm", *words, variables=simulated("2x4090-windows")))
 
 
+@pytest.mark.release
 def test_memory_creeps_up_then_unspecified_launch_failure(tiny, simulated, tmp_path):
     words = ["example=grpo_math", f"model.name={tiny(num_hidden_layers=1)}", "grpo.max_completion_length=3"]
     words += ["train.batch_size=10", "train.max_steps=26", "data.eval_size=0", "data.system=Answer."]

@@ -10,6 +10,7 @@ from tests.driving import ROOT, events, failures, ftlaunch
 
 
 @pytest.mark.gpu(count=2)
+@pytest.mark.release
 def test_a_script_with_fsdp_resumes_exactly_from_a_mirrored_run(tiny, tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     command += [ROOT / "tests" / "scripts" / "matrix.py", "fsdp_setting", tiny()]

@@ -67,6 +67,7 @@ def test_a_token_costs_the_host_few_launches_whatever_the_depth(tiny):
 
 
 @pytest.mark.simulator
+@pytest.mark.release
 def test_a_failed_capture_costs_one_restart(gpu_job, simulated, tmp_path):
     words = ["recipe=grpo", "grpo.rewards=[length]", "grpo.num_generations=2", "grpo.max_completion_length=12"]
     machine = simulated("h100", fault=Fault("launch_failure", "cudaStreamEndCapture"))

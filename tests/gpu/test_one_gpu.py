@@ -93,6 +93,7 @@ def test_a_crash_changes_no_bit(words, tiny, tmp_path, architecture, recipe):
     assert_same_weights(run, train(tmp_path / "calm", *words))
 
 
+@pytest.mark.release
 def test_a_paged_optimizer_resumes(words, tiny, tmp_path):
     model = tiny(intermediate_size=2048, num_hidden_layers=1)  # Only weights of 100,000 elements and more are paged.
     words = [*words, f"model.name={model}", "lora.r=64", "trainer_args.optim=paged_adamw_8bit", "train.max_steps=5"]

@@ -53,6 +53,7 @@ def test_an_outage_a_busy_loop_and_a_death_change_no_bit(grpo, tmp_path):
     assert_same_weights(run, train(tmp_path / "calm", *words))
 
 
+@pytest.mark.release
 def test_what_fails_for_good_stops_the_run_saved_with_its_row_and_traceback(grpo, tmp_path):
     words = [*grpo, rewards("fails_on_a_row"), "hardware.processes=2"]
     calm = RunFolder(train(tmp_path / "calm", *words))
@@ -90,6 +91,7 @@ def test_a_restart_asks_no_judge_again_and_the_mirror_has_the_episodes(grpo, tmp
     assert sorted(file.name for file in (tmp_path / "back" / "episodes").iterdir()) == kept
 
 
+@pytest.mark.release
 def test_a_run_that_ended_inside_a_batch_can_be_made_longer(grpo, tmp_path):
     words = [*grpo, rewards("by_length"), "trainer_args.num_iterations=2", "train.schedule=constant"]
     run = train(tmp_path / "run", *words, "train.max_steps=3")
