@@ -29,7 +29,7 @@ LOSSES_OVER_ALL_TOKENS = ("dapo", "cispo", "vespo")
 
 
 class GrpoRecipe(Recipe):
-    """Plays episodes at the start of a step, and trains on them for `num_iterations` steps."""
+    """Plays episodes at the start of a step, for that step or, as trl's settings say, for several."""
 
     task = "grpo"
     arguments_type = GRPOConfig
@@ -44,6 +44,8 @@ class GrpoRecipe(Recipe):
         self._reference = MovingReference(self)
         self._sampled_for: int | None = None
         """The first step of the batch that is in use."""
+        self._prepared_for: tuple[int, int] | None = None
+        """That step, and the part of the batch that `loss` learns from."""
 
     @classmethod
     def check(cls, config: Config, data: Path) -> list[Finding]:
@@ -79,13 +81,16 @@ class GrpoRecipe(Recipe):
     def local_batch(self, step: int, rows: list[int]) -> list[Item]:
         """Gets this rank's episodes, unless the last ones are to serve again. An item's value is its place."""
         self._reference.move_before(step)
-        first_step = step - (step - 1) % self.args.num_iterations
+        workload = self.context.config.workload
+        first_step = step - (step - 1) % workload.steps_per_batch
+        part = (step - 1) % workload.parts_per_batch
         if first_step != self._sampled_for:
-            batch = self._source.batch_for(first_step, rows)
-            self._prepare(batch.episodes)
-            self._figures = batch.figures
+            self._sampled = self._source.batch_for(first_step, rows)
             self._sampled_for = first_step
-        self.step_result.values |= self._figures | self._entropy.prepare(step, self._batch)
+        if (first_step, part) != self._prepared_for:
+            self._prepare(self._sampled.episodes, part)
+            self._prepared_for = (first_step, part)
+        self.step_result.values |= self._sampled.figures | self._entropy.prepare(step, self._batch)
         lengths = self._batch["prompt_mask"].sum(1) + self._batch["completion_mask"].sum(1)
         return [Item(place, tokens, weight=1) for place, tokens in enumerate(lengths.tolist())]
 
@@ -128,23 +133,29 @@ class GrpoRecipe(Recipe):
         """Without an advantage an episode adds nothing to the loss or its gradient, and so need not be computed."""
         return not (self.args.beta or self.context.config.workload.needs_entropy)
 
-    def _prepare(self, episodes: list[Episode]) -> None:
-        """Compares the episodes of all ranks, and keeps this rank's as the batch that `loss` takes."""
+    def _prepare(self, sampled: list[Episode], part: int) -> None:
+        """Compares all episodes that were sampled together, and keeps this rank's share of one part for `loss`."""
         context = self.context
         args = self.args
         weights = self._source.rollout.weights
         advantages = compute_advantages(
-            reward_table(episodes, list(weights)),
+            reward_table(sampled, list(weights)),
             torch.tensor(list(weights.values())),
             args.num_generations,
             args.scale_rewards,
             args.multi_objective_aggregation,
         ).values
-        tokens = [sum(each.is_sampled) * (each.has_ended or not args.mask_truncated_completions) for each in episodes]
+        all_tokens = [
+            sum(each.is_sampled) * (each.has_ended or not args.mask_truncated_completions) for each in sampled
+        ]
+        places = slice(part * context.config.batch_size, (part + 1) * context.config.batch_size)
+        episodes = sampled[places]
+        advantages = advantages[places]
+        tokens = all_tokens[places]
         batch = self.trainer.batch_of(self._source.own_share(episodes))
         if args.beta:
             batch["ref_per_token_logps"] = self.trainer.reference_log_probs(batch, self.plan.micro_batch_size)
-        batch["num_items_in_batch"] = torch.tensor(sum(tokens), device=args.device)
+        batch["num_items_in_batch"] = torch.tensor(sum(all_tokens), device=args.device)
         batch["advantages"] = advantages.view(context.world, -1)[context.rank].to(args.device)
         self._batch = batch
         self._tokens = max(1, sum(tokens))

@@ -80,7 +80,7 @@ class EpisodeSource:
             stored.write_batch(context.run.episodes, step, batch)
             # The newest checkpoint may turn out to be damaged.
             oldest = min(checkpoints.saved_steps(context.run.checkpoints)[1:2], default=0)
-            stored.prune(context.run.episodes, oldest + 1 - oldest % self._recipe.args.num_iterations)
+            stored.prune(context.run.episodes, oldest + 1 - oldest % context.config.workload.steps_per_batch)
             self._log(step, batch.episodes)
         return batch
 
@@ -119,9 +119,10 @@ class EpisodeSource:
         own = self.own_share(episodes)
         if recipe.plan.engine:
             figures["sampler_kl"] = check_engine_gap(recipe, own, step)
-        if recipe.args.num_iterations > 1:
+        serves_later_steps = self._context.config.workload.steps_per_batch > 1
+        if serves_later_steps:
             add_trainer_log_probs(recipe, own)
-        if recipe.plan.engine or recipe.args.num_iterations > 1:
+        if recipe.plan.engine or serves_later_steps:
             episodes = [episode for of_rank in self._context.all_gather(own) for episode in of_rank]
         return stored.Batch(lineage=lineage, episodes=episodes, figures=figures)
 
@@ -191,7 +192,7 @@ class EpisodeSource:
         highlights = history.stored(context.run.highlights_file) if step > 1 else {}
         write_json(context.run.highlights_file, highlights | {"late" if "early" in highlights else "early": shown})
 
-        number = (step - 1) // args.num_iterations + 1
+        number = (step - 1) // context.config.workload.steps_per_batch + 1
         if number == 1 or number % LOG_EVERY == 0:
             group = episodes[: args.num_generations]
             totals = list(map(self.rollout.total, group))

@@ -330,11 +330,13 @@ class Config:
             return Workload()
         if self.distill.on_policy:
             return Workload(generated_tokens=self.distill.max_new_tokens)
+        parts = int(self.trainer_args.get("steps_per_generation") or 1)
         return Workload(
             default_batch_size=2 * self.grpo.num_generations,
             group_size=self.grpo.num_generations,
             generated_tokens=self.grpo.max_completion_length,
-            steps_per_batch=int(self.trainer_args.get("num_iterations", 1)),
+            parts_per_batch=parts,
+            steps_per_batch=parts * int(self.trainer_args.get("num_iterations", 1)),
             has_only_full_batches=True,
             rewards=self.grpo.rewards,
             has_episodes=True,
@@ -377,6 +379,11 @@ class Config:
         return self.train.batch_size or self.workload.default_batch_size
 
     @property
-    def rows_per_step(self) -> int:
-        """Rows of the data that one step uses."""
-        return max(1, self.batch_size // self.workload.group_size)
+    def sampled_together(self) -> int:
+        """Examples that are made at once, for one step or for several."""
+        return self.batch_size * self.workload.parts_per_batch
+
+    @property
+    def rows_per_batch(self) -> int:
+        """Rows of the data that those examples are made from."""
+        return max(1, self.sampled_together // self.workload.group_size)

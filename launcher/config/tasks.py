@@ -16,8 +16,10 @@ class Workload:
     """The examples that one row becomes: GRPO's completions of one prompt."""
     generated_tokens: int = 0
     """The most tokens that a step adds to each example."""
+    parts_per_batch: int = 1
+    """The steps' worth of examples that are sampled at once. Each step learns from one such part."""
     steps_per_batch: int = 1
-    """The optimizer steps that are taken on one batch."""
+    """The optimizer steps that are taken on all parts of one batch."""
     has_only_full_batches: bool = False
     """An epoch's last batch runs on into the next epoch, and every rank gets an equal share of each."""
     rewards: Sequence[str] = ()

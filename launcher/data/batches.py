@@ -16,7 +16,7 @@ PACKED_PADDING_ALLOWANCE = 1.5
 
 def total_steps(config: Config, examples: int) -> int:
     epochs = config.train.epochs or (3 if examples < SMALL_DATA else 1)
-    batches = math.ceil(epochs * math.ceil(examples / config.rows_per_step))
+    batches = math.ceil(epochs * math.ceil(examples / config.rows_per_batch))
     return config.train.max_steps or batches * config.workload.steps_per_batch
 
 
@@ -24,7 +24,7 @@ def steps_between_evaluations(config: Config, examples: int, steps: int) -> int 
     """Returns `train.eval_every` in steps, for a run of so many."""
     every = config.train.eval_every
     if every == "epoch":
-        return math.ceil(examples / config.rows_per_step) * config.workload.steps_per_batch
+        return math.ceil(examples / config.rows_per_batch) * config.workload.steps_per_batch
     if every is None:
         return None
     return max(1, math.ceil(round(every * steps, 6))) if every < 1 else int(every)
@@ -38,7 +38,7 @@ def _epoch_order(seed: int, epoch: int, examples: int) -> NDArray[np.int64]:
 
 def rows_of_step(config: Config, examples: int, step: int) -> list[int]:
     """The examples of a step, counted from 1. An epoch's last batch may be short; GRPO's runs on into the next."""
-    size = config.rows_per_step
+    size = config.rows_per_batch
     seed = config.train.seed
     batch = (step - 1) // config.workload.steps_per_batch
     if config.workload.has_only_full_batches:

@@ -26,7 +26,7 @@ def engine_candidates(inputs: PlannerInputs) -> Iterator[EnginePlan]:
     gpus = inputs.machine.gpus
     longest = inputs.sizes.longest + LONGEST_OBSERVATION * bool(config.grpo.environment)
     length = min(longest, shape.max_positions or longest)
-    on_node = math.ceil(config.batch_size / inputs.machine.nodes)
+    on_node = math.ceil(config.sampled_together / inputs.machine.nodes)
     if config.generation.url or not gpus:
         width = 4 if config.train.precision in ("auto", "fp32") else 2
         yield EnginePlan(max_length=length, cache_gib=on_node * length * cache_bytes_per_token(shape, width) / GIB)

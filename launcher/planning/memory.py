@@ -260,7 +260,7 @@ def _generation(inputs: PlannerInputs, plan: Plan) -> float:
     if not inputs.config.workload.generated_tokens or plan.engine:
         return 0
     shape = inputs.shape
-    sequences = generation_batch(inputs.config.batch_size, plan)
+    sequences = generation_batch(inputs.config.sampled_together, plan)
     cache = cache_bytes_per_token(shape, plan.width) * (1 + 2 / max(1, shape.layers)) * inputs.sizes.longest
     gathered = weight_bytes(shape, plan.quantization, plan.width) if plan.gathers_to_generate else 0
     return sequences * (cache + 24 * shape.vocab_size) + gathered

@@ -67,7 +67,7 @@ def _sampling_reasons(inputs: PlannerInputs, plan: Plan) -> list[str]:
         reasons.append(engine_reason(inputs, plan.engine))
     elif config.workload.generated_tokens:
         reasons.append(
-            f"The built-in generator samples {generation_batch(config.batch_size, plan)} sequences at a time."
+            f"The built-in generator samples {generation_batch(config.sampled_together, plan)} sequences at a time."
         )
         if plan.gathers_to_generate:
             reasons.append("Each rank gathers all weights once for each roll-out.")

@@ -38,7 +38,7 @@ def episodes_gib(inputs: PlannerInputs) -> float:
         return 0
     steps = min(3 * (steps_between_checkpoints(config) or 0), total_steps(config, inputs.sizes.examples))
     batches = math.ceil(steps / config.workload.steps_per_batch)
-    return batches * config.batch_size * inputs.sizes.longest * STORED_BYTES_PER_TOKEN / GIB
+    return batches * config.sampled_together * inputs.sizes.longest * STORED_BYTES_PER_TOKEN / GIB
 
 
 def disk_gib(inputs: PlannerInputs, saved: int = 0) -> float:

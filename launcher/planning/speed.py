@@ -129,7 +129,7 @@ def _sampling(inputs: PlannerInputs, plan: Plan, completions: int) -> float:
     tokens = inputs.config.workload.generated_tokens
     if not tokens:
         return 0
-    together = generation_batch(inputs.config.batch_size, plan)
+    together = generation_batch(inputs.config.sampled_together, plan)
     passes = 1
     if engine := plan.engine:
         completions *= engine.gpus if engine.is_shared else plan.processes // inputs.machine.nodes

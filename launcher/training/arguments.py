@@ -54,6 +54,7 @@ OWNED = {
     "grpo.num_generations": "num_generations",
     "grpo.max_completion_length": "max_completion_length",
     "grpo.reward_weights": "reward_weights",
+    "trainer_args.steps_per_generation": "generation_batch_size",
     "grpo.max_turns": "max_tool_calling_iterations",
     "grpo.tools": "tools",
     "grpo.environment": "environment_factory rollout_func",
@@ -63,7 +64,6 @@ OWNED = {
 }
 # Fields that have no counterpart here, by what ftlaunch does in their place.
 NOT_OFFERED = {
-    "completions are reused only with trainer_args.num_iterations": "generation_batch_size steps_per_generation",
     "held-out prompts are scored by their likeliest answer": "num_generations_eval",
     "the reference is computed in each step": "precompute_ref_",
 }

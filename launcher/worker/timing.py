@@ -23,7 +23,7 @@ def time_the_run(runner: StepRunner) -> None:
     context = runner.context
     config = context.config
     lengths = context.train_rows.lengths + config.workload.generated_tokens
-    usual_tokens = float(lengths.sum()) / math.ceil(len(lengths) / config.rows_per_step)
+    usual_tokens = float(lengths.sum()) / math.ceil(len(lengths) / config.rows_per_batch)
 
     def share_of(step: int) -> float:
         """Returns a step's work, in steps of typical examples."""

@@ -16,6 +16,7 @@ from ftlaunch.run.folder import RunFolder
 from ftlaunch.training.engines import OwnEngine
 from tests.driving import losses, weights
 from tests.in_process import train_here
+from tests.rl.own_rewards import by_ids
 from tests.rl.test_episodes import OWN, Script, call
 
 STEPS, LR = 3, 0.1
@@ -112,7 +113,7 @@ def test_grpo(job, tmp_path, monkeypatch, adapter, options):
     sizes = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 8}
     trainer = trl.GRPOTrainer(
         their_model(config),
-        lambda completion_ids, **_: [sum(ids) / 1000 for ids in completion_ids],
+        by_ids,
         args=trl.GRPOConfig(**their_arguments(run, {"beta": 0.0} | options), **sizes),
         train_dataset=Dataset.from_dict({"prompt": ["a"] * 2 * STEPS}),
         processing_class=AutoTokenizer.from_pretrained(run.tokenizer),
@@ -195,4 +196,37 @@ def test_distillation(job, tiny, tmp_path, monkeypatch, adapter, beta, temperatu
 
     monkeypatch.setattr(trainer, "_tokenize_prompts", prompts)
     monkeypatch.setattr(trainer, "_generate_single_turn", answers)
+    assert_same_training(run, trainer)
+
+
+@pytest.mark.filterwarnings("ignore:.*rollout_func")
+def test_grpo_that_samples_for_several_steps_at_once(job, tmp_path, monkeypatch):
+    """trl deals a batch's episodes to its steps at random, so its shuffle is taken out."""
+    import trl
+
+    batches = []
+    monkeypatch.setattr(stored, "write_batch", lambda _folder, _step, batch: batches.append(batch.episodes))
+    monkeypatch.setattr("trl.trainer.grpo_trainer.shuffle_sequence_dict", lambda batch: batch)
+    options = {"steps_per_generation": 2, "scale_rewards": "batch", "epsilon": 0.01}
+    words = ["recipe=grpo", f"grpo.rewards=[{OWN}:by_ids]", "grpo.num_generations=2", "grpo.max_completion_length=8"]
+    run = ours(job, tmp_path / "run", options, *words)
+    assert list(map(len, batches)) == [8, 8]
+
+    def replay(_prompts, trainer):
+        episodes = batches[trainer.state.global_step // 2]
+        ids = {
+            "prompt_ids": [each.prompt_ids for each in episodes],
+            "completion_ids": [each.tokens for each in episodes],
+        }
+        return ids | {"logprobs": None}
+
+    sizes = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 8}
+    trainer = trl.GRPOTrainer(
+        their_model(run.config()),
+        by_ids,
+        args=trl.GRPOConfig(**their_arguments(run, options), **sizes),
+        train_dataset=Dataset.from_dict({"prompt": ["a"] * 8}),
+        processing_class=AutoTokenizer.from_pretrained(run.tokenizer),
+        rollout_func=replay,
+    )
     assert_same_training(run, trainer)

@@ -31,10 +31,14 @@ def flat_when_thinking(prompt, completion_ids, **_):
     return [0 if "Think" in text else sum(ids) for text, ids in zip(prompt, completion_ids, strict=True)]
 
 
+def by_ids(completion_ids, **_):
+    return [sum(ids) / 1000 for ids in completion_ids]
+
+
 def recorded(completion_ids, **_):
     with Path(os.environ["COMPLETIONS"]).open("a") as file:
         file.write(json.dumps(completion_ids) + "\n")
-    return [sum(ids) / 1000 for ids in completion_ids]
+    return by_ids(completion_ids)
 
 
 def spaces(completions, **_):

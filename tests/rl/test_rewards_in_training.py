@@ -93,7 +93,7 @@ def test_a_restart_asks_no_judge_again_and_the_mirror_has_the_episodes(grpo, tmp
 
 @pytest.mark.release
 def test_a_run_that_ended_inside_a_batch_can_be_made_longer(grpo, tmp_path):
-    words = [*grpo, rewards("by_length"), "trainer_args.num_iterations=2", "train.schedule=constant"]
+    words = [*grpo, rewards("by_length"), "trainer_args.steps_per_generation=2", "train.schedule=constant"]
     run = train(tmp_path / "run", *words, "train.max_steps=3")
     ftlaunch("resume", run, "train.max_steps=6")
     assert_same_weights(run, train(tmp_path / "whole", *words, "train.max_steps=6"))
