@@ -74,6 +74,6 @@ def show_result(run: RunFolder) -> None:
         (each for each in prompts if len(each) < 120 and "'" not in each and each.isprintable()), "your prompt"
     )
     words = ["generate", run.path, prompt, *["--image", "FILE"] * prompt.count("<image>"), "--compare"]
-    if (run.path / "run.json").exists() and run.settings().task_spec.gives_scores:
+    if run.exists() and (run.settings().task_spec.gives_scores or run.settings().grpo.has_turns):
         words = ["eval", run.path]
     say_labelled("next", command_line("ftlaunch", *words))

@@ -29,7 +29,7 @@ def write_samples(context: Context, model: Any, *, trained: bool) -> None:
     if trained:
         sides.append("tuned")
     can_answer = context.mesh.rank_can_act_alone and not context.config.task_spec.gives_scores
-    if not (sides and can_answer and context.rank == 0):
+    if not (sides and can_answer and context.rank == 0) or context.config.grpo.has_turns:  # The report has episodes.
         return
 
     context.heartbeat.beat(Phase.EVALUATING)
