@@ -69,13 +69,13 @@ class Trial:
             words += ["recipe=grpo", f"grpo.environment={CODE}:Desk", f"grpo.rewards=[{CODE}:judged]", "train.lr=3e-3"]
             words += ["grpo.num_generations=4", "train.batch_size=4", "grpo.max_completion_length=200"]
             words += [f"train.max_steps={STEPS}", "checkpoint.every_steps=3", "train.precision=fp32", *settings]
-            command = [*FTLAUNCH, *words, "hardware.device=cpu"]
+            command = [*FTLAUNCH, *words, "hardware.device=cpu", "hardware.threads=1"]
         else:
             torchrun = ["-m", "torch.distributed.run", "--max-restarts=2", "--rdzv-backend=c10d"]
             torchrun += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
             script = [ROOT / "scripts/peers/trl_agent.py", model, rows, self.out, STEPS]
             command = [sys.executable, *torchrun, *map(str, script)]
-        variables = {"GAUNTLET": str(self.folder), "HF_HUB_OFFLINE": "1"}
+        variables = {"GAUNTLET": str(self.folder), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
         with (self.folder / "log").open("w") as log:
             self.process = psutil.Popen(command, stdout=log, stderr=log, env=os.environ | variables)
 
@@ -180,7 +180,13 @@ def prepare(folder: Path) -> None:
             print(json.dumps({"prompt": [question]}), file=prompts)
             print(json.dumps({"messages": messages, "tools": [get_json_schema(Desk().look_up)]}), file=chats)
     words = [f"model.name={folder / 'tiny'}", f"data.path={folder / 'chats.jsonl'}", "recipe=sft_full", "train.lr=0.01"]
-    words += ["train.max_steps=200", "train.batch_size=2", "data.eval_size=0", "hardware.device=cpu"]
+    words += [
+        "train.max_steps=200",
+        "train.batch_size=2",
+        "data.eval_size=0",
+        "hardware.device=cpu",
+        "hardware.threads=1",
+    ]
     subprocess.run([*FTLAUNCH, *words, f"run.dir={folder / 'taught'}"], check=True, capture_output=True)
 
 
