@@ -23,7 +23,9 @@ def main(argv: list[str]) -> int:
     parser.add_overrides()
     parser.add_argument("-o", "--out", type=Path, required=True, help=f"ends in one of {', '.join(ENDINGS)}")
     parser.add_argument("--overwrite", action="store_true", help="replace an OUT that is yours, or that you edited")
-    parser.add_argument("--free", action="store_true", help="answer freely, also where the data has a set of labels")
+    parser.add_argument(
+        "--free", action="store_true", help="answer freely, also where the data shows labels or a schema"
+    )
     parser.add_argument("--schema", type=Path, metavar="FILE", help="hold each answer to this JSON Schema")
     parser.add_argument("--step", type=int, help="use this checkpoint")
     arguments = parser.parse(argv)
@@ -39,13 +41,13 @@ def main(argv: list[str]) -> int:
     output.check()
 
     say_waiting("reading the file")
-    from ftlaunch.generation.grammars import json_grammar, read_schema  # These import torch.
+    from ftlaunch.generation.grammars import read_schema  # These import torch.
     from ftlaunch.prediction.prediction import open_prediction
 
-    grammar = json_grammar(read_schema(arguments.schema)) if arguments.schema else None
+    schema = read_schema(arguments.schema) if arguments.schema else None
     trained = open_trained(run, config, arguments.step)
     with open_prediction(
-        trained, arguments.file, keys_set_by(arguments.overrides), output, arguments.free, grammar
+        trained, arguments.file, keys_set_by(arguments.overrides), output, arguments.free, schema
     ) as prediction:
         findings = prediction.file.findings
         labels = prediction.labels
@@ -53,6 +55,9 @@ def main(argv: list[str]) -> int:
         if labels:
             message = f"the data has a closed set of {len(labels.names):,} labels, so each prediction is one of them"
             findings.append(note("labels", f"{message}; --free lifts that"))
+        if prediction.grammar and schema is None:
+            message = "the data's answers are JSON, so each prediction is held to the schema that they show"
+            findings.append(note("schema", f"{message}; --schema names another, and --free lifts that"))
         if done := prediction.journal.done:
             findings.append(note("continued", f"{done:,} of {rows:,} rows were answered before"))
         print_findings(findings)
@@ -66,7 +71,8 @@ def main(argv: list[str]) -> int:
     rows = prediction.table.row_count
     if arguments.json:
         print_json(
-            findings_json(findings + problems) | {"out": str(out), "rows": rows, "labels": labels and labels.names}
+            findings_json(findings + problems)
+            | {"out": str(out), "rows": rows, "labels": labels and labels.names, "added": list(prediction.table.added)}
         )
     else:
         say_labelled("wrote", f"{rows:,} rows to {out}")

@@ -1,7 +1,9 @@
 """Turns a plain tree of values into a `Config`, or refuses it with every mistake at once."""
 
 import dataclasses
+import json
 import operator
+import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, get_args, get_origin
@@ -45,6 +47,8 @@ def _build_section(section: Any, tree: Mapping[str, Any], prefix: str, findings:
             findings += [_unknown_key(each, [prefix + sibling for sibling in fields]) for each in unknown]
             continue
         field = fields[name]
+        if name == "response":
+            value = _columns_as_template(value)
         try:
             values[name] = _convert(value, field.type, key, findings)
         except ValueError:
@@ -52,6 +56,15 @@ def _build_section(section: Any, tree: Mapping[str, Any], prefix: str, findings:
         else:
             findings += _out_of_range(key, values[name], field.metadata)
     return section(**values)
+
+
+def _columns_as_template(response: Any) -> Any:
+    """Turns a list of columns into the template of one JSON object with those fields."""
+    if isinstance(response, str) and re.fullmatch(r"\[[^{}]+\]", response):
+        response = [name.strip().strip("'\"") for name in response[1:-1].split(",")]
+    if not (isinstance(response, list) and response):
+        return response
+    return "{" + ", ".join(f"{json.dumps(str(name), ensure_ascii=False)}: {{{name}}}" for name in response) + "}"
 
 
 def _convert(value: Any, annotation: Any, key: str, findings: list[Finding]) -> Any:

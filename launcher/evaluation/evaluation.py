@@ -12,6 +12,7 @@ from ftlaunch.config.paths import as_absolute
 from ftlaunch.data.images.files import thumbnails
 from ftlaunch.evaluation.classes import class_table, confusions
 from ftlaunch.evaluation.eval_rows import eval_rows
+from ftlaunch.evaluation.json_answers import differing_fields, parsed
 from ftlaunch.evaluation.measures import Measure, plain
 from ftlaunch.evaluation.row_scores import save_row_scores
 from ftlaunch.evaluation.scores import LoadedModel, Scores, Scoring
@@ -90,6 +91,8 @@ class Evaluation:
         }
         if tuned.answers:
             fields |= {"original": original.answers[place], "tuned": tuned.answers[place]}
+        if tuned.answers and self._scoring.expects_json and parsed(tuned.answers[place]) is not None:
+            fields["differing_fields"] = differing_fields(tuned.answers[place], turn.reference or "")
         if tuned.episodes:
             fields["episode"] = tuned.episodes[place]
             fields["prompt"] = tuned.episodes[place]["prompt"][-1]["content"]

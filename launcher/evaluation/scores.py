@@ -11,6 +11,7 @@ from ftlaunch.common.user_code import changed_files
 from ftlaunch.evaluation.classes import macro_f1
 from ftlaunch.evaluation.episodes import HeldOutEpisodes
 from ftlaunch.evaluation.eval_rows import EvalRows, rows_of_file
+from ftlaunch.evaluation.json_answers import are_objects, json_measures
 from ftlaunch.evaluation.labels import Choice, label_set
 from ftlaunch.evaluation.likelihood import Labelled, Likelihood
 from ftlaunch.evaluation.measures import Measure, own_measure, plain, text_measures
@@ -78,6 +79,7 @@ class Scoring:
         only_scores = self._config.task_spec.gives_scores
         self.turns = [] if only_scores else turns_of(trained, rows.examples, rows.numbers, rows.rows)
         self.references = [turn.reference or "" for turn in self.turns]
+        self.expects_json = are_objects(self.references)
         self.labels = label_set(trained)
         if self.labels and not _are_labels(self.references, self.labels.names):
             self.labels = None  # This file is of another task.
@@ -171,7 +173,7 @@ class Scoring:
         found.answers = [text.strip() for text in texts]
         rows = [self.rows.rows[turn.row] for turn in turns]
         if any(turn.reference is not None for turn in turns):
-            measures |= text_measures(found.answers, self.references)
+            measures |= (json_measures if self.expects_json else text_measures)(found.answers, self.references)
             found.correct = list(map(bool, measures["exact_match"].values))
             found.grades = measures["rougeL"].values if "rougeL" in measures else ()
         if self._template and (calls := call_measures(self._template, found.answers, self.references)):

@@ -15,11 +15,14 @@ from ftlaunch.common.outputs import Output, locked
 from ftlaunch.data.images.files import is_path
 from ftlaunch.data.images.stamps import stamp_line
 from ftlaunch.data.rows import BadRow
+from ftlaunch.evaluation.json_answers import Schema, trained_schema
 from ftlaunch.evaluation.labels import label_set
 from ftlaunch.evaluation.scores import LoadedModel
 from ftlaunch.findings import Finding, warning
+from ftlaunch.generation.grammars import json_grammar
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.inference.progress import Advance, progress
+from ftlaunch.prediction.fields import FieldColumns
 from ftlaunch.prediction.journal import Entry, Journal
 from ftlaunch.prediction.prompt_files import Place, PromptEncoder, PromptFile
 from ftlaunch.prediction.tables.answered import Answer, AnsweredTable
@@ -35,7 +38,7 @@ PROBLEMS = {
 
 @contextmanager
 def open_prediction(
-    trained: TrainedRun, source: str, typed: Collection[str], output: Output, free: bool, grammar: str | None
+    trained: TrainedRun, source: str, typed: Collection[str], output: Output, free: bool, schema: Schema | None
 ) -> Iterator["Prediction"]:
     """Locks the journal beside the output, and copies `source` there: a spreadsheet may save it again, sorted."""
     journal = output.path.with_name(f".{output.path.stem}.partial")
@@ -43,7 +46,7 @@ def open_prediction(
     with naming_errors(output.path), locked(journal):
         shutil.rmtree(copies, ignore_errors=True)
         try:
-            yield Prediction(trained, PromptFile(trained, source, typed, copies), output, journal, free, grammar)
+            yield Prediction(trained, PromptFile(trained, source, typed, copies), output, journal, free, schema)
         finally:
             shutil.rmtree(copies, ignore_errors=True)
 
@@ -52,18 +55,22 @@ class Prediction:
     """It has checked all that it can before any weights load."""
 
     def __init__(
-        self, trained: TrainedRun, file: PromptFile, output: Output, journal: Path, free: bool, grammar: str | None
+        self, trained: TrainedRun, file: PromptFile, output: Output, journal: Path, free: bool, schema: Schema | None
     ) -> None:
         self._trained = trained
         self._output = output
         self._ending = output.path.suffix.lower()
         self._room = trained.longest_answer
         self.file = file
-        self._grammar = grammar
-        self.labels = None if free or grammar else label_set(trained)
+        self.labels = None if free or schema is not None else label_set(trained)
+        self.schema = trained_schema(trained) if schema is None else schema
+        is_held = self.schema is not None and not self.labels and (schema is not None or not free)
+        self.grammar = json_grammar(self.schema) if is_held else None
         added: dict[str, type] = {"prediction": float if trained.config.task_spec.gives_scores else str}
         if self.labels:
             added["confidence"] = float
+        self._fields = FieldColumns(self.schema, [*file.columns, *added])
+        added |= self._fields.types
         self.table = AnsweredTable([Original(each, file.header_score) for each in file.readers], added, self._saved)
         check_fits(self.table, self._ending)
         self.journal = Journal(journal, self._key(free))
@@ -74,7 +81,7 @@ class Prediction:
         result = self._trained.result
         weights = [result.weights or str(self._trained.run.path.resolve()), result.step]
         contents = [(reader.content_hash, reader.encoding, reader.sheet) for reader in self.file.readers]
-        settings = [asdict(config.data), asdict(config.tokenizer), self._room, free, self._grammar]
+        settings = [asdict(config.data), asdict(config.tokenizer), self._room, free, self.grammar]
         return digest_of([weights, contents, self._image_stamps(), settings])
 
     def _image_stamps(self) -> str:
@@ -97,7 +104,8 @@ class Prediction:
 
     def _saved(self) -> Iterator[Answer]:
         for entry in self.journal.entries():
-            yield Answer(entry["file"], entry["line"], {name: entry.get(name) for name in self.table.added})
+            values = {name: entry.get(name) for name in self.table.added}
+            yield Answer(entry["file"], entry["line"], values | self._fields.cells(entry.get("prediction")))
 
     def _answer_the_rest(self) -> None:
         trained = self._trained
@@ -130,7 +138,7 @@ class Prediction:
         return [
             {"prediction": self._trained.to_text(each.tokens).strip()}
             | ({} if each.has_ended else {"problem": "answer_cut"})
-            for each in model.likeliest_answers(prompts, self._room, advance, self._grammar)
+            for each in model.likeliest_answers(prompts, self._room, advance, self.grammar)
         ]
 
     def _row_findings(self) -> list[Finding]:

@@ -86,6 +86,7 @@ class PromptFile:
         self.readers = source.readers
         self.findings: list[Finding] = list(source.findings)
         self.count = 0
+        self.columns: set[str] = set()
         self._layouts: list[Layout] = []
         self._needs_image = Examples(trained.run.data, "train").all_have_images
         for number, reader in enumerate(self.readers):
@@ -98,6 +99,7 @@ class PromptFile:
             self._layouts.append(self._layout(reader.name, columns))
             _check_unambiguous(reader, self._layouts[-1])
             self.count += count
+            self.columns.update(columns)
         self.findings = list(dict.fromkeys([*self.findings, *(f for each in self.readers for f in each.findings)]))
 
     def _records(self, reader: Reader) -> Iterator[Record]:

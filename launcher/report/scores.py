@@ -8,7 +8,7 @@ from rich.text import Text
 from ftlaunch.common.terminal import one_line, print_table, say
 from ftlaunch.run.events import is_number
 
-SHARES = ("exact_match", "accuracy", "invalid_labels", "tool_calls")
+SHARES = ("exact_match", "accuracy", "invalid_labels", "tool_calls", "valid_json")
 """The endings of the measures that are shares."""
 SHOWN = 5
 
@@ -18,7 +18,10 @@ def percent(value: Any) -> str:
 
 
 def figure(name: str, value: Any, sign: str = "") -> str:
-    return "-" if not is_number(value) else f"{value:{sign}.1%}" if name.endswith(SHARES) else f"{value:{sign}.3f}"
+    if not is_number(value):
+        return "-"
+    is_share = name.endswith(SHARES) or name.startswith("fields/")
+    return f"{value:{sign}.1%}" if is_share else f"{value:{sign}.3f}"
 
 
 def span(name: str, ends: Any, sign: str = "") -> str:
@@ -102,10 +105,18 @@ def _print_mistakes(result: dict[str, Any]) -> None:
         "The answers with the lowest scores" if is_graded else wrong,
         ["row", "prompt", "expected", "answered"],
         [
-            [each["row"], *(one_line(each[key] or "", 36) for key in ("prompt", "reference", "tuned"))]
+            [each["row"], *(one_line(text or "", 36) for text in (each["prompt"], *_contrast(each)))]
             for each in mistakes
         ],
     )
+
+
+def _contrast(mistake: dict[str, Any]) -> list[str]:
+    """Returns what was expected and what was answered. Of JSON, only the fields that differ."""
+    fields = mistake.get("differing_fields")
+    if not fields:
+        return [mistake["reference"], mistake["tuned"]]
+    return [", ".join(f"{name}: {each[side]}" for name, each in fields.items()) for side in ("expected", "answered")]
 
 
 def _print_suspects(result: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from ftlaunch.prediction.tables.cells import plain, to_text
 
 GROUP_ROWS = 8192
 GROUP_BYTES = 2**26
-ARROW_TYPES = {str: pa.string(), float: pa.float64()}
+ARROW_TYPES = {str: pa.string(), float: pa.float64(), int: pa.int64(), bool: pa.bool_()}
 
 
 def write_parquet(path: Path, table: AnsweredTable) -> None:

@@ -1,0 +1,67 @@
+import csv
+import json
+
+from hypothesis import given
+from hypothesis import strategies as st
+from jsonschema import validate
+
+from ftlaunch.evaluation.json_answers import json_measures, schema_of
+from tests.driving import ftlaunch, ftlaunch_json, train
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.sampled_from("abc")
+KEYS = st.sampled_from("xyz")
+VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner), max_leaves=5)
+
+
+@given(st.lists(st.dictionaries(KEYS, VALUES), min_size=1))
+def test_the_answers_fit_the_schema_that_they_show(answers):
+    for answer in answers:
+        validate(answer, schema_of(answers))
+
+
+def test_only_values_that_keep_coming_back_are_a_choice():
+    answers = [{"team": "ab"[n % 2], "name": "ab"[n % 2] * (1 + n // 11)} for n in range(12)]
+    assert schema_of(answers)["properties"] == {
+        "team": {"type": "string", "enum": ["a", "b"]},
+        "name": {"type": "string"},
+    }
+
+
+def test_fields_are_compared_by_value():
+    reference = '{"who": {"name": "Al"}, "sum": 1, "paid": true}'
+    answers = [
+        '{"paid":true,"sum":1.0,"who":{"name":" al"}}',
+        '{"who": {"name": "Al"}, "sum": "1", "paid": 1}',
+        reference[:-1],
+    ]
+    assert {name: each.values for name, each in json_measures(answers, [reference] * 3).items()} == {
+        "valid_json": [1, 1, 0],
+        "exact_match": [1, 0, 0],
+        "fields/who.name": [1, 1, 0],
+        "fields/sum": [1, 0, 0],
+        "fields/paid": [1, 0, 0],
+    }
+
+
+def test_columns_are_learned_as_an_object_scored_by_field_and_predicted_into_columns(learner, tmp_path):
+    rows = [(f"Send {n} to {('Al', 'Bo')[n % 2]}", ("Al", "Bo")[n % 2], n, n > 20) for n in range(40)]
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("text", "who", "sum", "is large"), *rows])
+    words = [f"data.path={tmp_path / 'rows.csv'}", "data.prompt=text", "data.response=[who,sum,is large]"]
+    run = train(tmp_path / "run", *learner, *words, "train.max_steps=60", "data.eval_size=6")
+    scores = ftlaunch_json("eval", run, "--suspects=0")
+    assert scores["original"]["valid_json"] == 0 and "rougeL" not in scores["tuned"]
+    assert scores["tuned"]["valid_json"] >= scores["tuned"]["fields/who"] > scores["tuned"]["fields/sum"]
+    assert "sum" in next(each for each in scores["mistakes"] if "differing_fields" in each)["differing_fields"]
+
+    (tmp_path / "new.jsonl").write_text('{"text": "Send 7 to Bo", "who": "mine"}\n{"text": "???", "who": ""}\n')
+    ftlaunch("predict", run, tmp_path / "new.jsonl", "-o", tmp_path / "out.jsonl")
+    first, second = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert first["who"] == "mine"
+    for row in (first, second):
+        assert json.loads(row["prediction"]) == {
+            "who": row["predicted_who"],
+            "sum": row["sum"],
+            "is large": row["is large"],
+        }
+        assert row["predicted_who"] in ("Al", "Bo") and (type(row["sum"]), type(row["is large"])) == (int, bool)
