@@ -16,7 +16,7 @@ from ftlaunch.findings import FINDINGS_VARIABLE, Exit, Refusal, did_you_mean, re
 from ftlaunch.hardware.builds import require_recent_torch
 
 INTERRUPTED = 130
-WITHOUT_TORCH = ("status", "report", "diagnose", "completion", "import")
+WITHOUT_TORCH = ("status", "report", "diagnose", "completion", "import", "clean")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -34,6 +34,10 @@ def test_a_run_from_python(job, rows, tmp_path, capsys):
     assert (config.trainer_args, config.lora.enabled) == ({"weight_decay": 0.1}, False)
     expected = ftlaunch_json("generate", run.path, "Grüße", "--max-new-tokens=4")["tuned"]
     assert run.generate("Grüße", max_new_tokens=4) == expected != ""
+    assert run.generate(["Hello", [{"role": "user", "content": "Grüße"}]], max_new_tokens=4)[1] == expected
+    with pytest.raises(api.Refusal, match="out of range"):
+        run.generate("Hello", temperature=-1)
+    run.close()
 
 
 def test_refusals_keep_their_findings(job, tmp_path):

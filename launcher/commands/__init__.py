@@ -18,6 +18,7 @@ COMMANDS = {
     "serve": "serve the tuned model behind OpenAI's API",
     "export": "write one merged model",
     "report": "write a run's report.html",
+    "clean": "free the disk that finished runs no longer need",
     "submit": "submit the run to SLURM",
     "completion": "print a shell's completion script",
 }

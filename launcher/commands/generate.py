@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ftlaunch.commands.options import Parser, open_trained, require_generation
+from ftlaunch.common.serialization import read_json
 from ftlaunch.common.terminal import say_waiting
 from ftlaunch.findings import Exit, refuse
 from ftlaunch.run.folder import RunFolder
@@ -19,6 +20,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--file", type=Path, help="a table or JSON, read as in training; or text with a prompt on each line"
     )
+    parser.add_argument("--prompts", type=Path, help=argparse.SUPPRESS)  # A JSON list of them, from `Run.generate`.
     parser.add_argument("--image", action="append", default=[], help="a file that the prompt is about; may be repeated")
     parser.add_argument("--system", help="the system message, in place of the run's")
     parser.add_argument("--tools", help="the tools on offer: JSON, or a file of it")
@@ -58,7 +60,7 @@ def main(argv: list[str]) -> int:
     if prompts is None:
         chat.interact()
     elif arguments.json:
-        chat.print_json(prompts, many=bool(arguments.file))
+        chat.print_json(prompts, many=bool(arguments.file or arguments.prompts))
     else:
         chat.stream(prompts)
     return Exit.DONE
@@ -92,6 +94,8 @@ def _trained_question(run: RunFolder) -> Any:
 
 def _typed_prompts(arguments: argparse.Namespace) -> list[Any] | None:
     """None asks for a chat."""
+    if arguments.prompts:
+        return list(read_json(arguments.prompts))
     if arguments.chat or (arguments.prompt is None and sys.stdin.isatty() and not arguments.json):
         return None
     if not (prompt := sys.stdin.read().strip() if arguments.prompt in (None, "-") else arguments.prompt):

@@ -50,6 +50,18 @@ def remember_secrets(words: Sequence[str]) -> None:
             _given_secrets.add(match["value"].strip("\"'"))
 
 
+def remember_secret(value: str) -> None:
+    """Masks a value from now on that is known to be a secret, whatever it looks like."""
+    if not lacks_a_secret(value):
+        _given_secrets.add(value)
+
+
+def concealed_whole(value: str) -> str:
+    """Conceals a value that is a secret from end to end. It is stored only as the name of a variable that holds it."""
+    reference = concealed(value)
+    return reference if _REFERENCE.fullmatch(reference) else MASK
+
+
 def _secrets_among(words: Sequence[str]) -> Iterator[tuple[int, str]]:
     """Yields the place and the secret of each word that is a secret option's value, or ends in one."""
     for place, (before, word) in enumerate(pairwise(["", *words])):
@@ -117,8 +129,7 @@ def concealed_words(words: Sequence[str]) -> list[str]:
     """Conceals the secrets in a command, where an option and its value may be two words."""
     hidden = [concealed(word) for word in words]
     for place, value in _secrets_among(words):
-        reference = concealed(value)
-        hidden[place] = words[place].removesuffix(value) + (reference if _REFERENCE.fullmatch(reference) else MASK)
+        hidden[place] = words[place].removesuffix(value) + concealed_whole(value)
     for value in _given_secrets:
         if len(value) >= SHORTEST_GUESS:
             hidden = [word.replace(value, MASK) for word in hidden]

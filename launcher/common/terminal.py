@@ -109,6 +109,10 @@ def install_extra(name: str) -> str:
     return command_line(sys.executable, "-m", "pip", "install", f"ftlaunch[{name}]")
 
 
+def disk_size(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)

@@ -65,7 +65,9 @@ class TokenizerConfig:
 class SourceConfig:
     path: str | None = setting(None, "file, glob, folder or hub id; unset: the packaged example", verbatim=True)
     prompt: str | None = setting(None, "a column, or a template with `{column}` fields; unset: detected", verbatim=True)
-    response: str | None = setting(None, "like `prompt`, for the text to learn", verbatim=True)
+    response: str | None = setting(
+        None, "like `prompt`, for the text to learn; or a list of columns, as one JSON object", verbatim=True
+    )
     rejected: str | None = setting(None, "like `response`, for the worse answer of a preference pair", verbatim=True)
     preferred: str | None = setting(
         None, "the column that names the better of two answers, or `none`; unset: detected", verbatim=True
@@ -276,8 +278,13 @@ class SlurmConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TrackConfig:
-    to: list[Literal["tensorboard", "wandb", "mlflow"]] = setting([], "trackers to log to")
-    project: str = setting("ftlaunch", "wandb project or MLflow experiment")
+    to: list[Literal["tensorboard", "wandb", "mlflow", "trackio"]] = setting([], "trackers to log to")
+    project: str = setting("ftlaunch", "wandb's or trackio's project, or MLflow's experiment")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NotifyConfig:
+    to: list[str] = setting([], "Apprise URLs that hear of the end, a failure or trouble", verbatim=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -317,6 +324,7 @@ class Config:
     run: RunConfig = field(default_factory=RunConfig)
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
     track: TrackConfig = field(default_factory=TrackConfig)
+    notify: NotifyConfig = field(default_factory=NotifyConfig)
     hub: HubConfig = field(default_factory=HubConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
 

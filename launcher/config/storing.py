@@ -5,9 +5,9 @@ from dataclasses import asdict, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ftlaunch.common.secrets import anonymous, concealed, lacks_a_secret, revealed
+from ftlaunch.common.secrets import anonymous, concealed, concealed_whole, lacks_a_secret, remember_secret, revealed
 from ftlaunch.config.keys import flatten
-from ftlaunch.config.schema import Config
+from ftlaunch.config.schema import Config, NotifyConfig
 
 LEARNED_TEXT = ("tokenizer", "prompt", "prompt_with_input", "response", "rejected", "system", "own_template")
 """Settings that become tokens. They stay as they are, whatever they look like."""
@@ -15,12 +15,16 @@ NEEDS_NO_SECRET = ("data.", "tokenizer.", "slurm.")
 
 
 def without_secrets(config: Config) -> Config:
-    return _with_texts(config, concealed)
+    notify = NotifyConfig(to=list(map(concealed_whole, config.notify.to)))
+    return replace(_with_texts(config, concealed), notify=notify)
 
 
 def with_secrets(config: Config) -> Config:
     """Puts back those that the environment still holds."""
-    return _with_texts(config, revealed)
+    config = _with_texts(config, revealed)
+    for url in config.notify.to:
+        remember_secret(url)
+    return config
 
 
 def comparable(config: Config) -> Config:

@@ -24,7 +24,7 @@ from ftlaunch.inference.placement import best_device, device_map_on_cuda
 from ftlaunch.model.embeddings import apply_vocabulary
 from ftlaunch.model.files import fetch_weights, relocate
 from ftlaunch.model.generation import start_like
-from ftlaunch.model.loading import add_adapter, load_adapter, load_weights
+from ftlaunch.model.loading import add_adapter, free_memory, load_adapter, load_weights
 from ftlaunch.model.merging import dequantize
 from ftlaunch.model.partial import freeze
 from ftlaunch.model.stacking import LAST_STAGE
@@ -47,6 +47,19 @@ def quiet_libraries() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+
+
+class _Kept:
+    """The model that was loaded last, in a process that keeps it for the next command."""
+
+    is_wanted = False
+    key: object = None
+    model: Any = None
+
+
+def keep_last_model() -> None:
+    """From now on, `TrainedRun.load` gives the same model again for the same weights."""
+    _Kept.is_wanted = True
 
 
 def _note_fallback(message: str) -> None:
@@ -128,6 +141,19 @@ class TrainedRun:
 
     def load(self, side: Side, *, export_as: torch.dtype | None = None) -> Any:
         """Loads one model, quantized if training was. For an export, it is on the CPU, and dequantized again."""
+        if not _Kept.is_wanted or export_as:
+            return self._load(side, export_as)
+        config = self.config
+        weights = (self.run.path.resolve(), side, self.result.weights, self.result.step)
+        key = (weights, config.model, config.hardware, config.train.precision)
+        if key != _Kept.key:
+            _Kept.key = _Kept.model = None
+            free_memory()
+            _Kept.model = self._load(side, None)
+            _Kept.key = key
+        return _Kept.model
+
+    def _load(self, side: Side, export_as: torch.dtype | None) -> Any:
         config = self.config
         device = torch.device("cpu") if export_as else best_device(config)
         is_full_result = side == "tuned" and not config.lora.enabled and self.checkpoint is None

@@ -31,7 +31,7 @@ class Sink:
     """Takes a step, its metrics and their time."""
     close: Callable[[], None]
     withdraw: Callable[[int], None] = lambda _step: None
-    """Removes what was sent from a step on. wandb and MLflow cannot, and show the later value beside the earlier."""
+    """Removes what was sent from a step on. All but TensorBoard show the later value beside the earlier instead."""
 
 
 def _settings(run: RunFolder) -> dict[str, str]:
@@ -106,7 +106,16 @@ def _mlflow(run: RunFolder, cursor: Cursor) -> Sink:
     return Sink(send, close)
 
 
-SINKS = {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}
+def _trackio(run: RunFolder, cursor: Cursor) -> Sink:
+    import trackio
+
+    # It knows a run by its name alone, and two folders may have the same.
+    name = cursor.setdefault("id", f"{run.path.name}-{uuid.uuid4().hex[:6]}")
+    trackio.init(run.config().track.project, name, config=_settings(run), resume="allow", embed=False)
+    return Sink(lambda step, metrics, _: trackio.log(metrics, step), trackio.finish)
+
+
+SINKS = {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow, "trackio": _trackio}
 
 
 def follow(run: RunFolder, name: str, done: Path) -> str | None:

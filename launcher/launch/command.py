@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,16 +16,19 @@ from ftlaunch.common.terminal import command_line, duration, print_findings, say
 from ftlaunch.config.compose import config_to_yaml
 from ftlaunch.config.keys import COMMAND_KEYS
 from ftlaunch.config.schema import Config
+from ftlaunch.config.storing import without_secrets
 from ftlaunch.findings import Exit, Finding, Refusal, error, has_errors, refuse
 from ftlaunch.hardware.checks import PRELOAD, detect_hardware
 from ftlaunch.hardware.machine import Machine
 from ftlaunch.integrations.mirror.location import with_checked_mirror
+from ftlaunch.integrations.notifying import notifying
 from ftlaunch.launch.command_again import is_to_be_run
 from ftlaunch.launch.default_folder import in_run_folder
 from ftlaunch.launch.mirroring import Mirror
 from ftlaunch.launch.nodes import join
 from ftlaunch.launch.setup import claimed
 from ftlaunch.processes.children import Children
+from ftlaunch.report.live import kept_current
 from ftlaunch.report.page import write_report
 from ftlaunch.report.progress import Progress
 from ftlaunch.report.status import command_warnings
@@ -87,6 +90,7 @@ def _placement() -> Placement:
 def _launch(config: Config, words: list[str], folder: Path, is_resume: bool, group: Group, run: RunFolder) -> Exit:
     with ExitStack() as stack:
         children = stack.enter_context(Children())
+        stack.enter_context(notifying(children, run, config if group.is_leader else None))
         mirror = Mirror(children, run, config.checkpoint.mirror if group.is_leader else None)
 
         def claim() -> None:
@@ -111,7 +115,7 @@ def _store(run: RunFolder, config: Config, command: Command) -> None:
     words = concealed_words(command.words)
     run.write_command_record(replace(record, command=words, working_directory=str(command.folder), files=files))
     run.checkpoints.mkdir(exist_ok=True)
-    atomic_write(run.config_file, config_to_yaml(config))
+    atomic_write(run.config_file, config_to_yaml(without_secrets(config)))
     say_labelled("run", str(run.path))
 
 
@@ -125,7 +129,8 @@ def _supervise(run: RunFolder, config: Config, command: Command, children: Child
             progress.show(event)
 
     supervisor = CommandSupervisor(run, config, command, children, group, show)
-    status = supervisor.supervise()
+    with kept_current(run) if group.is_leader else nullcontext():
+        status = supervisor.supervise()
     refusal = supervisor.refusal
     if refusal and refusal.cause == "run_changed" and group.size == 1 and not supervisor.has_restarted:
         is_own_choice = config.run.dir or config.checkpoint.mirror

@@ -1,6 +1,6 @@
 """One launch, top to bottom: claim the folder, check, plan, supervise, and say how it went."""
 
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 
 from ftlaunch.cluster.group import Group, NodeLost
@@ -11,6 +11,7 @@ from ftlaunch.config.paths import with_absolute_paths
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import Exit, Refusal, error, has_errors, refuse
 from ftlaunch.integrations.mirror.location import with_checked_mirror
+from ftlaunch.integrations.notifying import notifying
 from ftlaunch.integrations.tasks import check_integrations, push, tracking
 from ftlaunch.launch.default_folder import in_run_folder
 from ftlaunch.launch.inspection import FETCH, Inspector, standby_for
@@ -20,6 +21,7 @@ from ftlaunch.launch.setup import claimed, set_up
 from ftlaunch.planning.forecast import forecast
 from ftlaunch.planning.plan import Plan
 from ftlaunch.processes.children import Children
+from ftlaunch.report.live import kept_current
 from ftlaunch.report.page import write_report
 from ftlaunch.report.progress import Progress
 from ftlaunch.report.summary import show_forecast, show_plan, show_result
@@ -77,6 +79,7 @@ def launch(config: Config, original: RunFolder | None = None) -> Exit:
 def _launch(config: Config, original: RunFolder | None, children: Children, group: Group, run: RunFolder) -> Exit:
     """Claims the run folder, prepares and trains the run, and sends it to the trackers, the hub and the mirror."""
     with ExitStack() as stack:
+        stack.enter_context(notifying(children, run, config if group.is_leader else None))
 
         def claim() -> None:
             stack.enter_context(claimed(run))
@@ -107,7 +110,8 @@ def _train(run: RunFolder, prepared: PreparedRun, children: Children, group: Gro
     """Supervises the workers behind a progress bar, and then says how it went."""
     with Progress(run, prepared.total_steps, visible=group.is_leader) as progress:
         supervisor = WorkerSupervisor(run, prepared, children, group, progress.show, progress.tick)
-        status = supervisor.supervise()
+        with kept_current(run) if group.is_leader else nullcontext():
+            status = supervisor.supervise()
     if group.is_leader:
         _conclude(run, status)
     return status

@@ -20,6 +20,7 @@ from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import History, history_of, settings_of, stored
 
 MOST_LISTED = 50
+REFRESH_SECONDS = 5
 SMALL_CHARTS = {
     "lr": ("Learning rate", "by step"),
     "grad_norm": ("Gradient norm", "before clipping"),
@@ -41,16 +42,27 @@ OUTCOMES = {"retry": "tried again", "shrink": "went on with less memory", "stop"
 
 
 def write_report(run: RunFolder) -> Path:
+    page = report_page(run)
+    file = run.path / "report.html"
+    if kept := set_aside_if_users(file):
+        print_findings([note("report", f"{file} may have been edited, so it is kept as {kept.name}")])
+    atomic_write(file, page)
+    return file
+
+
+def report_page(run: RunFolder, *, reloads: bool = True) -> str:
+    """Returns the page. That of a run which is under way `reloads` itself."""
     history = history_of(run)
     # A launch writes its report after its end, while it still holds the lock.
     status = status_from(run, history, is_running=not history.ending and run.is_in_use())
     record = stored(run.path / "run.json")
     evaluation = stored(run.eval_file)
     curves = Curves(run)
-    page = render(
+    return render(
         "page.html.jinja",
         name=run.path.absolute().name,
         status=status,
+        refresh=REFRESH_SECONDS if reloads and status.status == "running" else None,
         started=history.started,
         resume=command_line("ftlaunch", "resume", run.path),
         figures=list(_figures(status, history, curves, _loss_name(run))),
@@ -67,11 +79,6 @@ def write_report(run: RunFolder) -> Path:
         record=record,
         settings=settings_of(run),
     )
-    file = run.path / "report.html"
-    if kept := set_aside_if_users(file):
-        print_findings([note("report", f"{file} may have been edited, so it is kept as {kept.name}")])
-    atomic_write(file, page)
-    return file
 
 
 def _loss_name(run: RunFolder) -> str:

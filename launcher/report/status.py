@@ -1,14 +1,17 @@
 """Where a run stands."""
 
+import os
 import statistics
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from ftlaunch.common.terminal import command_line, duration, print_table, say_labelled
+from ftlaunch.common.terminal import command_line, disk_size, duration, print_table, say_labelled
 from ftlaunch.findings import Refusal
+from ftlaunch.run.cleaning import bytes_of, spare_files
 from ftlaunch.run.events import is_number
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import History, history_of, settings_of
@@ -48,6 +51,9 @@ class RunStatus:
     """The step whose weights a finished run has kept. `eval_loss` and `warnings` are then theirs."""
     warnings: list[Remark] = field(default_factory=list)
     """About the result, and about a mirror that is behind."""
+    disk_bytes: int = 0
+    spare_bytes: int = 0
+    """What `ftlaunch clean` would free."""
 
 
 def find_runs(folder: Path) -> list[RunFolder]:
@@ -56,13 +62,21 @@ def find_runs(folder: Path) -> list[RunFolder]:
     return [RunFolder(path) for path in sorted({file.parent for each in patterns for file in folder.glob(each)})]
 
 
-def run_status(run: RunFolder) -> RunStatus:
-    is_running = run.is_in_use()  # Asked first: a run that ends in between has by then written its end.
+def run_status(run: RunFolder, is_running: bool | None = None) -> RunStatus:
+    if is_running is None:
+        is_running = run.is_in_use()  # Asked first: a run that ends in between has by then written its end.
     try:
         status = status_from(run, history_of(run), is_running)
+        spare = bytes_of(spare_files(run)) if status.status == "finished" else 0
+        status = replace(status, disk_bytes=bytes_of(_files_in(run.path)), spare_bytes=spare)
     except OSError as problem:
         return RunStatus(run=str(run.path), status="damaged", problem=str(problem))
     return replace(status, warnings=[*status.warnings, *_mirror_warnings(run, is_running)])
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    """Unlike `rglob`, it passes over a folder that is removed meanwhile."""
+    return (Path(parent) / name for parent, _, names in os.walk(folder) for name in names)
 
 
 def _mirror_warnings(run: RunFolder, is_running: bool) -> list[Remark]:
@@ -176,6 +190,13 @@ def _held_out(status: RunStatus) -> float | None:
     return 0 - status.eval_loss  # Unlike a bare minus, this gives no -0.
 
 
+def progress_line(status: RunStatus) -> str:
+    """Says in one line how a run is going."""
+    figures = {"loss": status.loss, "reward": status.reward}
+    parts = [f"step {_progress(status)}", *(f"{name} {each:.3f}" for name, each in figures.items() if each is not None)]
+    return "  ".join(parts + [f"restarts: {counted(status.restart_causes)}"] * bool(status.restarts))
+
+
 def print_status(status: RunStatus) -> None:
     meaning = {"dead": ": nothing runs it, and it recorded no end", "damaged": f": {status.problem}"}
     name = "loss" if status.reward is None else "reward"
@@ -195,6 +216,8 @@ def print_status(status: RunStatus) -> None:
         "latest": ", ".join(filter(None, (*latest, "" if status.result_step else held_out))),
         "result": f"the weights of step {status.result_step:,}, {held_out}".rstrip(", ") if status.result_step else "",
         "saved": f"step {status.saved_step:,}" if status.saved_step else "",
+        "disk": disk_size(status.disk_bytes)
+        + (f", of which `ftlaunch clean` frees {disk_size(status.spare_bytes)}" if status.spare_bytes else ""),
         "updated": _ago(status.updated) if status.updated else "",
         "restarts": f"{status.restarts} ({counted(status.restart_causes)})" if status.restarts else "",
     }
@@ -228,8 +251,20 @@ def print_status_table(runs: list[RunFolder]) -> None:
             *("-" if value is None else f"{value:.3f}" for value in figures),
             duration(status.seconds_left or 0) if is_timed else "-",
             _ago(status.updated),
+            disk_size(status.disk_bytes),
             counted(status.restart_causes) or "-",
         ]
 
-    header = ["run", "status", "step", "loss", "held-out", *["reward"] * has_rewards, "left", "updated", "restarts"]
+    header = [
+        "run",
+        "status",
+        "step",
+        "loss",
+        "held-out",
+        *["reward"] * has_rewards,
+        "left",
+        "updated",
+        "disk",
+        "restarts",
+    ]
     print_table(header, map(row, statuses))

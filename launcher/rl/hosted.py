@@ -2,11 +2,12 @@
 
 import copy
 import inspect
-import pickle
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+import cloudpickle
 
 from ftlaunch.common.user_code import code_checksums, load_seeded, seed_generators
 from ftlaunch.findings import refuse
@@ -123,11 +124,11 @@ def _is_outage(problem: Exception) -> bool:
 def _pickled(environment: Any) -> bytes:
     """Pickles an environment, without the attributes that cannot leave its process, such as a connection."""
     if not hasattr(environment, "__dict__"):
-        return pickle.dumps(environment)
+        return bytes(cloudpickle.dumps(environment))
     duplicate = copy.copy(environment)
     for name, value in vars(environment).items():
         try:
-            pickle.dumps(value)
+            cloudpickle.dumps(value)
         except Exception:  # Each class raises what it likes.
             del vars(duplicate)[name]
-    return pickle.dumps(duplicate)
+    return bytes(cloudpickle.dumps(duplicate))

@@ -26,6 +26,7 @@ RECORDS = (
     "trackers/tensorboard.json",
     "trackers/wandb.json",
     "trackers/mlflow.json",
+    "trackers/trackio.json",
 )
 """The files that stand alone. A mirror takes no others, so a new one must be listed here."""
 RESULT_FOLDER = re.compile(r"model|model-step-\d+(-\d+)?")

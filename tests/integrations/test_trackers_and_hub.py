@@ -1,7 +1,9 @@
 import base64
 import json
 import os
+import sqlite3
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -187,3 +189,15 @@ def test_after_a_rollback_to_a_lower_rate_a_tracker_shows_the_steps_that_count(t
     assert len(steps) > len(set(steps))
     shown = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/loss")
     assert [(each.step, each.value) for each in shown] == list(enumerate(map(pytest.approx, losses(tmp_path)), 1))
+
+
+@pytest.mark.release
+def test_trackio_gets_one_run_from_two_launches(job, tmp_path):
+    pytest.importorskip("trackio")
+    env = os.environ | {"TRACKIO_DIR": str(tmp_path / "trackio")}  # It is read at the import.
+    ftlaunch(*job, "train.max_steps=2", "track.to=trackio", f"run.dir={tmp_path / 'run'}", env=env)
+    ftlaunch("resume", tmp_path / "run", "train.max_steps=4", env=env)
+    with closing(sqlite3.connect(tmp_path / "trackio/ftlaunch.db")) as database:
+        rows = database.execute("SELECT run_name, metrics FROM metrics ORDER BY step").fetchall()
+    logged = [json.loads(metrics).get("train/loss") for _, metrics in rows]
+    assert len({name for name, _ in rows}) == 1 and list(filter(None, logged)) == losses(tmp_path / "run")
