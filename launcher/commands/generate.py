@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ftlaunch.commands.options import Parser, open_trained, require_generation
+from ftlaunch.commands.options import Parser, note_missing_tools, open_trained, require_generation
 from ftlaunch.common.serialization import read_json
 from ftlaunch.common.terminal import say_waiting
 from ftlaunch.findings import Exit, refuse
@@ -50,6 +50,8 @@ def main(argv: list[str]) -> int:
     from ftlaunch.prediction.prompt_files import prompts_in
     from ftlaunch.serving.chat import Chat
 
+    if not tools:
+        note_missing_tools(run.config())
     trained = open_trained(run, run.config(), arguments.step)
     prompts = prompts_in(trained, arguments.file.expanduser()) if arguments.file else typed
     arguments.max_new_tokens = arguments.max_new_tokens or trained.longest_answer

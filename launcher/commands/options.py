@@ -79,3 +79,10 @@ def open_trained(run: "RunFolder", config: Config, step: int | None) -> "Trained
     if trained.checkpoint and not step:
         print_findings([note("checkpoint", f"the run is unfinished: using step {trained.checkpoint}")])
     return trained
+
+
+def note_missing_tools(config: Config) -> None:
+    """Says that a model which was trained in episodes is now asked without their tools."""
+    if config.grpo.has_turns:
+        message = "this model was trained with tools, and none is offered or run here unless a prompt brings its own"
+        print_findings([note("tools", message, "`ftlaunch eval` plays whole episodes")])

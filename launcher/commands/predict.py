@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ftlaunch.commands.options import Parser, open_trained
+from ftlaunch.commands.options import Parser, note_missing_tools, open_trained
 from ftlaunch.common.outputs import Output
 from ftlaunch.common.system import on_stop_signals
 from ftlaunch.common.terminal import err, findings_json, print_findings, print_json, say, say_labelled, say_waiting
@@ -45,6 +45,7 @@ def main(argv: list[str]) -> int:
     from ftlaunch.prediction.prediction import open_prediction
 
     schema = read_schema(arguments.schema) if arguments.schema else None
+    note_missing_tools(config)
     trained = open_trained(run, config, arguments.step)
     with open_prediction(
         trained, arguments.file, keys_set_by(arguments.overrides), output, arguments.free, schema

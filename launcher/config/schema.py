@@ -212,7 +212,7 @@ class DistillSettings:
 @dataclass(frozen=True, kw_only=True)
 class GenerationConfig:
     engine: Literal["auto", "builtin", "vllm"] = setting(
-        "auto", "what samples in training; auto: vLLM if another key of this group is set"
+        "auto", "what samples for GRPO; auto: vLLM if another key of this group is set"
     )
     vllm_command: str | None = setting(None, "the `vllm` to start, which may be another environment's", verbatim=True)
     vllm_args: list[str] = setting([], "more options for `vllm serve`, such as `--enforce-eager`", verbatim=True)

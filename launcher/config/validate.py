@@ -13,7 +13,7 @@ from pydantic import ConfigDict, TypeAdapter
 from ftlaunch.config.drill import parse_drills
 from ftlaunch.config.keys import all_keys, alternatives, choices_of, describe_type, flatten
 from ftlaunch.config.peers.tools import hint_for
-from ftlaunch.config.schema import COLUMN_ROLES, TRAINER_NAMES, Config, DataConfig, DistillSettings
+from ftlaunch.config.schema import COLUMN_ROLES, TRAINER_NAMES, Config, DataConfig, DistillSettings, GenerationConfig
 from ftlaunch.findings import Finding, Refusal, did_you_mean, error, nearest
 
 BOUNDS = {
@@ -22,6 +22,7 @@ BOUNDS = {
     "max": (operator.le, "at most"),
     "below": (operator.lt, "below"),
 }
+WITHOUT_VLLM = (GenerationConfig(), GenerationConfig(engine="builtin"))
 # Names that people try, beside those in the tables of other tools' keys.
 FAMILIAR_NAMES = {"steps": "train.max_steps", "rank": "lora.r", "save_steps": "checkpoint.every_steps"}
 
@@ -184,8 +185,8 @@ def _contradictions(config: Config) -> Iterator[Finding]:
         yield error("config", "distillation needs a teacher", "name a model or a run with distill.teacher")
     if config.task != "distill" and config.distill != DistillSettings():
         yield error("config", "the keys under distill are for distillation", "use recipe=distill")
-    if config.task == "distill" and config.generation.engine == "vllm":
-        yield error("config", "distillation samples with the built-in generator", "leave out generation.engine")
+    if not config.workload.has_episodes and config.generation not in WITHOUT_VLLM:
+        yield error("config", "only GRPO samples with vLLM", "leave out the keys under generation")
     if config.workload.has_episodes:
         group = grpo.num_generations
         if group > 0 and config.batch_size % group:

@@ -20,11 +20,15 @@ def total_steps(config: Config, examples: int) -> int:
     return config.train.max_steps or batches * config.workload.steps_per_batch
 
 
+def steps_per_epoch(config: Config, examples: int) -> int:
+    return math.ceil(examples / config.rows_per_batch) * config.workload.steps_per_batch
+
+
 def steps_between_evaluations(config: Config, examples: int, steps: int) -> int | None:
     """Returns `train.eval_every` in steps, for a run of so many."""
     every = config.train.eval_every
     if every == "epoch":
-        return math.ceil(examples / config.rows_per_batch) * config.workload.steps_per_batch
+        return steps_per_epoch(config, examples)
     if every is None:
         return None
     return max(1, math.ceil(round(every * steps, 6))) if every < 1 else int(every)

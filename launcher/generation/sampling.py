@@ -150,9 +150,9 @@ class Sampler:
             completion.top_log_probs.append(dict(zip(map(int, top[:count]), top[MOST_TOP_LOG_PROBS:], strict=False)))
         completion.has_ended = int(token) in self._end_ids
         answer.is_finished = completion.has_ended or len(completion.tokens) >= answer.room
-        if answer.sampling.grammar and not answer.is_finished:
+        if answer.sampling.grammar:  # The end token too: a grammar that nothing fits allows only that.
             answer.failure = self._constraint_of[answer].add(int(token))
-            answer.is_finished = answer.failure is not None
+            answer.is_finished |= answer.failure is not None
 
     def _settings_of(self, sampling: Sampling) -> list[float]:
         """Returns a row of `Settings`."""

@@ -82,6 +82,10 @@ class SamplingWatch(StepHook):
         """Finds the rewards that have given every completion the same since the run began."""
         found = {}
         steps = self._seen.first + self._seen.recent
+        for name in reward_names(self.context.config.grpo.rewards):
+            if not any(f"rewards/{name}" in each for each in steps):
+                message = f"the reward {name} has returned None for every completion, so it teaches nothing"
+                found[f"constant/{name}"] = warning("constant_reward", message, "check which rows it applies to")
         for name in self._reward_names():
             means = {each.get(f"rewards/{name}") for each in steps}
             if len(means) == 1 and not any(each.get(f"reward_stds/{name}") for each in steps):

@@ -31,6 +31,7 @@ def show_plan(config: Config, shape: ModelShape, data: DataSummary | None, plan:
         f"{plan.strategy} on {plan.device}" + (f" x {plan.processes}" if plan.processes > 1 else ""),
         plan.precision + (f" on {plan.quantization} weights" if plan.quantization != "none" else ""),
         f"micro-batch {plan.micro_batch_size}" + (", gradient checkpointing" if plan.gradient_checkpointing else ""),
+        *["sampling with vLLM"] * bool(plan.engine),
         f"{plan.memory.estimate_gib:.1f} of {plan.memory.available_gib:.1f} GiB",
     ]
     say_labelled("plan", ", ".join(how))

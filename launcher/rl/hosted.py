@@ -5,7 +5,7 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 
@@ -66,7 +66,7 @@ class HostedTools:
             if name not in self._tools():
                 raise ValueError(f"Tool {name} not found.")
             result = begin(self._tools()[name](**arguments)).result()
-        except Exception as problem:
+        except (Exception, SystemExit) as problem:  # argparse exits on a wrong argument.
             if _is_outage(problem):
                 raise
             result = {"error": str(problem)}
@@ -110,7 +110,7 @@ def _is_text_block(value: Any) -> bool:
     return isinstance(value, dict) and value.get("type") == "text" and isinstance(value.get("text"), str)
 
 
-def _is_outage(problem: Exception) -> bool:
+def _is_outage(problem: BaseException) -> bool:
     """Says whether a service could not be reached, is overloaded, or has failed by itself."""
     answer = getattr(problem, "response", problem)
     status = getattr(answer, "status_code", None) or getattr(answer, "status", None)
@@ -121,8 +121,24 @@ def _is_outage(problem: Exception) -> bool:
     return any(UNREACHABLE.search(kind.__name__) for kind in kinds)
 
 
+class _LeftBehind:
+    """Stands for an attribute that cannot leave its process, such as a connection. Any use of it says so."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        message = f"a reward uses the environment's {self._name}, which cannot be copied out of the episode's process"
+        raise refuse("reward", message, "compute that reward in the environment's method `get_reward`")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _LeftBehind, (self._name,)
+
+    __getattr__ = __call__ = __bool__ = __len__ = __iter__ = __getitem__ = __contains__ = __str__ = _refuse
+
+
 def _pickled(environment: Any) -> bytes:
-    """Pickles an environment, without the attributes that cannot leave its process, such as a connection."""
+    """Pickles an environment, with a stand-in for each attribute that cannot be pickled."""
     if not hasattr(environment, "__dict__"):
         return bytes(cloudpickle.dumps(environment))
     duplicate = copy.copy(environment)
@@ -130,5 +146,5 @@ def _pickled(environment: Any) -> bytes:
         try:
             cloudpickle.dumps(value)
         except Exception:  # Each class raises what it likes.
-            del vars(duplicate)[name]
+            vars(duplicate)[name] = _LeftBehind(name)
     return bytes(cloudpickle.dumps(duplicate))

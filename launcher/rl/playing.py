@@ -18,8 +18,6 @@ from ftlaunch.rl.hosted import Outfit
 from ftlaunch.rl.patience import Onlooker, Patience
 
 ENVIRONMENT = "the environment"
-TRIES_WITH_ONE_SEED = 2
-"""A failure may have been chance. If it comes back, what the model wrote may be the cause, so it writes anew."""
 DESCRIBING_SECONDS = 600
 
 
@@ -104,32 +102,30 @@ class Player:
         return Played(problem, episode)
 
     def _with_retries(self, session: Session, problem: Problem, sampling: Sampling) -> Waiting[Played]:
-        """Plays an episode from its beginning, in a fresh process, until nothing in it fails."""
+        """Plays an episode from its beginning, in a fresh process, until nothing in it fails.
+
+        Each try has the same seed. With another, whatever makes a tool fail would drop out of training unseen.
+        """
         patience = Patience(self._config.grpo.outage_seconds, self._onlooker)
         while not self._idle:
             yield
         host = self._idle.pop()
-        seed = problem.seed
         try:
             while True:
                 try:
-                    return (yield from self._in_turns(session, host, problem, seed, sampling))
+                    return (yield from self._in_turns(session, host, problem, sampling))
                 except CallFailed as failure:
                     host.end()
                     self.retries += 1
                     if patience.is_spent(failure, is_no_outage=True):
                         raise patience.refusal(failure, [problem.origin]) from None
                     yield from patience.pause(failure)
-                if patience.failures >= TRIES_WITH_ONE_SEED:
-                    seed = seed_of(problem.seed, patience.failures, 1)
-                    sampling = replace(sampling, temperature=sampling.temperature or 1.0)
         finally:
             self._idle.append(host)
 
-    def _in_turns(
-        self, session: Session, host: Host, problem: Problem, seed: int, sampling: Sampling
-    ) -> Waiting[Played]:
+    def _in_turns(self, session: Session, host: Host, problem: Problem, sampling: Sampling) -> Waiting[Played]:
         settings = self._config.grpo
+        seed = problem.seed
         name, columns = self._environment_of(problem)
         outfit = self.outfits[name]
         observation = yield from host.call(

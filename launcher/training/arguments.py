@@ -89,7 +89,8 @@ def check_trainer_args(config: Config, kind: Any) -> Iterator[Finding]:
             yield warning("config", f"ftlaunch batches and logs by itself, so it ignores {ignored}", "leave that out")
         try:
             on_cpu = {"output_dir": ".", "use_cpu": True, "bf16": False, "tf32": None}
-            Trainer.get_optimizer_cls_and_kwargs(kind(**config.all_trainer_args | on_cpu))
+            engine = {"use_vllm": True} if config.uses_vllm and "use_vllm" in fields else {}
+            Trainer.get_optimizer_cls_and_kwargs(kind(**config.all_trainer_args | on_cpu | engine))
         except (ValueError, TypeError, ImportError) as problem:
             yield error("config", f"trainer_args: {' '.join(str(problem).split())}", "correct or remove that setting")
 

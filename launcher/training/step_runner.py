@@ -15,7 +15,7 @@ import torch
 from transformers import set_seed
 
 from ftlaunch.compute.passes import enable_checkpointing
-from ftlaunch.data.batches import rows_of_step, seed_of
+from ftlaunch.data.batches import rows_of_step, seed_of, steps_per_epoch
 from ftlaunch.data.store import Examples
 from ftlaunch.failures.causes import CAUSES, NonFiniteError
 from ftlaunch.failures.diagnosis import diagnose_exception
@@ -134,7 +134,7 @@ class StepRunner:
             trainer.lr_scheduler.step()
         trainer.model.zero_grad()
         trainer.state.global_step = step
-        trainer.state.epoch = step / trainer.state.max_steps
+        trainer.state.epoch = step / steps_per_epoch(self.context.config, len(self.context.train_rows))
 
     def _allocate_gradients(self) -> None:
         """Allocates an adapter's small gradients together. Made during the backward pass, they would split the heap."""

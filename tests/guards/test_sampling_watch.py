@@ -27,6 +27,7 @@ def figures(step, **changes):
             {"rewards/exact_match": lambda _: 0, "reward_stds/exact_match": lambda _: 0},
             ["constant_reward", "reward_hacking"],
         ),
+        ({"rewards/exact_match": lambda _: float("nan")}, ["constant_reward"]),
         ({"flat_groups": lambda step: float(step > 5)}, ["no_reward_spread"]),
         ({"cut_off": lambda step: float(step % 3 > 0)}, []),
     ],

@@ -283,6 +283,7 @@ def test_bad_requests_are_answered_and_the_model_cannot_be_changed(client, calle
         (ASKED, {"extra_body": {"generation_config": "{}"}}, "generation_config"),
         (ASKED, {"top_logprobs": 2}, "top_logprobs"),
         (ASKED, {"response_format": {"type": "json_schema"}}, "response_format"),
+        (ASKED, {"response_format": schema_format({"$ref": "#"})}, "schema"),
         (ASKED, {"response_format": schema_format({"type": "array", "uniqueItems": True})}, "uniqueItems"),
         (ASKED, {"tool_choice": "required"}, "tool_choice"),
         (ASKED, {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),

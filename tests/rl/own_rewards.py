@@ -58,6 +58,7 @@ async def async_judge(completions, log_metric, log_extra, **_):
 
     log_metric("my_hack_rate", 0.25)
     log_metric("loss", 7)
+    log_metric("epochs_done", _["trainer_state"].epoch or 0)
     log_extra("verdict", [f"<b>{len(text)}</b>" for text in completions])
     return await asyncio.gather(*map(one, completions))
 
@@ -120,6 +121,10 @@ def look_up(word: str) -> str:
     assert threading.current_thread() is threading.main_thread()
     if word == "unknown":
         raise KeyError(word)
+    if word == "exit":
+        raise SystemExit("usage: look_up WORD")
+    if word == "down":
+        raise ConnectionRefusedError
     if word == "flaky" and count_call("flaky") == 1:
         raise ConnectionRefusedError("the dictionary is down")
     while word == "endless" and count_call("endless") == 1:
@@ -164,6 +169,10 @@ class Dice(Counter):
 
 def doubled_total(environments, **_):
     return [2.0 * each.total for each in environments]
+
+
+def uses_the_lock(environments, **_):
+    return [float(bool(getattr(each, "lock", None))) for each in environments]
 
 
 def turns_seen(completions, **_):

@@ -116,6 +116,23 @@ def test_a_tool_that_is_down_or_hangs_is_never_shown_to_the_model(play, word, tr
     assert len(troubles) == 1 and troubles[0].startswith("the tool look_up") and trouble in troubles[0]
 
 
+def test_a_call_that_keeps_failing_is_never_sampled_away(play):
+    script = Script([call("look_up", word="down")])
+    with pytest.raises(Refusal, match=r"ConnectionRefusedError.*rows.jsonl line 1"):
+        play(script, *LOOK_UP, "grpo.outage_seconds=0")
+    assert len(script.seeds) == 3 and len(set(script.seeds)) == 1
+
+
+def test_a_tool_that_exits_has_failed_like_any_other(play):
+    result = play(Script([call("look_up", word="exit"), "Oh."]), *LOOK_UP)
+    assert result.retries == 0 and "usage: look_up WORD" in result.episodes[0].messages[1]["content"]
+
+
+def test_a_reward_cannot_miss_what_stayed_in_the_environments_process(play):
+    with pytest.raises(Refusal, match="uses the environment's lock"):
+        play(Script(["Done."]), f"grpo.environment={OWN}:Counter", f"grpo.rewards=[{OWN}:uses_the_lock]")
+
+
 def test_the_tools_of_several_episodes_run_at_once(play):
     script = Script([call("look_up", word="together"), "Done."])
     assert play(script, *LOOK_UP, "grpo.tool_seconds=20", problems=[(seed, 0) for seed in range(4)]).retries == 0

@@ -31,7 +31,7 @@ def test_what_works_under_trl_works_here_and_shows_in_the_report(grpo, tmp_path)
     step = events(run, "step")[-1]
     assert (step["rewards/guarded"], step["my_hack_rate"], step["metrics/loss"], step["turns"]) == (1, 0.25, 7, 1)
     assert step["loss"] != 7 and 5 < step["entropy"] < 7 and step["clipped"] == 0 and step["cut_off"] > 0.5
-    assert 0 <= step["sampler_kl"] < 1e-9
+    assert 0 <= step["sampler_kl"] < 1e-9 and step["epochs_done"] == pytest.approx(3 / 7)
     constant = [each["message"] for each in events(run, "warning") if each["code"] == "constant_reward"]
     assert [message.split()[2] for message in constant] == ["guarded", "looks_for_a_word"]
     page = (run / "report.html").read_text()

@@ -94,7 +94,11 @@ def test_a_stuck_engine_is_replaced(words, tmp_path):
 
 @pytest.mark.parametrize(
     ("setting", "said"),
-    [("generation.vllm_command=/no/vllm", "there is no program /no/vllm"), ("lora.use_dora=true", "lora.use_dora")],
+    [
+        ("generation.vllm_command=/no/vllm", "there is no program /no/vllm"),
+        ("lora.use_dora=true", "lora.use_dora"),
+        ("trainer_args.repetition_penalty=1.3", "importance_sampling"),
+    ],
 )
 def test_what_vllm_cannot_do_is_refused_before_any_weights_load(words, tmp_path, setting, said):
     assert said in " ".join(ftlaunch(*words, setting, f"run.dir={tmp_path / 'run'}", expect=2).stderr.split())
