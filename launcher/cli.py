@@ -11,6 +11,7 @@ from pathlib import Path
 from ftlaunch.commands import COMMANDS, CONFIG_ENDINGS
 from ftlaunch.common.secrets import remember_secrets
 from ftlaunch.common.serialization import write_json
+from ftlaunch.common.system import WITHOUT_TRITON
 from ftlaunch.common.terminal import findings_json, print_findings, print_json
 from ftlaunch.findings import FINDINGS_VARIABLE, Exit, Refusal, did_you_mean, refuse
 from ftlaunch.hardware.builds import require_recent_torch
@@ -22,6 +23,7 @@ WITHOUT_TORCH = ("status", "report", "diagnose", "completion", "import")
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     remember_secrets(words)
+    os.environ.update(WITHOUT_TRITON | dict(os.environ))
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

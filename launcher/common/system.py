@@ -16,6 +16,8 @@ from typing import Any
 
 import psutil
 
+WITHOUT_TRITON = {"TORCH_DISABLE_NATIVE_JIT": "1"}
+"""Otherwise torch hands some eager operators to Triton, which needs a C compiler and has no fallback."""
 CAN_FORK = sys.platform == "linux"
 """Forking after torch's imports is unsafe on macOS and impossible on Windows."""
 INTERRUPT = getattr(signal, "CTRL_BREAK_EVENT", signal.SIGINT)

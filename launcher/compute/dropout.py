@@ -5,7 +5,6 @@ name, and the example's tokens up to that one. So it does not depend on the micr
 still share their beginning.
 """
 
-import math
 import zlib
 from collections.abc import Callable
 from functools import lru_cache
@@ -36,18 +35,19 @@ class SeededDropout(torch.nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         if not self.is_active:
             return input
-        return input * self.mask_maker(input, input.dtype)().view(input.shape) / (1 - self.p)
+        make_mask = self.mask_maker(input.shape[:-1].numel(), input.shape[-1], input.dtype, input.device)
+        return input * make_mask(slice(None)).view(input.shape) / (1 - self.p)
 
-    def mask_maker(self, x: Tensor, dtype: torch.dtype) -> Callable[[], Tensor]:
-        """Returns a function that makes the same (tokens, width) of ones and zeros at each call."""
-        tokens = math.prod(x.shape[:-1])
-        width = x.shape[-1]
+    def mask_maker(
+        self, tokens: int, width: int, dtype: torch.dtype, device: torch.device
+    ) -> Callable[[slice], Tensor]:
+        """Returns a function that makes rows of one (tokens, width) of ones and zeros, the same at each call."""
         now = current_pass.get()
         offsets = now.mask_offsets.get(tokens) if now else None
         if offsets is None:  # These are not the pass's tokens: an encoder's, an expert's or an image's.
-            offsets = torch.randint(WINDOWS, (tokens,), device=x.device)
-        windows = _long_mask(self.p, width, dtype, x.device)[self._shift :].unfold(0, width, 1)
-        return lambda: windows.index_select(0, offsets.to(windows.device))
+            offsets = torch.randint(WINDOWS, (tokens,), device=device)
+        windows = _long_mask(self.p, width, dtype, device)[self._shift :].unfold(0, width, 1)
+        return lambda rows: windows.index_select(0, offsets[rows].to(windows.device))
 
 
 @lru_cache(maxsize=64)

@@ -1,7 +1,7 @@
 """LoRA layers in fewer passes and less memory, with dropout and on quantized weights too. Plain torch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ftlaunch.compute.dropout import SeededDropout
 from ftlaunch.compute.passes import compute_dtype
+from ftlaunch.compute.products import Products, Projection
 from ftlaunch.compute.proving import agree, rounding_of, sample_like
 from ftlaunch.model import internals
 
@@ -21,73 +22,42 @@ INT8_ROUNDING = 0.05
 """bitsandbytes rounds a layer's input to 8 bits as well, and the fused layer does not."""
 
 
-@dataclass(frozen=True)
-class Projection:
-    """One call of a linear layer, with or without an adapter. Its tensors go through autograd, and so come apart."""
-
-    dtype: torch.dtype
-    dequantize: Callable[[], Tensor] | None = None
-    scale: float = 1.0
-    make_mask: Callable[[], Tensor] | None = None
-
-    def _matrix(self, weight: Tensor) -> Tensor:
-        return (self.dequantize() if self.dequantize else weight).to(self.dtype)
-
-    def _dropped(self, x: Tensor) -> Tensor:
-        return self.make_mask().mul_(x) if self.make_mask else x
-
-    def forward(self, x: Tensor, weight: Tensor, bias: Any, a: Any, b: Any) -> tuple[Tensor, list[Any]]:
-        """Returns the output, and what the backward pass needs besides `x`."""
-        inputs = x.flatten(0, -2)
-        matrix = self._matrix(weight)
-        low_rank = None
-        output = x.new_empty(*x.shape[:-1], len(matrix))
-        if a is None:
-            torch.mm(inputs, matrix.T, out=output.flatten(0, -2))
-        else:
-            a = a.to(self.dtype)
-            b = b.to(self.dtype)
-            low_rank = self._dropped(inputs).mm(a.T).mul_(self.scale)
-            # The adapter's product comes first. Added to an output that is rounded to 16 bits, much would be lost.
-            torch.mm(low_rank, b.T, out=output.flatten(0, -2)).addmm_(inputs, matrix.T)
-        return output if bias is None else output.add_(bias), [weight, a, b, low_rank]
-
-    def backward(self, upstream: Tensor, kept: list[Any], to_input: bool) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
-        """Returns the gradient of `x`, and a function from `x` to those of the other tensors."""
-        (weight, a, b, low_rank) = kept
-        gradient = upstream.flatten(0, -2)
-        through_b: Any = None if a is None else gradient.mm(b).mul_(self.scale)
-        mask = self.make_mask() if self.make_mask else None
-        to_x = None
-        if to_input and a is None:
-            to_x = gradient.mm(self._matrix(weight))
-        elif to_input:
-            to_x = through_b.mm(a) if mask is None else through_b.mm(a).mul_(mask)
-            to_x.addmm_(gradient, self._matrix(weight))
-
-        def to_layer(x: Tensor, is_trained: tuple[bool, ...]) -> tuple[Any, ...]:
-            x = x.flatten(0, -2)
-            to_base = gradient.T.mm(x) if is_trained[0] else None, gradient.sum(0) if is_trained[1] else None
-            if a is None:
-                return *to_base, None, None
-            return *to_base, through_b.T.mm(x if mask is None else mask.mul_(x)), low_rank.T.mm(gradient).T
-
-        return None if to_x is None else to_x.view(*upstream.shape[:-1], -1), to_layer
+def _outputs(products: Products, x: Tensor, widths: Sequence[int]) -> tuple[list[Tensor], Tensor, Tensor | None]:
+    """Returns the layers' outputs, and what the backward pass needs: the input as a matrix, and its low-rank form."""
+    inputs = x.flatten(0, -2).to(products.dtype)
+    low_rank = products.low_rank(inputs)
+    outputs = [inputs.new_empty(*x.shape[:-1], width) for width in widths]
+    products.forward(inputs, low_rank, [each.flatten(0, -2) for each in outputs])
+    return outputs, inputs, low_rank
 
 
-class _LoraLinear(torch.autograd.Function):
+class _Linears(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, projection: Projection, *tensors: Any) -> Tensor:
-        output, kept = projection.forward(x.to(projection.dtype), *tensors)
-        ctx.save_for_backward(x, *kept)
-        ctx.projection = projection
-        return output
+    def forward(ctx: Any, x: Tensor, projections: list[Projection], widths: list[int], *tensors: Any) -> Any:
+        products = Products.of_layers(projections, tensors)
+        outputs, inputs, low_rank = _outputs(products, x, widths)
+        ctx.save_for_backward(inputs, low_rank, *products.operands)
+        ctx.projections = projections
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
-        x, *kept = ctx.saved_tensors
-        to_x, to_layer = ctx.projection.backward(upstream, kept, ctx.needs_input_grad[0])
-        return to_x, None, *to_layer(x.to(upstream.dtype), ctx.needs_input_grad[2:])
+    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Any, ...]:
+        inputs, low_rank, *operands = ctx.saved_tensors
+        to_x = inputs.new_empty(*upstreams[0].shape[:-1], inputs.shape[1]) if ctx.needs_input_grad[0] else None
+        to_layers = Products(ctx.projections, operands).backward(
+            [each.flatten(0, -2) for each in upstreams], low_rank, None if to_x is None else to_x.flatten(0, -2)
+        )
+        return to_x, None, None, *to_layers(inputs, ctx.needs_input_grad[3:])
+
+
+def fused_linears(layers: Sequence[Any], x: Tensor) -> Sequence[Tensor]:
+    """Returns the output of each of these fusible layers for one input."""
+    projections, tensors = projections_of(layers, x)
+    widths = [layer.out_features for layer in layers]
+    if not torch.is_grad_enabled():  # In sampling, autograd's bookkeeping would cost more than the products.
+        return _outputs(Products.of_layers(projections, tensors), x, widths)[0]
+    outputs: Sequence[Tensor] = _Linears.apply(x, projections, widths, *tensors)  # type: ignore[no-untyped-call]
+    return outputs
 
 
 def fuse_lora(scorer: "Scorer") -> list[bool]:
@@ -104,14 +74,17 @@ def fuse_lora(scorer: "Scorer") -> list[bool]:
 def _is_candidate(layer: Any) -> bool:
     return (
         isinstance(layer, LoraLayer)
-        and (internals.is_plain_linear(layer.base_layer) or internals.dequantizer(layer.base_layer) is not None)
+        and _is_linear(layer.base_layer)
         and not layer.lora_variant
         and isinstance(layer.lora_dropout["default"], torch.nn.Identity | SeededDropout)
     )
 
 
+def _is_linear(layer: Any) -> bool:
+    return internals.is_plain_linear(layer) or internals.dequantizer(layer) is not None
+
+
 def _equals_peft(layer: Any, dtype: torch.dtype) -> bool:
-    """A new adapter's B is zero, so a random one stands in for it."""
     a = layer.lora_A["default"].weight
     b = layer.lora_B["default"].weight
     dropout = layer.lora_dropout["default"]
@@ -121,53 +94,82 @@ def _equals_peft(layer: Any, dtype: torch.dtype) -> bool:
         with torch.random.fork_rng([x.device] * (x.device.type != "cpu"), device_type=x.device.type):
             return forward(x)
 
-    rounding = INT8_ROUNDING if layer.base_layer.weight.dtype == torch.int8 else rounding_of(dtype)
-    own = b.data
-    b.data = 0.1 * sample_like(b, *b.shape)
     was_training = dropout.training
     dropout.train()
     try:
-        fused = partial(_fused_layer, layer)
-        plain = layer.forward
-        return agree(partial(with_same_masks, fused), partial(with_same_masks, plain), (x, a, b), rounding)
+        fused = partial(with_same_masks, partial(_fused_layer, layer))
+        with random_adapters([layer]):
+            return agree(fused, partial(with_same_masks, layer.forward), (x, a, b), rounding_for([layer], dtype))
     finally:
-        b.data = own
         dropout.train(was_training)
 
 
+@contextmanager
+def random_adapters(layers: Sequence[Any]) -> Iterator[None]:
+    """Gives these layers' adapters a random B, for a proof. A new adapter's is zero, and would hide any fault."""
+    bs = [layer.lora_B["default"].weight for layer in layers if isinstance(layer, LoraLayer)]
+    own = [b.data for b in bs]
+    for seed, b in enumerate(bs):
+        b.data = 0.1 * sample_like(b, *b.shape, seed=seed)
+    try:
+        yield
+    finally:
+        for b, data in zip(bs, own, strict=True):
+            b.data = data
+
+
+def rounding_for(layers: Sequence[Any], dtype: torch.dtype) -> float:
+    """Returns how far the fused form of these layers may be from their own."""
+    has_int8 = any(_base_of(layer).weight.dtype == torch.int8 for layer in layers)
+    return INT8_ROUNDING if has_int8 else rounding_of(dtype)
+
+
+def input_dtype(layer: Any, model: Any) -> torch.dtype:
+    """Returns the type of input that a layer takes without autocast."""
+    base = _base_of(layer)
+    dtype: torch.dtype = base.weight.dtype if internals.is_plain_linear(base) else model.dtype
+    return dtype
+
+
 def is_fusible(layer: Any) -> bool:
-    """Whether `projection_of` can stand in for this layer."""
-    return getattr(layer.forward, "func", None) is _fused_layer or internals.is_plain_linear(layer)
+    """Says whether `projections_of` can stand in for this layer."""
+    return getattr(layer.forward, "func", None) is _fused_layer or _is_linear(layer)
 
 
-def projection_of(layer: Any, x: Tensor) -> tuple[Any, ...]:
-    """Returns the layer's `Projection`, then the arguments of its `forward` after `x`."""
-    base = getattr(layer, "base_layer", layer)
+def projections_of(layers: Sequence[Any], x: Tensor) -> tuple[list[Projection], list[Any]]:
+    """Returns the arguments of `Products.of_layers`, for a call on the tokens of `x`."""
     dtype = compute_dtype(x)
-    dequantize = internals.dequantizer(base)
-    if base is layer or layer.disable_adapters or layer.merged:
-        return Projection(dtype, dequantize), base.weight, base.bias, None, None
-    dropout = layer.lora_dropout["default"]
-    scale = layer.scaling["default"]
-    make_mask = None
-    if isinstance(dropout, SeededDropout) and dropout.is_active:
-        scale = scale / (1 - dropout.p)
-        make_mask = dropout.mask_maker(x, dtype)
-    a = layer.lora_A["default"].weight
-    b = layer.lora_B["default"].weight
-    return Projection(dtype, dequantize, scale, make_mask), base.weight, base.bias, a, b
+    projections = []
+    tensors = []
+    for layer in layers:
+        base = _base_of(layer)
+        dequantize = internals.dequantizer(base)
+        if base is layer or layer.disable_adapters or layer.merged:
+            projections.append(Projection(dtype, dequantize))
+            tensors += [base.weight, base.bias, None, None]
+            continue
+        dropout = layer.lora_dropout["default"]
+        scale = layer.scaling["default"]
+        make_mask = None
+        if isinstance(dropout, SeededDropout) and dropout.is_active:
+            scale = scale / (1 - dropout.p)
+            make_mask = dropout.mask_maker(x.shape[:-1].numel(), layer.in_features, dtype, x.device)
+        projections.append(Projection(dtype, dequantize, scale, make_mask))
+        tensors += [base.weight, base.bias, layer.lora_A["default"].weight, layer.lora_B["default"].weight]
+    return projections, tensors
+
+
+def _base_of(layer: Any) -> Any:
+    return layer.base_layer if isinstance(layer, LoraLayer) else layer
 
 
 def is_decoding(x: Tensor) -> bool:
-    """Whether `x` is one new token of each sequence that is being sampled."""
+    """Says whether `x` is one new token of each sequence that is being sampled."""
     return x.ndim == 3 and x.shape[1] == 1 and not torch.is_grad_enabled()
 
 
 def _fused_layer(layer: Any, x: Tensor) -> Any:
-    projection, *tensors = projection_of(layer, x)
     # For single tokens, bitsandbytes has kernels that multiply without unpacking the weights.
-    if x.ndim < 2 or not x.numel() or (projection.dequantize and is_decoding(x)):
+    if x.ndim < 2 or not x.numel() or (is_decoding(x) and internals.dequantizer(layer.base_layer)):
         return type(layer).forward(layer, x)
-    if not torch.is_grad_enabled():  # In sampling, autograd's bookkeeping would cost more than the products.
-        return projection.forward(x.to(projection.dtype), *tensors)[0]
-    return _LoraLinear.apply(x, projection, *tensors)  # type: ignore[no-untyped-call]
+    return fused_linears([layer], x)[0]

@@ -1,6 +1,5 @@
 """Rotary position embeddings in three passes over the states. The models' own take five, and more on the way back."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,11 +10,10 @@ from torch import Tensor
 from ftlaunch.compute.compiling import Compilable
 from ftlaunch.compute.passes import current_pass
 from ftlaunch.compute.proving import agree, rounding_of, sample_like
+from ftlaunch.model.sites import ROTARY_FUNCTION, rotary_module
 
 if TYPE_CHECKING:
     from ftlaunch.compute.scoring import Scorer
-
-FUNCTION = "apply_rotary_pos_emb"
 
 
 @Compilable
@@ -53,9 +51,9 @@ def _in_our_passes(plain: Callable[..., Any], *arguments: Any, **options: Any) -
 
 
 def fuse_rotary(scorer: "Scorer") -> list[bool]:
-    """Fuses the decoder's function if it has the common form. Others, such as interleaved ones, are no failure."""
-    module = sys.modules[type(scorer.model.get_decoder()).__module__]
-    if (plain := getattr(module, FUNCTION, None)) is None:
+    """Fuses the decoder's function if it has the common form."""
+    module = rotary_module(scorer.model)
+    if (plain := getattr(module, ROTARY_FUNCTION, None)) is None:
         return []
     if getattr(plain, "func", None) is _in_our_passes:
         return [True]
@@ -68,5 +66,5 @@ def fuse_rotary(scorer: "Scorer") -> list[bool]:
             return []
     except (TypeError, ValueError, RuntimeError, IndexError):
         return []
-    setattr(module, FUNCTION, partial(_in_our_passes, plain))
+    setattr(module, ROTARY_FUNCTION, partial(_in_our_passes, plain))
     return [True]

@@ -5,15 +5,14 @@ from typing import Any
 from torch import Tensor
 
 from ftlaunch.compute.passes import current_pass
+from ftlaunch.model.sites import last_layer_parts
 
 TOKEN_WISE = ("self_attn.q_proj", "self_attn.o_proj", "mlp")
 
 
 def trim_last_layer(model: Any) -> bool:
     """Makes its token-wise parts compute a pass's `needed` places, with zeros elsewhere. False for other layouts."""
-    layers = getattr(model.get_decoder(), "layers", None)
-    parts = dict(layers[-1].named_modules()) if layers else {}
-    if "mlp.down_proj" not in parts:
+    if not (parts := last_layer_parts(model)):
         return False
     for module in filter(None, map(parts.get, TOKEN_WISE)):
         module.register_forward_pre_hook(_select)

@@ -6,7 +6,7 @@ Anything else gathers them side by side, padded.
 
 import inspect
 import logging
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,9 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ftlaunch.compute.block_attention import block_attention, one_token_attention
+from ftlaunch.compute.checkpointing import attending
 from ftlaunch.compute.cuda_attention import lean_sdpa
-from ftlaunch.compute.packing import Packing
+from ftlaunch.compute.packing import Packing, Spans
 from ftlaunch.compute.passes import current_pass
 from ftlaunch.compute.proving import agree, rounding_of, sample_like
 
@@ -40,8 +41,10 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *
     if packing.attention == "blocks" and not options.get("dropout"):
         return block_attention(*states, packing.blocks(window), scale)[None], None
     if packing.attention == "varlen" and not options.get("dropout") and _suits_flash(query, value):
-        return _varlen(*states, packing, window, scale)[None], None
-    return _side_by_side(module, *states, packing, options)[None], None
+        with attending():
+            return _varlen(*states, packing, window, scale)[None], None
+    with attending():
+        return _side_by_side(module, *states, packing, options)[None], None
 
 
 def _suits_flash(query: Tensor, value: Tensor) -> bool:
@@ -49,21 +52,33 @@ def _suits_flash(query: Tensor, value: Tensor) -> bool:
     return value.element_size() == 2 and width == value.shape[-1] <= WIDEST_FLASH_HEAD and width % 8 == 0
 
 
+@cache
+def _multiprocessors(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
 def _varlen(query: Tensor, key: Tensor, value: Tensor, packing: Packing, window: int | None, scale: float) -> Tensor:
     """FlashAttention aligns its causal mask at the end, so queries that follow a shared beginning see all of it."""
-    spans = packing.spans
+    calls = packing.spans(_multiprocessors(query.device) / len(query))
     groups = len(query) // len(key)
     query, key, value = (each.transpose(0, 1).to(value.dtype) for each in (query, key, value))
-    if spans.keys is not None:
-        places = spans.keys.to(key.device)  # Under device_map, later layers are on other GPUs.
+    if packing.key_places is not None:
+        places = packing.key_places.to(key.device)  # Under device_map, later layers are on other GPUs.
         key = key.index_select(0, places)
         value = value.index_select(0, places)
     options: dict[str, Any] = {"enable_gqa": True} if TAKES_GROUPED_KEYS else {}
     if not TAKES_GROUPED_KEYS:
         key, value = (each[:, :, None].expand(-1, -1, groups, -1).flatten(1, 2) for each in (key, value))
-    edges = spans.query_edges.to(key.device), spans.key_edges.to(key.device), spans.most_queries, spans.most_keys
-    output: Any = varlen_attn(query, key, value, *edges, scale=scale, window_size=((window or 0) - 1, 0), **options)
-    return torch.as_tensor(output)
+    options |= {"scale": scale, "window_size": ((window or 0) - 1, 0)}
+
+    def attend(spans: Spans, *states: Tensor) -> Any:
+        edges = spans.query_edges.to(key.device), spans.key_edges.to(key.device)
+        return varlen_attn(states[0], states[1], states[2], *edges, spans.most_queries, spans.most_keys, **options)
+
+    if len(calls) == 1:
+        return torch.as_tensor(attend(calls[0], query, key, value))
+    parts = zip(calls, query.split([spans.queries for spans in calls]), strict=True)  # type: ignore[no-untyped-call]
+    return torch.cat([attend(spans, part, key[spans.keys], value[spans.keys]) for spans, part in parts])
 
 
 def _side_by_side(module: Any, query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: Any) -> Tensor:

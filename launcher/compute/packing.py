@@ -15,23 +15,37 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ftlaunch.compute.attention_calls import Call, attention_calls
 from ftlaunch.compute.block_attention import Block
 from ftlaunch.compute.limits import BLOCK_QUERIES
 from ftlaunch.compute.passes import upload
 
 Tokens = NDArray[np.int64]
+LEAST_SHARED = 0.05
+"""A GPU shares beginnings only if they are this much of the tokens: it then gathers keys and values in every layer."""
 
 
 @dataclass(frozen=True)
 class Spans:
-    """For variable-length attention: each example asks with the tokens that are its own, and sees all of its tokens."""
+    """One call of variable-length attention: each example asks with its own tokens, and sees all of its tokens."""
 
+    queries: int
+    keys: slice
+    """Among the examples' tokens, one example after another."""
     query_edges: Tensor
     key_edges: Tensor
     most_queries: int
     most_keys: int
-    keys: Tensor | None
-    """The places of the examples' tokens, one example after another. None where that is the row itself."""
+
+
+def _shared_beginnings(sequences: Sequence[Tokens]) -> dict[int, int]:
+    """Sorts the examples, and counts the tokens that each has in common with the one before: no other has more."""
+    order = sorted(range(len(sequences)), key=lambda each: sequences[each].tobytes())
+    shared = {order[0]: 0}
+    for previous, row in pairwise(order):
+        common = min(len(sequences[row]), len(sequences[previous]))
+        shared[row] = int(np.cumprod(sequences[row][:common] == sequences[previous][:common]).sum())
+    return shared
 
 
 class Packing:
@@ -40,15 +54,15 @@ class Packing:
         self.attention = attention
         self.places: list[Tokens] = [np.arange(0)] * len(sequences)
         """Where each example's tokens are in the row."""
-        self._shared: dict[int, int] = {}
+        self._shared = _shared_beginnings(sequences)
         """For each example, in the row's order, how many tokens it takes from the one before."""
+        if attention != "blocks" and sum(self._shared.values()) < LEAST_SHARED * sum(map(len, sequences)):
+            self._shared = dict.fromkeys(sorted(self._shared, key=lambda row: -len(sequences[row])), 0)
         self._blocks: dict[int | None, list[Block]] = {}
+        self._spans: dict[float, list[Spans]] = {}
         size = 0
         previous = 0
-        # In sorted order, an example shares its longest beginning with the one before it.
-        for row in sorted(range(len(sequences)), key=lambda each: sequences[each].tobytes()):
-            common = min(len(sequences[row]), len(self.places[previous]))
-            shared = self._shared[row] = int(np.cumprod(sequences[row][:common] == sequences[previous][:common]).sum())
+        for row, shared in self._shared.items():
             own = np.arange(size, size + len(sequences[row]) - shared)
             self.places[row] = np.concatenate([self.places[previous][:shared], own])
             size = size + len(own)
@@ -61,19 +75,43 @@ class Packing:
         return np.concatenate([values[row][shared:] for row, shared in self._shared.items()])
 
     @cached_property
-    def spans(self) -> Spans:
-        rows = [row for row, shared in self._shared.items() if shared < len(self.places[row])]
-        keys = [len(self.places[row]) for row in rows]
-        queries = [count - self._shared[row] for row, count in zip(rows, keys, strict=True)]
-        edges = (upload(np.cumsum([0, *counts], dtype=np.int32), self.device) for counts in (queries, keys))
-        places = None if keys == queries else upload(np.concatenate([self.places[row] for row in rows]), self.device)
-        return Spans(next(edges), next(edges), max(queries), max(keys), places)
+    def _asking(self) -> list[int]:
+        """The examples that have tokens of their own, in the row's order."""
+        return [row for row, shared in self._shared.items() if shared < len(self.places[row])]
+
+    @cached_property
+    def key_places(self) -> Tensor | None:
+        """The places of the examples' tokens, one example after another. None where that is the row itself."""
+        places = np.concatenate([self.places[row] for row in self._asking])
+        return None if len(places) == len(self.tokens) else upload(places, self.device)
+
+    def spans(self, examples_at_once: float) -> list[Spans]:
+        """Returns the calls of variable-length attention, for a GPU with so many multiprocessors for each head."""
+        if examples_at_once not in self._spans:
+            keys = [len(self.places[row]) for row in self._asking]
+            queries = [count - self._shared[row] for row, count in zip(self._asking, keys, strict=True)]
+            self._spans[examples_at_once] = list(map(self._spans_of, attention_calls(queries, keys, examples_at_once)))
+        return self._spans[examples_at_once]
+
+    def _spans_of(self, call: Call) -> Spans:
+        return Spans(
+            queries=sum(call.queries),
+            keys=slice(call.first_key, call.first_key + sum(call.keys)),
+            query_edges=upload(np.cumsum([0, *call.queries], dtype=np.int32), self.device),
+            key_edges=upload(np.cumsum([0, *call.keys], dtype=np.int32), self.device),
+            most_queries=max(call.queries),
+            most_keys=max(call.keys),
+        )
 
     @cached_property
     def side_by_side(self) -> tuple[Tensor, Tensor]:
         """The places of (examples, longest), padded; and for each place of the row, where it is among those."""
         longest = max(map(len, self.places))
-        gather = np.stack([np.pad(each, (0, longest - len(each))) for each in self.places])
+        # The filler is spread over the row: a deterministic backward pass adds the gradients of one place in turn.
+        is_filler = np.arange(longest) >= np.array([[len(each)] for each in self.places])
+        gather = np.empty(is_filler.shape, dtype=np.int64)
+        gather[~is_filler] = np.concatenate(self.places)
+        gather[is_filler] = np.arange(is_filler.sum()) % len(self.tokens)
         scatter = self.in_row([row * longest + np.arange(len(each)) for row, each in enumerate(self.places)])
         return upload(gather, self.device), upload(scatter, self.device)
 

@@ -1,10 +1,9 @@
 """What a model's layers may know of the forward pass that they are in."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +19,8 @@ class Pass:
     """The places whose final state is read, if the last layer is to compute no others."""
     mask_offsets: Mapping[int, Tensor] = field(default_factory=dict)
     """Each token's dropout mask, by the number of tokens that a layer gets: all, or the needed ones."""
+    tile_tokens: int = 0
+    """How many tokens a feed-forward block takes at a time; 0 for all."""
 
 
 current_pass: ContextVar[Pass | None] = ContextVar("current_pass", default=None)
@@ -34,16 +35,7 @@ def inside(one: Pass | None) -> Iterator[None]:
         current_pass.reset(token)
 
 
-def enable_checkpointing(model: Any, offload: bool = False) -> None:
-    """Turns on gradient checkpointing. A layer that is computed again is put back into its own pass."""
-
-    def contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-        return nullcontext(), inside(current_pass.get())
-
-    model.activation_checkpointing_enable({"use_reentrant": False, "context_fn": contexts}, offload=offload)
-
-
-def upload(values: NDArray[np.integer], device: torch.device) -> Tensor:
+def upload(values: NDArray[np.number], device: torch.device) -> Tensor:
     """Copies to the device without waiting for it, so that the host packs one pass while the GPU computes another."""
     tensor = torch.from_numpy(np.ascontiguousarray(values))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

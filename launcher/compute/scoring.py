@@ -22,6 +22,7 @@ from ftlaunch.compute.packed_attention import ATTENTION
 from ftlaunch.compute.packing import Packing, Tokens
 from ftlaunch.compute.passes import Pass, inside, upload
 from ftlaunch.compute.score_head import scores_at
+from ftlaunch.compute.token_rows import base_of_head, rows_of_head
 from ftlaunch.data.images.processor import TOKEN_TYPES, image_arrays
 from ftlaunch.data.store import IGNORE_INDEX
 from ftlaunch.model.generation import decoder_inputs
@@ -30,6 +31,8 @@ from ftlaunch.model.score_models import gives_scores
 
 ENTROPY_TOKENS = 20
 """The entropy at a position is that among so many of its likeliest tokens."""
+MOST_NEEDED_SHARE = 0.95
+"""Where more of a pass's tokens have a label, picking them for the last layer costs more than it saves."""
 Rows = Sequence[Sequence[int]] | Sequence[Tokens]
 
 
@@ -98,6 +101,10 @@ class Scorer:
     trims_last_layer: bool = False
     dropout_seed: int | None = None
     """Of the step, where the adapter has `SeededDropout`."""
+    tile_tokens: int = 0
+    """How many tokens a fused feed-forward block takes at a time; 0 for all."""
+    wide_head: bool = False
+    """The fused head takes large chunks."""
 
     def __post_init__(self) -> None:
         self._forward = self.model.forward
@@ -183,12 +190,15 @@ class Scorer:
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
 
         needed = np.unique(places) if self.trims_last_layer and packed and len(places) else None
+        if needed is not None and len(needed) > MOST_NEEDED_SHARE * rows.size:
+            needed = None
         offsets = {}
         if self.dropout_seed is not None and self.model.training:
             each = [mask_offsets(sequence, self.dropout_seed) for sequence in sequences]
             flat = packing.in_row(each) if packed else _padded(each, 0).flatten()
             offsets = {len(some): self._upload(some) for some in [flat] + ([] if needed is None else [flat[needed]])}
-        return inputs, places, Pass(packed, rows.size, None if needed is None else self._upload(needed), offsets)
+        on_device = None if needed is None else self._upload(needed)
+        return inputs, places, Pass(packed, rows.size, on_device, offsets, self.tile_tokens)
 
     def _at_places(self, inputs: dict[str, Any], places: Tensor, targets: Tensor) -> dict[str, Tensor]:
         if gives_scores(self.model):
@@ -208,7 +218,9 @@ class Scorer:
             """As the head's output, the result passes FSDP's hooks, which gather the weight and reduce its gradient."""
             if not fused:
                 return None
-            return head_log_probs(selected[0], head.weight, head.bias, targets, self.temperature)[None, :, None]
+            base = base_of_head(head)
+            given = selected.pop(), base.weight, base.bias, targets, self.temperature
+            return head_log_probs(*given, rows_of_head(head), self.wide_head)[None, :, None]
 
         with head.register_forward_pre_hook(select), head.register_forward_hook(fuse, prepend=True):
             logits = self._forward(**inputs, use_cache=False).logits
@@ -232,11 +244,12 @@ class Scorer:
         """Fuses the head if the model's logits are exactly its output, and the fused one proves itself."""
         head = self.model.get_output_embeddings()
         calls = []
-        if not is_plain_linear(head):
+        if not is_plain_linear(base_of_head(head)):
             return False
 
         def record(_head: Any, _inputs: Any, output: Tensor) -> Tensor:
-            calls.append((output.float() + 1e-3, head_proves_itself(head)))  # A cast to 16 bits would show.
+            is_proven = head_proves_itself(base_of_head(head), rows_of_head(head) is not None)
+            calls.append((output.float() + 1e-3, is_proven))  # A cast to 16 bits would show.
             return calls[-1][0].clone()
 
         self.device = device or self.device

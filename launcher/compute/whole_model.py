@@ -7,15 +7,16 @@ import torch
 
 from ftlaunch.compute.compiling import compile_kernels
 from ftlaunch.compute.packed_attention import attention_proves_itself
+from ftlaunch.compute.rounded_adamw import sample_update
 from ftlaunch.compute.scoring import Scorer, host_batch
-from ftlaunch.model.internals import is_plain_linear
+from ftlaunch.compute.token_rows import use_token_rows
 
 SAMPLE_LENGTHS = (131, 152)
 """Inductor tunes for the sizes that it sees first, and takes sizes that happen to be equal for the same one."""
 
 
 def use_fused_head(scorer: Scorer) -> list[bool]:
-    return [scorer.try_fused_head()] if is_plain_linear(scorer.model.get_output_embeddings()) else []
+    return [*use_token_rows(scorer.model), scorer.try_fused_head()]
 
 
 def _use_attention(kind: str, scorer: Scorer) -> list[bool]:
@@ -46,5 +47,7 @@ def use_compiling(scorer: Scorer) -> list[bool]:
             loss = scorer.model(**host_batch(rows, rows), fused_lm_head=True).log_probs.mean()
         loss.backward()
         scorer.model.zero_grad()
+        if any(weight.requires_grad and weight.dtype == torch.bfloat16 for weight in scorer.model.parameters()):
+            sample_update(scorer.device)
 
     return compile_kernels(sample_pass)

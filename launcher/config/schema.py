@@ -45,6 +45,7 @@ class ModelConfig:
     trust_remote_code: bool = setting(False, "allow code from the model's repository to run")
     attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = setting("auto", "attention kernel")
     random_weights: bool = setting(False, "train from scratch: take only the architecture and the tokenizer")
+    rope_scaling: dict[str, Any] = setting({}, "to train beyond the model's positions: `{rope_type: yarn, factor: 4}`")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,6 +163,9 @@ class TrainConfig:
     )
     seed: int = setting(0, "seed of the order of rows, the adapter and sampling", min=0, below=2**32)
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting("auto", "precision of the computation")
+    weights: Literal["auto", "fp32", "bf16"] = setting(
+        "auto", "of full training, with AdamW's state; `bf16` rounds stochastically; auto: fp32 where it fits"
+    )
     gradient_checkpointing: bool | Auto = setting("auto", "recompute activations; auto: only when memory needs it")
     fast: bool = setting(True, "use packing and the fused kernels where the model passes their check")
     compile: bool | Auto = setting("auto", "torch.compile for the token-wise kernels; auto: in a long run on GPUs")

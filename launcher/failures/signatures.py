@@ -157,6 +157,9 @@ SIGNATURES = [
         r"Cuda extensions are being compiled with a version of Cuda that does not match",
         r"nvcc fatal +: Unsupported gpu architecture",
     ], fix="install the CUDA toolkit that torch was built with (torch.version.cuda), and point CUDA_HOME at it"),
+    Signature("kernel_mismatch", ROOT, [
+        r"Failed to find C compiler", r"fatal error: Python\.h: No such file",
+    ], fix="install gcc and Python's headers for Triton; or do without it: TORCH_DISABLE_NATIVE_JIT=1, no compiling"),
     Signature("driver_mismatch", ROOT, [
         r"driver version is insufficient", r"NVIDIA driver on your system is too old", r"Found no NVIDIA driver",
         r"Driver/library version mismatch", r"unsupported display driver / cuda driver combination",

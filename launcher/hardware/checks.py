@@ -9,7 +9,7 @@ from ftlaunch.failures.causes import CAUSES
 from ftlaunch.failures.diagnosis import Diagnosis
 from ftlaunch.findings import Finding, error, has_errors, note, warning
 from ftlaunch.hardware.builds import which_build
-from ftlaunch.hardware.environment import allocator_environment, unless_set_by_user
+from ftlaunch.hardware.environment import allocator_environment, fixed_order_environment, unless_set_by_user
 from ftlaunch.hardware.host import read_host
 from ftlaunch.hardware.machine import Machine, Reading
 from ftlaunch.hardware.trials import Probe, Verdict, run_probes
@@ -157,7 +157,7 @@ class HardwareChecks:
         folder = tempfile.mkdtemp(dir=self.children.scratch)
         calls = [COLLECTIVE(rank, devices, backend, folder) for rank in range(len(devices))]
         # NCCL's exceptions are vague; its warnings carry the CUDA error behind them.
-        environment = {"NCCL_DEBUG": "WARN"}
+        environment = {"NCCL_DEBUG": "WARN"} | unless_set_by_user(fixed_order_environment(len(devices)))
         if self.machine.peer_to_peer == "broken":
             environment["NCCL_P2P_DISABLE"] = "1"
         doing = f"a collective of {len(devices)} process(es) over {backend}"

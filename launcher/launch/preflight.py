@@ -1,5 +1,6 @@
 """Every check that needs the libraries and no weights. It runs in a child, and reports all mistakes at once."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,7 @@ from ftlaunch.model.files import fetch_weights, locate_model, locate_tokenizer, 
 from ftlaunch.model.identity import Identity, find_same, identify
 from ftlaunch.model.layers import lora_targets
 from ftlaunch.model.probe import attends_both_ways, not_causal
+from ftlaunch.model.rope_scaling import has_plain_rope, require_scaling_of
 from ftlaunch.model.score_models import holds_score_model
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.model.source import ModelFiles
@@ -160,7 +162,25 @@ def _describe(config: Config, files: ModelFiles, checks: _Collector, is_new: boo
         config = replace(config, lora=LoraSettings())  # So that the data is checked all the same.
     shape = describe_model(config, files.folder, model)
     checks.findings += _check_experts(config, shape, model)
+    if is_new:
+        checks.findings += _check_positions(config, shape, model)
+    if is_new and (adapter := files.adapter):
+        checks.attempt(lambda: require_scaling_of(adapter, config.model.rope_scaling))
     return shape
+
+
+def _check_positions(config: Config, shape: ModelShape, model: Any) -> Iterator[Finding]:
+    wanted = config.data.max_length
+    if not (wanted and shape.max_positions and wanted > shape.max_positions):
+        return
+    fix = f"use data.max_length={shape.max_positions}"
+    if config.model.rope_scaling:
+        fix += ", or raise model.rope_scaling.factor"
+    elif has_plain_rope(model.config):
+        factor = math.ceil(wanted / shape.max_positions)
+        fix += f", or stretch them with model.rope_scaling.rope_type=yarn model.rope_scaling.factor={factor}"
+    message = f"data.max_length={wanted} is more than the model's {shape.max_positions:,} positions"
+    yield error("index_out_of_range", message, fix)
 
 
 def _check_experts(config: Config, shape: ModelShape, model: Any) -> Iterator[Finding]:

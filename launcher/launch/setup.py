@@ -22,7 +22,7 @@ from ftlaunch.launch.repairs import lost_steps, repair, store_tokens
 from ftlaunch.model.identity import Identity
 from ftlaunch.model.source import ModelFiles
 from ftlaunch.planning.memory import GIB
-from ftlaunch.planning.plan import Plan, PlannerInputs
+from ftlaunch.planning.plan import Plan, PlannerInputs, with_weights_of
 from ftlaunch.planning.planner import still_holds
 from ftlaunch.planning.saving import disk_gib
 from ftlaunch.processes.children import Children
@@ -90,10 +90,11 @@ def set_up(
     assert inspection.model and inspection.vocabulary and inspection.data and inspection.tokenizer
     key = continuation.plan_key(config, machine, given_processes)
     stored = run.record() if run.exists() else None
+    has_steps = stored and saved_steps(run.checkpoints)
     if stored and stored.plan_key == key and still_holds(inputs, run.plan()):
         plan = run.plan()
     else:
-        plan, findings = plan_after(findings, inputs)
+        plan, findings = plan_after(findings, with_weights_of(inputs, run.plan()) if has_steps else inputs)
     if not any(Path(inspection.model.folder).glob("*.safetensors")) and inspection.model.revision:
         size = inputs.shape.parameters * inputs.shape.stored_bytes / GIB
         say_labelled("fetching", f"{inspection.model.name} ({size:.1f} GiB)")
@@ -126,7 +127,7 @@ def set_up(
         findings += lost_steps(run)
         findings += [warning("run_upgraded", message) for message in stored.upgrade_notes]
     if not is_trial:
-        _check_disk(run, inputs, record.needs_base(plan) and not run.base.exists())
+        _check_disk(run, inputs, plan, record.needs_base(plan) and not run.base.exists())
     return _store(run, record, plan, findings, inspection), plan, findings
 
 
@@ -138,9 +139,9 @@ def _identity(run: RunFolder, config: Config, children: Children, model: ModelFi
     return children.run(IDENTIFY(config, model, stored.identity if stored else None))
 
 
-def _check_disk(run: RunFolder, inputs: PlannerInputs, with_base: bool) -> None:
+def _check_disk(run: RunFolder, inputs: PlannerInputs, plan: Plan, with_base: bool) -> None:
     """Refuses a disk without room for the checkpoints and the result, and for `base/` if that is to be written."""
-    needed = disk_gib(inputs.config, inputs.shape, len(saved_steps(run.checkpoints)))
+    needed = disk_gib(inputs.config, inputs.shape, plan.weights, len(saved_steps(run.checkpoints)))
     if with_base:
         needed += inputs.shape.parameters * 4 / GIB
     free = shutil.disk_usage(run.path).free / GIB

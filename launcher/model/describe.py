@@ -23,8 +23,10 @@ from ftlaunch.findings import refuse
 from ftlaunch.model.experts import fused_experts
 from ftlaunch.model.layers import NOT_TEXT, linear_layers, lora_targets
 from ftlaunch.model.partial import frozen_weights, saved_modules, saved_parameters, vision_targets
+from ftlaunch.model.rope_scaling import scale_rope
 from ftlaunch.model.score_models import HEAD, head_of
 from ftlaunch.model.shape import ModelShape, VisionShape
+from ftlaunch.model.sites import sites_of
 
 DROPOUT_KEY = re.compile(r"(dropout|dropout_rate|pdrop)$")
 
@@ -51,8 +53,14 @@ def model_class(model_config: Any, with_score_head: bool = False) -> Any:
     return next((auto for auto in others if type(model_config) in auto._model_mapping), AutoModelForCausalLM)
 
 
-def empty_model(folder: str, trust_remote_code: bool, with_score_head: bool = False) -> Any:
-    model_config = read_model_config(folder, trust_remote_code)
+def model_config_for(config: Config, folder: str) -> Any:
+    """Reads a model's config, and changes it as the run's settings ask."""
+    model_config = read_model_config(folder, config.model.trust_remote_code)
+    scale_rope(model_config, config.model.rope_scaling)
+    return model_config
+
+
+def empty_model(model_config: Any, trust_remote_code: bool, with_score_head: bool = False) -> Any:
     if with_score_head and not model_config.is_encoder_decoder:
         return _empty_score_model(model_config, trust_remote_code)
     names = model_config.architectures or []
@@ -82,7 +90,7 @@ def _empty_score_model(model_config: Any, trust_remote_code: bool) -> Any:
 
 
 def empty_model_for(config: Config, folder: str) -> Any:
-    return empty_model(folder, config.model.trust_remote_code, config.task_spec.gives_scores)
+    return empty_model(model_config_for(config, folder), config.model.trust_remote_code, config.task_spec.gives_scores)
 
 
 def describe_model(config: Config, folder: str, model: Any = None) -> ModelShape:
@@ -109,7 +117,7 @@ def describe_model(config: Config, folder: str, model: Any = None) -> ModelShape
         hidden=hidden,
         intermediate=width * (_first(text, "num_experts_per_tok") or 1),
         gated=any(re.search(r"gate|wi_0|\.w3\.", name) for name in names),
-        separate_gate=any(".mlp.gate_proj." in name for name in names) and not experts,
+        sites=sites_of(model, targets),
         layers=_first(text, "num_hidden_layers", "num_layers") + decoder_layers,
         heads=heads,
         kv_heads=_first(text, "num_key_value_heads") or heads,

@@ -15,14 +15,14 @@ from ftlaunch.common.serialization import read_json
 from ftlaunch.config.schema import Config, ModelConfig
 from ftlaunch.findings import Refusal, nearest, refuse
 from ftlaunch.model.hub_retries import BUSY_STATUSES, status_behind, with_retries
-from ftlaunch.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHT_FILES, ModelFiles, weight_files
+from ftlaunch.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ROPE_FILE, WEIGHT_FILES, ModelFiles, weight_files
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 """The only files in a subfolder that belong to the model. Other folders hold its variants and checkpoints."""
 # Without one of these, a model or its tokenizer may load all the same, and differently.
 DECIDING_FILES = [
-    *("config.json", "generation_config.json", ADAPTER_CONFIG, "chat_template.*", NAMED_TEMPLATES),
+    *("config.json", "generation_config.json", ADAPTER_CONFIG, ROPE_FILE, "chat_template.*", NAMED_TEMPLATES),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
 ]
 

@@ -7,6 +7,7 @@ import importlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from importlib.util import find_spec
 from itertools import product
 from typing import Any
@@ -118,6 +119,46 @@ def blocks(model: Any) -> list[Any]:
     """The modules that the model calls indivisible: its layers."""
     names = transformers_model(model)._no_split_modules or ()
     return [module for module in model.modules() if any(kind.__name__ in names for kind in type(module).__mro__)]
+
+
+def checkpoint_layers_with(model: Any, checkpoint: Callable[..., Any]) -> None:
+    """Turns on gradient checkpointing, with this function in place of torch's `checkpoint`."""
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    model.disable_input_require_grads()  # Only reentrant checkpoints need a gradient for the embeddings.
+    for module in model.modules():
+        if hasattr(module, "_gradient_checkpointing_func"):
+            module._gradient_checkpointing_func = checkpoint
+
+
+def autocast_experts() -> None:
+    """Makes a mixture's grouped products follow autocast. transformers computes them in their weights' type."""
+    from transformers.integrations import moe
+
+    def in_autocast_type(own: Callable[..., Any], rows: torch.Tensor, weight: torch.Tensor, offs: Any) -> Any:
+        device = weight.device.type
+        is_cast = weight.dtype == torch.float32 and torch.is_autocast_enabled(device)
+        return own(rows, weight.to(torch.get_autocast_dtype(device)) if is_cast else weight, offs=offs)
+
+    if not isinstance(moe._grouped_mm, partial):
+        moe._grouped_mm = partial(in_autocast_type, moe._grouped_mm)
+
+
+def grouped_product(rows: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """Multiplies each group of rows by its own matrix. transformers knows which GPUs have a kernel for that."""
+    from transformers.integrations import moe
+
+    product: torch.Tensor = moe._grouped_mm(rows, matrices, offs=ends)
+    return product
+
+
+def experts_implementation(experts: Any) -> str:
+    """Returns the name of the function that computes these experts."""
+    return str(experts.config._experts_implementation)
+
+
+def use_experts_implementation(experts: Any, name: str) -> None:
+    """Names that function for all experts of the model. The public way takes only transformers' own names."""
+    experts.config._experts_implementation_internal = name
 
 
 def is_being_checkpointed() -> bool:

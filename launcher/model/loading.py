@@ -12,7 +12,7 @@ from transformers import BitsAndBytesConfig, Mxfp4Config
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import refuse
 from ftlaunch.model import internals
-from ftlaunch.model.describe import empty_model_for, model_class, read_model_config
+from ftlaunch.model.describe import empty_model_for, model_class, model_config_for
 from ftlaunch.model.embeddings import trainable_token_indices
 from ftlaunch.model.experts import expert_weight_names, fit_expert_adapters, fused_experts, quantize_experts
 from ftlaunch.model.layers import is_inside, linear_layers, lora_targets
@@ -36,7 +36,7 @@ def load_weights(
     """`pack_experts` is about 4 bits, and `on_weight` gets each weight as soon as it is loaded and quantized."""
     trust = config.model.trust_remote_code
     with_score_head = config.task_spec.gives_scores
-    model_config = read_model_config(folder, trust)
+    model_config = model_config_for(config, folder)
     actions = []
     if dict(getattr(model_config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
         options["quantization_config"] = Mxfp4Config(dequantize=True)  # Its kernels have no backward pass.
@@ -51,7 +51,10 @@ def load_weights(
             actions.append(lambda model, name: quantize_experts(model, name) if name in packed else None)
             if isinstance(options.get("device_map"), str):
                 options["max_memory"] = _room_for_packed_experts()
-    if with_score_head:
+    if config.model.rope_scaling:
+        model_config.num_labels = 1 if with_score_head else model_config.num_labels
+        options["config"] = model_config
+    elif with_score_head:
         options["num_labels"] = 1
     options["use_kernels"] = False  # transformers would fetch them, and swap layers at every `train()` and `eval()`.
     with after_each_weight([*actions, *filter(None, [on_weight])]):
@@ -72,7 +75,7 @@ def load_weights(
 def random_model(folder: str, config: Config) -> Any:
     """Builds the architecture in `folder` with newly drawn weights."""
     trust = config.model.trust_remote_code
-    model_config = read_model_config(folder, trust)
+    model_config = model_config_for(config, folder)
     vars(model_config).pop("quantization_config", None)
     return model_class(model_config).from_config(model_config, dtype=torch.float32, trust_remote_code=trust)
 

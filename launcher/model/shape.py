@@ -1,6 +1,10 @@
 """The sizes of a model: all that the planner and the data checks need to know about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+Site = Literal["head", "adapters", "feed_forward", "attention_inputs", "experts", "norms", "rotary", "last_layer"]
+"""A kind of place that a kernel can take over."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +30,8 @@ class ModelShape:
     intermediate: int = 0
     """Width of the feed-forward activations per token, over all active experts."""
     gated: bool = True
-    separate_gate: bool = False
-    """Every feed-forward block has its own `gate_proj` layer, as Llama's have."""
+    sites: list[Site] = field(default_factory=lambda: list(get_args(Site)))
+    """The kinds of place that it has for kernels."""
     layers: int = 0
     heads: int = 0
     kv_heads: int = 0

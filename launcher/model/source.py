@@ -6,6 +6,8 @@ from typing import Self
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ROPE_FILE = "rope_scaling.json"
+"""Beside an adapter, which has no config of the model to hold it."""
 # In order of preference. transformers reads the older .bin files with `weights_only=True`.
 WEIGHT_FILES = [["model*.safetensors"], ["pytorch_model*.bin"]]
 

@@ -11,19 +11,20 @@ import torch.distributed as dist
 from ftlaunch.common.system import spills_gpu_memory
 from ftlaunch.compute.cuda_attention import use_lean_attention
 from ftlaunch.findings import refuse
+from ftlaunch.hardware.environment import fixed_order_environment
 from ftlaunch.planning.plan import Plan
 
 # The supervisor's watchdog ends a hang. The process group must not end a slow save first.
 COLLECTIVE_TIMEOUT = timedelta(hours=6)
 GLOO_TRIAL = timedelta(seconds=20)
-CUDA_VARIABLES = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_ALGO": "Ring", "FLASH_ATTENTION_DETERMINISTIC": "1"}
+CUDA_VARIABLES = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "FLASH_ATTENTION_DETERMINISTIC": "1"}
 log = logging.getLogger(__name__)
 
 
 def set_up_device(plan: Plan, local_rank: int) -> torch.device:
     torch.set_num_threads(plan.threads)
     if plan.deterministic:
-        os.environ.update(CUDA_VARIABLES | dict(os.environ))
+        os.environ.update(CUDA_VARIABLES | fixed_order_environment(plan.processes) | dict(os.environ))
         torch.use_deterministic_algorithms(True)  # With `warn_only`, SDPA would keep its racing backward pass.
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if plan.device != "cuda":

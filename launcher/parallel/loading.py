@@ -20,7 +20,7 @@ from ftlaunch.planning.plan import Plan
 def load_for_training(
     folder: str, config: Config, plan: Plan, device: torch.device, *, trainable: bool, pack_experts: bool = True
 ) -> Any:
-    """Loads weights that will be trained in fp32, and frozen ones in the plan's precision."""
+    """Loads weights that will be trained in the plan's type for them, and frozen ones in its precision."""
     placement: dict[str, Any] = {"device_map": "auto" if plan.strategy == "device_map" else {"": device}}
     shards = None
     if plan.strategy == "fsdp" and config.lora.enabled:
@@ -31,7 +31,7 @@ def load_for_training(
         placement = {"distributed_config": _sharding(folder, config, plan, trainable)}
     elif plan.device == "mps":
         placement = {}  # Moved below: loading straight onto MPS is slow.
-    dtype = torch.float32 if trainable else DTYPES[plan.precision]
+    dtype = DTYPES[plan.weights if trainable else plan.precision]
     options = {"pack_experts": pack_experts, "attn_implementation": plan.attention, **placement}
     with internals.sharding_on(plan.device):
         model = load_weights(folder, config, dtype, plan.quantization, **options)

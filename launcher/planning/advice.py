@@ -63,6 +63,7 @@ def _leaner_settings(inputs: PlannerInputs) -> Iterator[Change]:
         "strategy": config.strategy,
         "train.gradient_checkpointing": config.train.gradient_checkpointing,
         "train.precision": config.train.precision,
+        "train.weights": config.train.weights,
         "hardware.offload": config.hardware.offload,
         "hardware.processes": config.hardware.processes,
     }
@@ -93,7 +94,8 @@ def _changed(inputs: PlannerInputs, change: Change) -> PlannerInputs:
         config = replace(config, **update)
     if "lora.enabled" in change:  # The size of an adapter on all linear layers of a model like Llama.
         adapter = config.lora.r * shape.layers * (11 * shape.hidden + 3 * shape.intermediate)
-        shape = replace(shape, adapter_parameters=adapter)
+        shape = replace(shape, adapter_parameters=adapter, sites=[*shape.sites, "adapters"])
+        config = replace(config, train=replace(config.train, weights="auto"))
     if length := change.get("data.max_length"):
         longest = sizes.longest - (_longest_sequence(inputs) - length) * config.task_spec.sequences_per_example
         labels = min(sizes.longest_labels, longest)

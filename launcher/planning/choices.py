@@ -18,12 +18,12 @@ def choose_precision(inputs: PlannerInputs) -> tuple[Precision, str]:
     if wanted != "auto":
         return wanted, f"{wanted}, as train.precision asks."
     if supports_bf16(machine):
-        return "bf16", "bf16, which this hardware computes natively; trainable weights stay in fp32."
+        return "bf16", "bf16, which this hardware computes natively."
     if machine.device != "cuda":
         return "fp32", f"fp32, because this {machine.device.upper()} has no native bf16."
     if inputs.shape.overflows_in_fp16:
         return "fp32", f"fp32: the GPU has no native bf16, and {inputs.shape.model_type} overflows in fp16."
-    return "fp16", "fp16 with loss scaling, because the GPU only emulates bf16; trainable weights stay in fp32."
+    return "fp16", "fp16 with loss scaling, because the GPU only emulates bf16."
 
 
 def choose_attention(inputs: PlannerInputs, precision: Precision) -> tuple[str, bool, str]:

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from ftlaunch.hardware.compatibility import supports_bf16
-from ftlaunch.planning.plan import Plan, PlannerInputs, Precision
+from ftlaunch.planning.activations import with_checkpoints
+from ftlaunch.planning.plan import Plan, PlannerInputs, Precision, with_weights_of
 from ftlaunch.planning.planner import fits, make_plan, with_memory
 from ftlaunch.planning.rules import check_strategy
 
@@ -21,11 +22,14 @@ def shrink(
         smaller = replace(plan, micro_batch_size=size // 2)
         change = f"micro-batch {size // 2}"
     elif not plan.gradient_checkpointing and inputs.config.train.gradient_checkpointing == "auto":
-        smaller = replace(plan, gradient_checkpointing=True)
+        smaller = with_checkpoints(inputs, plan)
         change = "gradient checkpointing"
     elif plan.micro_batch_size > 1:
         smaller = replace(plan, micro_batch_size=1)
         change = "micro-batch 1"
+    elif plan.keeps_attention:
+        smaller = replace(plan, keeps_attention=False)
+        change = "attention computed again"
     elif plan.device != "cuda" or cause == "host_out_of_memory":  # The rest only relieves a GPU, at the host's cost.
         return None
     elif plan.gradient_checkpointing and not plan.activation_offload:
@@ -41,12 +45,12 @@ def shrink(
         change = "shards in host memory"
     else:
         return None
-    return _changed(inputs, smaller, change, "running out of memory")
+    return _changed(inputs, replace(smaller, wide_head=False), change, "running out of memory")
 
 
 def raise_precision(inputs: PlannerInputs, plan: Plan) -> tuple[Plan, str] | None:
     """The same plan in a wider precision, shrunk until it fits."""
-    if plan.precision == "fp32":
+    if plan.precision == "fp32" or plan.weights == "bf16":
         return None
     wider: Precision = "bf16" if plan.precision == "fp16" and supports_bf16(inputs.machine) else "fp32"
     attention = "eager" if wider == "fp32" and plan.attention.startswith("flash") else plan.attention
@@ -60,7 +64,7 @@ def raise_precision(inputs: PlannerInputs, plan: Plan) -> tuple[Plan, str] | Non
 
 def plan_again(inputs: PlannerInputs, before: Plan) -> Plan:
     """Plans for other devices, no less cautiously than `before`. Raises `Refusal` when nothing fits."""
-    config = inputs.config
+    config = with_weights_of(inputs, before).config
     checkpointing = before.gradient_checkpointing or config.train.gradient_checkpointing
     train = replace(config.train, precision=before.precision, gradient_checkpointing=checkpointing)
     can_shard = before.strategy == "fsdp" and len(inputs.machine.gpus) * inputs.machine.nodes > 1
@@ -70,7 +74,10 @@ def plan_again(inputs: PlannerInputs, before: Plan) -> Plan:
     plan = replace(
         plan,
         micro_batch_size=min(plan.micro_batch_size, before.micro_batch_size),
-        activation_offload=before.activation_offload,
+        activation_offload=before.activation_offload or plan.activation_offload,
+        keeps_attention=before.keeps_attention and plan.keeps_attention,
+        tiled_feed_forward=before.tiled_feed_forward or plan.tiled_feed_forward,
+        wide_head=before.wide_head and plan.wide_head,
         deterministic=before.deterministic,
         compile=before.compile,
         reasons=[*before.reasons, f"After losing a GPU: {plan.strategy}, in {plan.processes} process(es)."],

@@ -50,7 +50,7 @@ def forecast(inputs: PlannerInputs, plan: Plan, measured: Times | None = None) -
     times = measured or _estimated(inputs, plan)
     steps = total_steps(config, inputs.sizes.examples)
     evaluations = 1 + math.ceil(steps / (steps_between_evaluations(config, inputs.sizes.examples, steps) or steps))
-    saving = checkpoint_gib(config, inputs.shape) * GIB / SLOW_DISK_BYTES_PER_SECOND
+    saving = checkpoint_gib(config, inputs.shape, plan.weights) * GIB / SLOW_DISK_BYTES_PER_SECOND
     seconds = times.start + steps * times.step + evaluations * times.evaluation + times.samples + saving
     doubt = MEASURED_DOUBT if measured else speed.rates_of(inputs, plan).doubt
     return Forecast(
@@ -59,7 +59,7 @@ def forecast(inputs: PlannerInputs, plan: Plan, measured: Times | None = None) -
         low=seconds / doubt,
         high=seconds * doubt,
         price_per_hour=config.hardware.price_per_hour,
-        disk_gib=disk_gib(config, inputs.shape),
+        disk_gib=disk_gib(config, inputs.shape, plan.weights),
     )
 
 

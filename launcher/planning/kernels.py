@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ftlaunch.hardware.compatibility import supports_bf16
+from ftlaunch.model.shape import Site
 from ftlaunch.planning.plan import Plan, PlannerInputs
 
 
@@ -24,19 +25,33 @@ def _fuses(inputs: PlannerInputs, plan: Plan) -> bool:
     return inputs.config.train.fast and plan.strategy != "device_map"  # There, accelerate owns each layer's `forward`.
 
 
+def _fuses_at(site: Site) -> Callable[[PlannerInputs, Plan], bool]:
+    return lambda inputs, plan: _fuses(inputs, plan) and site in inputs.shape.sites
+
+
+def _fuses_layers_at(site: Site) -> Callable[[PlannerInputs, Plan], bool]:
+    """For kernels that compute linear layers themselves, which they cannot do with DoRA."""
+
+    def is_planned(inputs: PlannerInputs, plan: Plan) -> bool:
+        lora = inputs.config.lora
+        return _fuses_at(site)(inputs, plan) and not (lora.enabled and lora.use_dora)
+
+    return is_planned
+
+
 def _fuses_adapter(inputs: PlannerInputs, plan: Plan) -> bool:
-    return _fuses(inputs, plan) and inputs.config.lora.enabled and not inputs.config.lora.use_dora
+    return inputs.config.lora.enabled and _fuses_layers_at("adapters")(inputs, plan)
 
 
-def _fuses_feed_forward(inputs: PlannerInputs, plan: Plan) -> bool:
-    is_dora = inputs.config.lora.enabled and inputs.config.lora.use_dora
-    return _fuses(inputs, plan) and inputs.shape.separate_gate and not is_dora
+def _fuses_experts(inputs: PlannerInputs, plan: Plan) -> bool:
+    return _fuses_at("experts")(inputs, plan) and inputs.shape.expert_parameters > 0
 
 
 def _fuses_head(inputs: PlannerInputs, plan: Plan) -> bool:
-    has_token_rows = inputs.config.lora.enabled and bool(inputs.config.tokenizer.add_tokens)
-    is_other = inputs.shape.scaled_logits or inputs.shape.saves_head or inputs.config.task_spec.gives_scores
-    return _fuses(inputs, plan) and not (is_other or has_token_rows)
+    config = inputs.config
+    needs_all_logits = config.train.token_weights == "eaft" or config.trainer_args.get("label_smoothing_factor")
+    is_other = inputs.shape.scaled_logits or inputs.shape.saves_head or config.task_spec.gives_scores
+    return _fuses_at("head")(inputs, plan) and not (is_other or needs_all_logits)
 
 
 def _has_flash(inputs: PlannerInputs, plan: Plan) -> bool:
@@ -48,9 +63,15 @@ def _has_flash(inputs: PlannerInputs, plan: Plan) -> bool:
 OWN = "the model's own code computes them"
 HEAD = Kernel("a fused head", "whole_model:use_fused_head", _fuses_head, "all logits of the label tokens are kept")
 LORA = Kernel("fused LoRA layers", "fused_lora:fuse_lora", _fuses_adapter, "peft computes them")
-FEED_FORWARD = Kernel("fused feed-forward blocks", "fused_feed_forward:fuse_feed_forward", _fuses_feed_forward, OWN)
-NORMS = Kernel("fused norms", "fused_norms:fuse_norms", _fuses, OWN)
-ROTARY = Kernel("fused rotary embeddings", "fused_rotary:fuse_rotary", _fuses, OWN)
+FEED_FORWARD = Kernel(
+    "fused feed-forward blocks", "fused_feed_forward:fuse_feed_forward", _fuses_layers_at("feed_forward"), OWN
+)
+SHARED_INPUTS = Kernel(
+    "joined attention projections", "shared_inputs:share_inputs", _fuses_layers_at("attention_inputs"), OWN
+)
+EXPERTS = Kernel("fused experts", "fused_experts:fuse_experts", _fuses_experts, OWN)
+NORMS = Kernel("fused norms", "fused_norms:fuse_norms", _fuses_at("norms"), OWN)
+ROTARY = Kernel("fused rotary embeddings", "fused_rotary:fuse_rotary", _fuses_at("rotary"), OWN)
 BLOCKS = Kernel(
     "attention in blocks",
     "whole_model:use_blocks",
@@ -62,13 +83,26 @@ PACKING = Kernel("packed examples", "whole_model:use_packing", lambda _, plan: p
 LAST_LAYER = Kernel(
     "a last layer for label tokens only",
     "whole_model:use_trimming",
-    lambda inputs, plan: plan.packing and _fuses_head(inputs, plan),
+    lambda inputs, plan: plan.packing and _fuses_head(inputs, plan) and "last_layer" in inputs.shape.sites,
     "it computes every token",
 )
 COMPILED = Kernel(
     "torch.compile", "whole_model:use_compiling", lambda _, plan: plan.compile, "the rest runs uncompiled"
 )
-KERNELS = (HEAD, LORA, FEED_FORWARD, NORMS, ROTARY, BLOCKS, VARLEN, PACKING, LAST_LAYER, COMPILED)
+KERNELS = (
+    HEAD,
+    LORA,
+    FEED_FORWARD,
+    SHARED_INPUTS,
+    EXPERTS,
+    NORMS,
+    ROTARY,
+    BLOCKS,
+    VARLEN,
+    PACKING,
+    LAST_LAYER,
+    COMPILED,
+)
 """In the order in which they are installed: the later proofs run through the earlier kernels."""
 
 

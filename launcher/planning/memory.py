@@ -3,12 +3,20 @@
 import math
 from dataclasses import astuple, dataclass, replace
 
-from ftlaunch.compute.limits import BLOCK_QUERIES, FUSED_HEAD_ELEMENTS, MOST_KEPT_KEYS, kept_head_rows
+from ftlaunch.compute.limits import (
+    BLOCK_QUERIES,
+    MOST_KEPT_KEYS,
+    MOST_QUERIES,
+    TILE_TOKENS,
+    UPDATE_CHUNK,
+    head_chunk_elements,
+    kept_head_rows,
+)
 from ftlaunch.config.schema import Config
 from ftlaunch.hardware.builds import version_of
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.planning import kernels
-from ftlaunch.planning.plan import Plan, PlannerInputs
+from ftlaunch.planning.plan import Plan, PlannerInputs, Weights, weight_width
 
 GIB = 2**30
 QUANTIZED_BYTES = {"8bit": 1.01, "4bit": 0.52}
@@ -22,6 +30,10 @@ BITSANDBYTES_IN_USE_BYTES = 0.25 * GIB
 ALLOCATOR_SLACK = 1.1
 UNEVEN_HEAP_SLACK = 0.4
 ADAPTED_EXPERT_COPIES = 2
+MULTIPROCESSORS = 132
+"""An H100's. Few GPUs have more."""
+UPDATE_BYTES = 28
+"""For each number in a chunk of bf16 weights that is being updated: its fp32 copies, and its random bits."""
 GATHERED_LAYERS = 3
 """FSDP holds the layer at work, the buffer that it came in, and the next one's."""
 
@@ -63,12 +75,15 @@ def estimate(inputs: PlannerInputs, plan: Plan) -> Estimate:
     config = inputs.config
     shape = inputs.shape
     trainable = trainable_parameters(config, shape)
-    weights = _frozen_bytes(inputs, plan) + 4 * trainable
-    training = trainable * (4 + optimizer_bytes(config))
+    width = weight_width(plan.weights)
+    weights = _frozen_bytes(inputs, plan) + width * trainable
+    training = trainable * (width + optimizer_bytes(config, plan.weights))
     working = max(_training_pass(inputs, plan), _generation(inputs, plan))
 
+    if plan.weights == "bf16":
+        working = max(working, UPDATE_BYTES * min(UPDATE_CHUNK, shape.vocab_size * shape.hidden))
     if plan.strategy == "ddp":
-        training += 4 * trainable  # the buckets that gradients are reduced in
+        training += width * trainable  # the buckets that gradients are reduced in
     if plan.strategy == "device_map":
         devices = plan.gpus or max(1, len(inputs.machine.gpus))
         logits = _logits(inputs, plan)
@@ -87,7 +102,7 @@ def estimate(inputs: PlannerInputs, plan: Plan) -> Estimate:
         weights = max(weights * resident + gathered * plan.width, loading - training - working)
     if _has_fp32_states(inputs, plan):
         working += 2 * shape.parameters  # autocast's copies of the master weights
-    runtime = RUNTIME_BYTES[plan.device] + NCCL_BYTES * (plan.backend == "nccl")
+    runtime = RUNTIME_BYTES[plan.device] + NCCL_BYTES * (plan.backend == "nccl") + _flash_workspace(inputs, plan)
     if plan.quantization != "none":
         runtime += BITSANDBYTES_IN_USE_BYTES
     elif config.task_spec.imports_bitsandbytes:
@@ -98,12 +113,12 @@ def estimate(inputs: PlannerInputs, plan: Plan) -> Estimate:
     return Estimate(weights, training, working * slack, runtime)
 
 
-def optimizer_bytes(config: Config) -> float:
+def optimizer_bytes(config: Config, weights: Weights) -> float:
     """State per trainable parameter. Paged state counts too: paging it out at every step is too slow to plan on."""
     name = str(config.all_trainer_args.get("optim", "adamw"))
     if "sgd" in name or "adafactor" in name:
         return 0.1
-    return (1 if "lion" in name else 2) * (1.02 if "8bit" in name else 4)
+    return (1 if "lion" in name else 2) * (1.02 if "8bit" in name else weight_width(weights))
 
 
 def _frozen_bytes(inputs: PlannerInputs, plan: Plan) -> float:
@@ -111,7 +126,7 @@ def _frozen_bytes(inputs: PlannerInputs, plan: Plan) -> float:
     shape = inputs.shape
     if not config.lora.enabled:
         reference = plan.width * shape.parameters if config.task_spec.needs_reference(config.trainer_args) else 0
-        return reference + 4 * shape.frozen_parameters
+        return reference + weight_width(plan.weights) * shape.frozen_parameters
     return weight_bytes(shape, plan.quantization, plan.width)
 
 
@@ -142,7 +157,8 @@ def tokens_per_pass(inputs: PlannerInputs, plan: Plan) -> int:
 def _has_fp32_states(inputs: PlannerInputs, plan: Plan) -> bool:
     """Whether autocast works on master weights. The states between layers are then fp32 too."""
     is_cast_by_fsdp = plan.strategy == "fsdp" and plan.precision == "bf16"
-    return not inputs.config.lora.enabled and plan.precision != "fp32" and not is_cast_by_fsdp
+    has_masters = not inputs.config.lora.enabled and plan.weights == "fp32"
+    return has_masters and plan.precision != "fp32" and not is_cast_by_fsdp
 
 
 def _training_pass(inputs: PlannerInputs, plan: Plan) -> float:
@@ -152,16 +168,44 @@ def _training_pass(inputs: PlannerInputs, plan: Plan) -> float:
     if plan.gradient_checkpointing:
         # On a CPU, each layer's saved input splits the heap, and the gaps between them are only partly used again.
         live_layers = 2 + layers / 8 if plan.device == "cpu" else 2
-        saved_input = shape.hidden * (4 if _has_fp32_states(inputs, plan) or plan.device == "cpu" else plan.width)
-        per_token = live_layers * per_layer + (0 if plan.activation_offload else layers * saved_input)
+        waiting_layers = 1 if plan.activation_offload else layers  # One is on its way back from the host.
+        per_token = live_layers * per_layer + waiting_layers * kept_by_checkpoint(inputs, plan)
     else:
         per_token = (layers + 1) * per_layer
         if _copies_of_experts(inputs, plan):  # Such experts are always computed again.
-            per_token -= (layers - 1) * plan.width * _saved_by_experts(shape)
+            per_token -= (layers - 1) * plan.width * _saved_by_experts(inputs, plan)
     per_token += shape.vision.patches_per_token * _per_patch(inputs, plan)
     dequantized = 2 * plan.width * shape.hidden * shape.intermediate * (plan.quantization != "none")
     copies = max(dequantized, _copies_of_experts(inputs, plan))
-    return tokens_per_pass(inputs, plan) * per_token + _logits(inputs, plan) + copies
+    return tokens_per_pass(inputs, plan) * per_token + _logits(inputs, plan) + copies + _tile(inputs, plan)
+
+
+def kept_by_checkpoint(inputs: PlannerInputs, plan: Plan) -> float:
+    """What a layer under gradient checkpointing keeps of each token."""
+    shape = inputs.shape
+    saved_input = shape.hidden * (4 if _has_fp32_states(inputs, plan) or plan.device == "cpu" else plan.width)
+    return saved_input + plan.keeps_attention * shape.heads * (plan.width * shape.head_dim + 4)
+
+
+def offloaded_activation_bytes(inputs: PlannerInputs, plan: Plan) -> float:
+    """What one worker's checkpoints take of the host's memory."""
+    kept = inputs.shape.layers * tokens_per_pass(inputs, plan) * kept_by_checkpoint(inputs, plan)
+    return kept * plan.activation_offload
+
+
+def _tile(inputs: PlannerInputs, plan: Plan) -> float:
+    """One tile's gate, up and their product, with a gradient or an activation for each."""
+    tokens = min(TILE_TOKENS, tokens_per_pass(inputs, plan))
+    return 5 * plan.width * tokens * inputs.shape.intermediate * plan.tiled_feed_forward
+
+
+def _flash_workspace(inputs: PlannerInputs, plan: Plan) -> float:
+    """FlashAttention's backward pass sums the queries' gradient in fp32; if deterministic, for each thread block."""
+    if not kernels.VARLEN.is_planned(inputs, plan):
+        return 0
+    shape = inputs.shape
+    copies = shape.heads + MULTIPROCESSORS * plan.deterministic
+    return 4 * shape.head_dim * copies * min(inputs.sizes.longest, MOST_QUERIES)
 
 
 def _copies_of_experts(inputs: PlannerInputs, plan: Plan) -> float:
@@ -191,16 +235,17 @@ def _saved_by_layer(inputs: PlannerInputs, plan: Plan) -> float:
     lora = inputs.config.lora
     used = kernels.kernels_of(inputs, plan)
     # Two norms keep their input, and the layers after them its output: under autocast, each of the five a copy.
-    outputs = (5 if _has_fp32_states(inputs, plan) else 2) * plan.width
+    shares_inputs = kernels.FEED_FORWARD in used and kernels.SHARED_INPUTS in used
+    outputs = (5 if _has_fp32_states(inputs, plan) and not shares_inputs else 2) * plan.width
     if kernels.NORMS in used:
         norms = shape.hidden * (outputs + 2 * (4 if _has_fp32_states(inputs, plan) else plan.width))
     else:
         norms = shape.hidden * (outputs + 2 * (4 if lora.enabled else 4 + plan.width))
-    # A quantized layer without an adapter stays with bitsandbytes.
-    is_fused = kernels.FEED_FORWARD in used and (plan.quantization == "none" or lora.target_modules == "all-linear")
-    feed_forward = shape.intermediate * (2 if is_fused else 4 if shape.gated else 5)
+    feed_forward = shape.intermediate * (4 if shape.gated else 5)
+    if kernels.FEED_FORWARD in used:
+        feed_forward = 0 if plan.tiled_feed_forward else 2 * shape.intermediate
     if shape.expert_parameters:
-        feed_forward = _saved_by_experts(shape)
+        feed_forward = _saved_by_experts(inputs, plan)
     saved = norms + plan.width * (_saved_by_attention(inputs, plan) + feed_forward)
     # MPS trains through SDPA's plain form, which keeps all scores too.
     if plan.attention == "eager" or plan.device == "mps" or (shape.dropout and plan.device == "cpu"):
@@ -212,9 +257,16 @@ def _saved_by_layer(inputs: PlannerInputs, plan: Plan) -> float:
     return saved
 
 
-def _saved_by_experts(shape: ModelShape) -> int:
+def _saved_by_experts(inputs: PlannerInputs, plan: Plan) -> int:
     """In numbers for each token. Every expert that it is sent to gets a copy of it, and returns one."""
-    return 4 * shape.intermediate + 3 * shape.experts_per_token * shape.hidden
+    shape = inputs.shape
+    lora = inputs.config.lora
+    copies = shape.experts_per_token * shape.hidden
+    if not kernels.EXPERTS.is_planned(inputs, plan):
+        return 4 * shape.intermediate + 3 * copies
+    if lora.enabled and not lora.experts:  # Only the layer at work holds copies.
+        return 2 * shape.intermediate + 3 * copies // shape.layers
+    return 3 * shape.intermediate + copies + 2 * copies // shape.layers
 
 
 def _saved_by_attention(inputs: PlannerInputs, plan: Plan) -> float:
@@ -240,11 +292,12 @@ def _logits(inputs: PlannerInputs, plan: Plan) -> float:
     is_trained = not inputs.config.lora.enabled or shape.saves_head
     tokens = tokens_per_pass(inputs, plan)
     labels = min(tokens, sizes.longest_labels * min(plan.micro_batch_size, math.ceil(tokens / sizes.typical)))
-    head_gradient = 4 * shape.vocab_size * shape.hidden * is_trained
+    head_gradient = weight_width(plan.weights) * shape.vocab_size * shape.hidden * is_trained
     if kernels.HEAD not in kernels.kernels_of(inputs, plan):
         return labels * shape.vocab_size * (8 + plan.width) + head_gradient
     kept = min(labels, kept_head_rows(shape.hidden)) * shape.vocab_size * plan.width * is_trained
-    return min(labels * shape.vocab_size, FUSED_HEAD_ELEMENTS[plan.device]) * (4 + plan.width) + kept + head_gradient
+    chunk = min(labels * shape.vocab_size, head_chunk_elements(plan.device, shape.vocab_size, plan.wide_head))
+    return chunk * (4 + plan.width * (2 if plan.device == "cuda" else 1)) + kept + head_gradient
 
 
 def _generation(inputs: PlannerInputs, plan: Plan) -> float:

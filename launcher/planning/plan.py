@@ -1,4 +1,4 @@
-"""How a run is computed. Of a plan, only precision and quantization change what is learned beyond rounding."""
+"""How a run is computed. Of a plan, only precision, weights and quantization change what is learned beyond rounding."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -12,6 +12,7 @@ from ftlaunch.model.shape import ModelShape
 FORMAT = 2
 ASSUMED_EXAMPLES = 1000
 Precision = Literal["bf16", "fp16", "fp32"]
+Weights = Literal["fp32", "bf16"]
 Strategy = Literal["single", "ddp", "fsdp", "device_map"]
 
 
@@ -33,6 +34,8 @@ class Plan:
     """Over all nodes."""
     device: Literal["cuda", "mps", "cpu"]
     precision: Precision
+    weights: Weights = "fp32"
+    """The type of the weights that are trained, of their gradients, and of AdamW's state."""
     quantization: str
     attention: str = "sdpa"
     packing: bool = False
@@ -40,7 +43,13 @@ class Plan:
     token_budget: int = 1
     """Most tokens in one forward pass; a longer example goes alone."""
     gradient_checkpointing: bool = False
+    keeps_attention: bool = False
+    """The checkpoints are selective: they also keep attention's output."""
     activation_offload: bool = False
+    """What the checkpoints keep waits in host memory."""
+    tiled_feed_forward: bool = False
+    wide_head: bool = False
+    """The fused head takes chunks that are large enough for a GPU's full speed."""
     offload: bool = False
     deterministic: bool = True
     compile: bool = False
@@ -63,6 +72,11 @@ class Plan:
     def width(self) -> int:
         """Bytes of a number in this precision."""
         return 4 if self.precision == "fp32" else 2
+
+
+def weight_width(weights: Weights) -> int:
+    """Bytes of a trained weight."""
+    return 4 if weights == "fp32" else 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +116,14 @@ def sizes_of(config: Config, shape: ModelShape, data: DataSummary | None) -> Exa
         typical = typical + labels
     sizes = ExampleSizes(longest=longest, longest_labels=labels, typical=math.ceil(min(typical, longest)))
     return replace(sizes, examples=data.train, held_out=data.eval) if data else sizes
+
+
+def with_weights_of(inputs: PlannerInputs, earlier: Plan) -> PlannerInputs:
+    """Pins `train.weights` to an earlier plan's choice, which a run keeps to its end."""
+    config = inputs.config
+    if config.train.weights != "auto":
+        return inputs
+    return replace(inputs, config=replace(config, train=replace(config.train, weights=earlier.weights)))
 
 
 def with_batch_size(config: Config, sizes: ExampleSizes) -> Config:

@@ -3,15 +3,18 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 from ftlaunch.findings import Finding, Refusal, error, has_errors, refuse, warning
 from ftlaunch.hardware.environment import allocator_environment
-from ftlaunch.planning import choices
+from ftlaunch.planning import choices, kernels
+from ftlaunch.planning.activations import host_has_room, with_each_saving
 from ftlaunch.planning.memory import GIB, estimate, host_gib, offloaded_bytes, share_of_batch
-from ftlaunch.planning.plan import Memory, Plan, PlannerInputs, Strategy
+from ftlaunch.planning.plan import Memory, Plan, PlannerInputs, Strategy, Weights
 from ftlaunch.planning.reasons import reasons_for
-from ftlaunch.planning.rules import check_settings, check_strategy, requested_processes
+from ftlaunch.planning.rules import check_settings, check_strategy, requested_processes, why_not_bf16_weights
 from ftlaunch.planning.saving import host_gib_with_copy
+from ftlaunch.planning.speed import extra_passes
 
 # Tokens per pass beyond which a device gets no faster.
 SATURATING_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 1280}
@@ -50,18 +53,28 @@ def _plan_on_all_gpus(inputs: PlannerInputs) -> tuple[Plan, list[Finding]]:
     if has_errors(findings):
         raise Refusal(*findings)
 
-    candidates = list(_candidates(inputs, allowed))
-    plan = next((candidate for candidate in candidates if fits(candidate)), None)
-    if plan is None:
+    candidates = []
+    for plan in _candidates(inputs, allowed):
+        candidates.append(plan)
+        if fits(plan):
+            break
+    else:
         plan = min(candidates, key=lambda each: each.memory.estimate_gib)
         if not _may_fit(inputs, plan):
             raise Refusal(*findings, _nothing_fits(plan))
         findings.append(_barely_fits(plan))
+    plan = _with_wide_head(inputs, plan)
     plan = replace(plan, compile=choices.choose_compile(inputs, plan)[0])
     if inputs.machine.peer_to_peer == "broken" and inputs.config.hardware.profile:  # A probe warns by itself.
         message = "direct copies between these GPUs are corrupt, so peer-to-peer is off and training is slower"
         findings.append(warning("peer_to_peer", message, "turn off IOMMU and ACS in the BIOS, or update the driver"))
     return replace(plan, reasons=reasons_for(inputs, plan, candidates[0])), findings
+
+
+def _with_wide_head(inputs: PlannerInputs, plan: Plan) -> Plan:
+    """Gives the fused head larger chunks, if a GPU has room to spare for them."""
+    wide = with_memory(inputs, replace(plan, wide_head=True))
+    return wide if plan.device == "cuda" and kernels.HEAD.is_planned(inputs, plan) and fits(wide) else plan
 
 
 def fits(plan: Plan) -> bool:
@@ -78,8 +91,10 @@ def faster_candidates(inputs: PlannerInputs, plan: Plan) -> list[Plan]:
     if plan.strategy == "fsdp":  # If one of its ranks ran out of memory in a trial, the others would wait for ever.
         return []
     hopeful = []
-    for each in _sized(inputs, plan):
-        if (each.gradient_checkpointing, -each.token_budget) >= (plan.gradient_checkpointing, -plan.token_budget):
+    savings = ("gradient_checkpointing", "keeps_attention", "activation_offload", "tiled_feed_forward", "wide_head")
+    without_savings = replace(plan, **dict.fromkeys(savings, False))  # type: ignore[arg-type]
+    for each in _sized(inputs, without_savings):
+        if (extra_passes(inputs, each), -each.token_budget) >= (extra_passes(inputs, plan), -plan.token_budget):
             break
         if not fits(each) and _may_fit(inputs, each):
             hopeful.append(each)
@@ -104,8 +119,7 @@ def with_memory(inputs: PlannerInputs, plan: Plan) -> Plan:
     else:
         available = host_gib(inputs) / per_node
     plan = replace(plan, memory=Memory(round(estimate(inputs, plan).gib, 2), round(available, 2)))
-    # Offloaded activations take host memory that nothing estimates.
-    has_room = not plan.activation_offload and host_gib_with_copy(inputs, plan) <= HEADROOM * host_gib(inputs)
+    has_room = host_gib_with_copy(inputs, plan) <= HEADROOM * host_gib(inputs)
     return replace(plan, background_saves=has_room)
 
 
@@ -139,11 +153,11 @@ def _candidates(inputs: PlannerInputs, layouts: list[tuple[Strategy, int]]) -> I
     variants = [(*layout, config.hardware.offload is True) for layout in layouts]
     if config.hardware.offload == "auto" and inputs.machine.device == "cuda":
         variants += [(*layout, True) for layout in layouts if layout[0] == "fsdp"]
-    for strategy, processes, offload in variants:
-        base = _base_plan(inputs, strategy, processes)
+    for weights, (strategy, processes, offload) in product(_weight_types(inputs), variants):
+        base = replace(_base_plan(inputs, strategy, processes), weights=weights)
         on_host = offloaded_bytes(inputs, base) / inputs.machine.nodes / GIB if offload else 0
         if on_host <= host_gib(inputs):
-            yield from _sized(inputs, replace(base, offload=offload))
+            yield from _sized(inputs, replace(base, offload=offload), on_host)
         elif config.hardware.offload is True:
             message = (
                 f"the shards need {on_host:.1f} GiB of each host's memory, and {host_gib(inputs):.1f} GiB are free"
@@ -151,12 +165,19 @@ def _candidates(inputs: PlannerInputs, layouts: list[tuple[Strategy, int]]) -> I
             raise refuse("out_of_memory", message, "use a smaller model, or more memory")
 
 
-def _sized(inputs: PlannerInputs, base: Plan) -> Iterator[Plan]:
-    checkpointing = inputs.config.train.gradient_checkpointing
-    for recompute in (False, True) if checkpointing == "auto" else (checkpointing,):
+def _weight_types(inputs: PlannerInputs) -> list[Weights]:
+    """bf16 comes last, since it changes what is learned a little."""
+    if (wanted := inputs.config.train.weights) != "auto":
+        return [wanted]
+    return ["fp32"] if why_not_bf16_weights(inputs) else ["fp32", "bf16"]
+
+
+def _sized(inputs: PlannerInputs, base: Plan, host_taken_gib: float = 0) -> Iterator[Plan]:
+    for saving in with_each_saving(inputs, base):
         for size, budget in _micro_batches(inputs, base):
-            sized = replace(base, micro_batch_size=size, token_budget=budget, gradient_checkpointing=recompute)
-            yield with_memory(inputs, sized)
+            sized = replace(saving, micro_batch_size=size, token_budget=budget)
+            if host_has_room(inputs, sized, host_taken_gib):
+                yield with_memory(inputs, sized)
 
 
 def _base_plan(inputs: PlannerInputs, strategy: Strategy, processes: int) -> Plan:

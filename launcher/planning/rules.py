@@ -49,7 +49,22 @@ def check_settings(inputs: PlannerInputs) -> Iterator[Finding]:
         kind = shape.stored_quantization
         fix = f"add model.quantization={kind}" if kind in ("4bit", "8bit") else "name the unquantized model"
         yield error("model", f"this model's files are already quantized ({kind})", fix)
+    if config.train.weights == "bf16" and (why := why_not_bf16_weights(inputs)):
+        yield error("precision", f"the trained weights cannot be in bf16: {why[0]}", why[1])
     yield from _likely_mistakes(inputs.config)
+
+
+def why_not_bf16_weights(inputs: PlannerInputs) -> tuple[str, str] | None:
+    """Returns what rules out `train.weights=bf16`, and its fix."""
+    config = inputs.config
+    precision = config.train.precision
+    if config.lora.enabled:
+        return "an adapter is small, and always in fp32", "leave train.weights out"
+    if precision != "bf16" and not (precision == "auto" and supports_bf16(inputs.machine)):
+        return "the run does not compute in bf16", "use hardware with bf16 and train.precision=auto"
+    if config.all_trainer_args.get("optim", "adamw_torch") not in ("adamw_torch", "adamw_torch_fused"):
+        return "only plain AdamW rounds its updates stochastically", "leave train.optimizer out"
+    return None
 
 
 def usual_lr(config: Config) -> float:

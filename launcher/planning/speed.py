@@ -4,7 +4,13 @@ import math
 from dataclasses import dataclass
 
 from ftlaunch.hardware.catalog import CARDS, PCIE_GB_PER_SECOND, card_of
-from ftlaunch.planning.memory import generation_batch, share_of_batch, trainable_parameters, weight_bytes
+from ftlaunch.planning.memory import (
+    generation_batch,
+    kept_by_checkpoint,
+    share_of_batch,
+    trainable_parameters,
+    weight_bytes,
+)
 from ftlaunch.planning.plan import Plan, PlannerInputs
 
 SHARE_OF_PEAK = 0.75
@@ -17,6 +23,8 @@ NETWORK_BYTES_PER_SECOND = 10e9
 OPTIMIZER_BYTES = 40
 """Read and written for each trained weight, with clipping."""
 PADDING = 1.3
+COPYING_PASSES = 0.02
+"""What copies to the host are taken to cost even where they overlap, in forward passes."""
 
 
 @dataclass(frozen=True)
@@ -56,13 +64,42 @@ def step_seconds(inputs: PlannerInputs, plan: Plan) -> float:
     examples = share_of_batch(inputs, plan)
     trained = trainable_parameters(config, shape)
     # In forward passes. A frozen weight needs no gradient of its own.
-    work = (2 if config.lora.enabled else 3) + plan.gradient_checkpointing
+    work = (2 if config.lora.enabled else 3) + extra_passes(inputs, plan)
     work += config.task_spec.needs_reference(config.trainer_args)
     is_sharded = plan.strategy == "fsdp" and not config.lora.enabled
     updating = OPTIMIZER_BYTES * trained / (plan.processes if is_sharded else 1)
     updating /= 4 * CORE_BYTES_PER_SECOND if plan.offload and is_sharded else rates.memory_bytes
     reducing = 8 * trained * (1 - 1 / plan.processes) / rates.link_bytes / 2  # Half of it hides behind computing.
     return work * forward_seconds(inputs, plan, examples) + _sampling(inputs, plan, examples) + updating + reducing
+
+
+def _layer_flops(inputs: PlannerInputs) -> tuple[float, float, float]:
+    """For one token of the longest example in one layer: causal attention, its projections, and the feed-forward."""
+    shape = inputs.shape
+    queries = shape.heads * shape.head_dim
+    attended = inputs.sizes.longest / inputs.config.task_spec.sequences_per_example
+    projections = 4 * shape.hidden * (queries + shape.kv_heads * shape.head_dim)
+    return 2 * attended * queries, projections, 2 * shape.hidden * shape.intermediate * (3 if shape.gated else 2)
+
+
+def attention_share(inputs: PlannerInputs) -> float:
+    """Of a layer's forward pass over the longest example."""
+    flops = _layer_flops(inputs)
+    return flops[0] / sum(flops)
+
+
+def extra_passes(inputs: PlannerInputs, plan: Plan) -> float:
+    """What a plan's memory savings cost, in forward passes."""
+    flops = _layer_flops(inputs)
+    if not plan.gradient_checkpointing:
+        return plan.tiled_feed_forward * 2 / 3 * flops[2] / sum(flops)
+    passes = 1 - plan.keeps_attention * attention_share(inputs)
+    if plan.activation_offload:
+        copying = kept_by_checkpoint(inputs, plan) / (1e9 * PCIE_GB_PER_SECOND)
+        computing = sum(flops) / rates_of(inputs, plan).flops
+        # The copies out hide behind the forward pass, and those back behind the longer backward pass.
+        passes += COPYING_PASSES + max(0, copying / computing - 1) + max(0, copying / computing - 2)
+    return passes
 
 
 def forward_seconds(inputs: PlannerInputs, plan: Plan, examples: int) -> float:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO, Any, Self, TypeVar, cast
 
 from ftlaunch.common.serialization import to_json
-from ftlaunch.common.system import CAN_FORK, detached, has_nvidia_driver
+from ftlaunch.common.system import CAN_FORK, WITHOUT_TRITON, detached, has_nvidia_driver
 from ftlaunch.common.terminal import duration, err, say
 from ftlaunch.processes.child import REMINDER_SECONDS, Child
 from ftlaunch.processes.output import Output
@@ -34,6 +34,7 @@ DEFAULT_ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     # OpenMP's threads otherwise spin for so long that one busy neighbour slows CPU training tenfold.
     "GOMP_SPINCOUNT": "2000",
+    **WITHOUT_TRITON,
 }
 # For tensors on the heap: huge pages are faster, and glibc's cache of small blocks keeps freed tensors from merging.
 CPU_ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}

@@ -59,11 +59,13 @@ def model_card(run: RunFolder, result: Result, adapter_for: ModelFiles | None = 
         "Recipe": config.recipe,
         "Rewards": ", ".join(lineage.stages[-1].rewards),
         "LoRA": lora.enabled and f"r {lora.r}, alpha {lora.alpha:g}, on {lora.target_modules}",
+        "RoPE scaling": ", ".join(f"{name} {value}" for name, value in config.model.rope_scaling.items()),
         "Steps": f"{result.step:,} of {config.batch_size} examples",
         "Weights": _which_weights(result),
         "Learning rate": config.train.lr,
         "Seed": str(config.train.seed),
         "Precision": f"{plan.precision}, quantization {plan.quantization}",
+        "Updates": plan.weights == "bf16" and "in bf16, with stochastic rounding",
         "Versions": ", ".join(f"{name} {version}" for name, version in record.versions.items()),
     }
     stages: list[Row] = [

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from transformers import set_seed
 
-from ftlaunch.compute.passes import enable_checkpointing
+from ftlaunch.compute.rounded_adamw import RoundedAdamW
 from ftlaunch.data.batches import rows_of_step, seed_of
 from ftlaunch.data.store import Examples
 from ftlaunch.failures.causes import CAUSES, NonFiniteError
@@ -26,6 +26,7 @@ from ftlaunch.planning.plan import Plan
 from ftlaunch.processes.heartbeat import Phase
 from ftlaunch.training.hooks import Gradient, MicroBatch, StepHook
 from ftlaunch.training.lr_cuts import LrCuts
+from ftlaunch.training.memory_savings import use_memory_savings
 from ftlaunch.training.random_state import random_state
 from ftlaunch.training.recipe import Item, Recipe, StepResult, Sums, spare_item
 
@@ -43,6 +44,8 @@ class StepRunner:
         self.trainer = recipe.trainer
         self.lr_cuts = LrCuts(self.context.run)
         self._use_plan(recipe.plan)
+        if recipe.plan.weights == "bf16":
+            self._round_updates()
         with self.context.heartbeat.waiting():  # DDP begins by broadcasting the weights.
             internals.prepare_trainer(self.trainer)
         self._notify_callbacks("on_train_begin")
@@ -233,8 +236,13 @@ class StepRunner:
 
     def _use_plan(self, plan: Plan) -> None:
         self.recipe.plan = plan
-        if plan.gradient_checkpointing:
-            enable_checkpointing(self.recipe.scorer.model, plan.activation_offload)
+        use_memory_savings(self.recipe.scorer, plan)
+
+    def _round_updates(self) -> None:
+        """Gives the trainer an AdamW that loses no small update to bf16."""
+        args = self.trainer.args
+        options = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+        self.trainer.optimizer_cls_and_kwargs = RoundedAdamW, options | {"seed": args.seed}
 
 
 def _as_numbers(sums: dict[str, Any], device: torch.device) -> dict[str, float]:

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ftlaunch.compute.passes import enable_checkpointing
 from ftlaunch.compute.scoring import host_batch
 from ftlaunch.data.store import IGNORE_INDEX, Examples
 from ftlaunch.failures.diagnosis import diagnose_exception
@@ -15,9 +14,10 @@ from ftlaunch.model import internals, tensors
 from ftlaunch.model.loading import free_memory
 from ftlaunch.planning.fallbacks import shrink
 from ftlaunch.planning.memory import GIB, optimizer_bytes
-from ftlaunch.planning.plan import Plan
+from ftlaunch.planning.plan import Plan, weight_width
 from ftlaunch.planning.planner import HEADROOM, faster_candidates
 from ftlaunch.processes.heartbeat import Phase
+from ftlaunch.training.memory_savings import use_memory_savings
 from ftlaunch.training.recipe import Recipe
 
 
@@ -82,7 +82,9 @@ def _leaner_in_place(recipe: Recipe, plan: Plan) -> Plan | None:
 def _passes_of(plan: Plan) -> str:
     words = f"passes of up to {plan.micro_batch_size} examples and {plan.token_budget} tokens"
     if plan.gradient_checkpointing:
-        words += " under gradient checkpointing"
+        words += f" under {'selective' if plan.keeps_attention else 'gradient'} checkpointing"
+    if plan.tiled_feed_forward:
+        words += ", in tiles"
     if plan.activation_offload:
         words += ", with activations in host memory"
     return words
@@ -129,8 +131,7 @@ def _peak_gib(recipe: Recipe, plan: Plan, can_retry: bool) -> float:
 def _run_passes(recipe: Recipe, plan: Plan) -> None:
     context = recipe.context
     model = recipe.model.train()
-    if plan.gradient_checkpointing:
-        enable_checkpointing(recipe.scorer.model, plan.activation_offload)
+    use_memory_savings(recipe.scorer, plan)
     state = list(_hold_training_state(recipe, plan))
     for rows in _largest_micro_batches(recipe, plan):
         context.heartbeat.micro_batch_size = len(rows)
@@ -146,7 +147,9 @@ def _run_passes(recipe: Recipe, plan: Plan) -> None:
 
 def _hold_training_state(recipe: Recipe, plan: Plan) -> Iterator[Tensor]:
     """Allocates the gradients, and yields stand-ins for the optimizer's state and DDP's buckets."""
-    per_weight = optimizer_bytes(recipe.context.config) + (4 if plan.strategy == "ddp" else 0)
+    per_weight = optimizer_bytes(recipe.context.config, plan.weights)
+    if plan.strategy == "ddp":
+        per_weight += weight_width(plan.weights)
     for weight in recipe.model.parameters():
         if weight.requires_grad and (local := tensors.local(weight)).is_cuda:
             weight.grad = torch.zeros_like(weight)

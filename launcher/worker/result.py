@@ -13,7 +13,7 @@ from ftlaunch.common.system import rename
 from ftlaunch.data.chat.saving import save_chat_template
 from ftlaunch.model import internals, tensors
 from ftlaunch.model.identity import Identity, find_same
-from ftlaunch.model.source import ModelFiles
+from ftlaunch.model.source import ROPE_FILE, ModelFiles
 from ftlaunch.model.stacking import EARLIER, LAST_STAGE, stack
 from ftlaunch.processes.heartbeat import Phase
 from ftlaunch.run.card import model_card
@@ -42,6 +42,8 @@ def write_model(context: Context, model: Any) -> None:
         identity = None
         if is_adapter:
             base, identity = _write_adapter(context, model, staging)
+            if context.config.model.rope_scaling:
+                write_json(staging / ROPE_FILE, context.config.model.rope_scaling)
         else:
             model.config.use_cache = True
             model.save_pretrained(staging, state_dict=weights)

@@ -2,11 +2,13 @@
 
 import torch
 
+from ftlaunch.compute.fused_experts import fuse_experts
 from ftlaunch.compute.fused_feed_forward import fuse_feed_forward
 from ftlaunch.compute.fused_lora import fuse_lora
 from ftlaunch.compute.fused_norms import fuse_norms
 from ftlaunch.compute.fused_rotary import fuse_rotary
 from ftlaunch.compute.scoring import Scorer, host_batch
+from ftlaunch.compute.shared_inputs import share_inputs
 from ftlaunch.compute.whole_model import use_blocks
 from ftlaunch.config.compose import load_config
 from ftlaunch.config.schema import Config
@@ -58,6 +60,9 @@ def speed_up(model, shape):
     assert set(fuse_lora(scorer)) == ({True} if scorer.model is not model and shape.model_type != "gpt2" else set())
     is_gated = shape.model_type.startswith(("llama", "qwen", "mistral", "gemma"))
     assert set(fuse_feed_forward(scorer)) == ({True} if is_gated else set())
+    if "attention_inputs" in shape.sites:
+        assert set(share_inputs(scorer)) == {True}
+    assert set(fuse_experts(scorer)) == ({True} if shape.model_type == "mixtral" else set())
     assert set(fuse_norms(scorer)) == (set() if shape.model_type in ("gpt2", "t5") else {True})
     assert bool(fuse_rotary(scorer)) == (shape.model_type not in ("gpt2", "t5"))
     scorer.try_fused_head()

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from ftlaunch.compute import dropout
-from ftlaunch.compute.passes import Pass, enable_checkpointing, inside
+from ftlaunch.compute.checkpointing import enable_checkpointing
+from ftlaunch.compute.passes import Pass, inside
 from ftlaunch.compute.scoring import Scorer
 from tests.compute.helpers import (
     LABELS,

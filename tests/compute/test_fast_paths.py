@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ftlaunch.compute import block_attention, compiling, fused_head, fused_norms, packing
+from ftlaunch.compute import block_attention, compiling, fused_head, fused_norms, limits, packing
+from ftlaunch.compute.checkpointing import enable_checkpointing
 from ftlaunch.compute.fused_feed_forward import fuse_feed_forward
 from ftlaunch.compute.fused_lora import fuse_lora
 from ftlaunch.compute.fused_norms import fuse_norms
-from ftlaunch.compute.passes import enable_checkpointing
 from ftlaunch.compute.scoring import Scorer, padded_batch
 from ftlaunch.compute.whole_model import use_compiling
 from ftlaunch.config.schema import Config
@@ -34,7 +34,7 @@ from tests.compute.helpers import (
     ("architecture", "options"), [*((name, {}) for name in DECODERS), ("mistral", {"sliding_window": 3}), ("t5", {})]
 )
 def test_losses_and_gradients_equal_the_plain_path(tiny, monkeypatch, architecture, options, how):
-    monkeypatch.setitem(fused_head.FUSED_HEAD_ELEMENTS, "cpu", 2000)  # several chunks
+    monkeypatch.setitem(limits.FUSED_HEAD_ELEMENTS, "cpu", 2000)  # several chunks
     monkeypatch.setattr(packing, "BLOCK_QUERIES", 4)
     monkeypatch.setattr(block_attention, "MOST_KEPT_KEYS", 6)
     model, shape = adapted(tiny(architecture, **options), settings=["recipe=sft_full"] * (how == "all weights"))
@@ -49,14 +49,16 @@ def test_losses_and_gradients_equal_the_plain_path(tiny, monkeypatch, architectu
     assert scorer.fused_head == (architecture != "gemma2")
     if how == "checkpointing":
         enable_checkpointing(model.train())
+        scorer.tile_tokens = 4
     elif how == "side by side":
         scorer.attention = how
+        enable_checkpointing(model.train(), keeps_attention=True)
     assert_same(model, fast_loss(model, labels=labels), expected, expected_gradients)
 
 
 @pytest.mark.parametrize("kept_rows", [0, 1000])
 def test_a_trained_head_with_any_loss_equals_the_plain_one(monkeypatch, kept_rows):
-    monkeypatch.setitem(fused_head.FUSED_HEAD_ELEMENTS, "cpu", 100)
+    monkeypatch.setitem(limits.FUSED_HEAD_ELEMENTS, "cpu", 100)
     monkeypatch.setattr(fused_head, "kept_head_rows", lambda _: kept_rows)
     torch.manual_seed(0)
     head, hidden, targets = torch.nn.Linear(8, 37), torch.randn(9, 8, requires_grad=True), torch.arange(0, 45, 5) % 37
@@ -154,7 +156,7 @@ def test_a_lora_layer_that_computes_something_else_is_left_alone(tiny):
     second.up_proj.base_layer.register_full_backward_hook(lambda _, to_input, __: (2 * to_input[0],))
     before, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     scorer = Scorer(model.get_base_model())
-    assert (sum(fuse_lora(scorer)), sum(fuse_feed_forward(scorer))) == (14 - 2, 1)
+    assert (sum(fuse_lora(scorer)), sum(fuse_feed_forward(scorer))) == (14 - 2, 0)
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), (before, random_state), rtol=0, atol=0)
 
 
@@ -171,7 +173,7 @@ def test_the_last_layer_runs_on_label_tokens_alone(tiny):
     speed_up(model, shape)
     widths = []
     for layer in model.get_base_model().model.layers:
-        layer.mlp.up_proj.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
+        layer.mlp.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
     model(**padded_batch([[5, 6, 7, 8, 9]], [[-100, -100, -100, 8, 9]], CPU), fused_lm_head=True)
     assert widths == [4, 2]
 

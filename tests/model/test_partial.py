@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from ftlaunch.config.schema import Config, LoraSettings, TrainConfig
 from ftlaunch.findings import Refusal
-from ftlaunch.model.describe import describe_model, empty_model
+from ftlaunch.model.describe import describe_model, empty_model_for
 from ftlaunch.model.partial import freeze
 from tests.driving import assert_same_to_rounding, assert_same_weights, ftlaunch, train, weights
 
@@ -58,7 +58,7 @@ def full(*patterns):
     [("layers.1", {1}), ("layers.1.*", {1}), ("layers.[0-2].mlp", {0, 1, 2}), (r"layers\.(3|11)", {3, 11})],
 )
 def test_a_pattern_names_whole_parts(tiny, pattern, layers):
-    model = freeze(empty_model(str(tiny(num_hidden_layers=12)), False), full(pattern))
+    model = freeze(empty_model_for(Config(), str(tiny(num_hidden_layers=12))), full(pattern))
     assert {int(name.split(".")[2]) for name, each in model.named_parameters() if not each.requires_grad} == layers
 
 

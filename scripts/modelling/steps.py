@@ -1,0 +1,204 @@
+"""One training step of ftlaunch, and one of trl with Liger, each traced through the tool's own code."""
+
+import tempfile
+from collections import Counter
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from random_model import config_of, word_tokenizer
+from transformers import AutoModelForCausalLM, TrainerCallback
+
+from ftlaunch.compute.cuda_attention import use_lean_attention
+from ftlaunch.compute.rounded_adamw import RoundedAdamW
+from ftlaunch.compute.scoring import host_batch
+from ftlaunch.config.compose import load_config
+from ftlaunch.hardware.catalog import CARDS, machine_named
+from ftlaunch.model.describe import describe_model
+from ftlaunch.model.layers import linear_layers
+from ftlaunch.model.loading import DTYPES, add_adapter
+from ftlaunch.planning.kernels import COMPILED, kernels_of
+from ftlaunch.planning.memory import GIB, RUNTIME_BYTES
+from ftlaunch.planning.plan import Plan, PlannerInputs, sizes_of
+from ftlaunch.planning.planner import make_plan
+from ftlaunch.training.memory_savings import use_memory_savings
+from ftlaunch.worker.fast_paths import install, plain_scorer
+from modelling.costs import ATTENTION, LARGE, Launch
+from modelling.tracing import Trace
+
+LONG_RUN_STEPS = 10_000
+MICRO_BATCHES = (1, 2, 4, 8)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run on examples of one length, all of whose tokens are learned."""
+
+    shape: str
+    card: str
+    tokens: int
+    batch: int
+    settings: tuple[str, ...] = ()
+
+    def planner_inputs(self) -> PlannerInputs:
+        words = [f"data.max_length={self.tokens}", f"train.batch_size={self.batch}", f"train.max_steps={LONG_RUN_STEPS}"]
+        config = load_config([*words, *self.settings])
+        with tempfile.TemporaryDirectory() as folder:
+            config_of(self.shape).save_pretrained(folder)
+            shape = describe_model(config, folder)
+        machine = machine_named(self.card)
+        assert machine
+        return PlannerInputs(config=config, machine=machine, shape=shape, sizes=sizes_of(config, shape, None))
+
+    def rows(self) -> list[list[int]]:
+        rows: list[list[int]] = np.random.RandomState(0).randint(5, 2000, (self.batch, self.tokens)).tolist()
+        return rows
+
+
+@dataclass(frozen=True)
+class Step:
+    job: Job
+    how: str
+    launches: list[Launch]
+    peak_gib: float
+    """Of tensors."""
+
+    def seconds_by(self, field: str) -> Counter[str]:
+        seconds: Any = Counter()
+        for launch in self.launches:
+            seconds[getattr(launch, field)] += launch.seconds(CARDS[self.job.card])
+        return Counter(seconds)
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.job.batch * self.job.tokens / self.seconds_by("kind").total()
+
+    @property
+    def useful_share(self) -> float:
+        """Of the time, in the large products and attention."""
+        seconds = self.seconds_by("kind")
+        return (seconds[LARGE] + seconds[ATTENTION]) / seconds.total()
+
+
+def _hollow_model(job: Job, plan: Plan, is_trained: bool) -> Any:
+    with torch.device("cuda"):
+        dtype = DTYPES[plan.weights if is_trained else plan.precision]
+        model: Any = AutoModelForCausalLM.from_config(config_of(job.shape), dtype=dtype)
+    if plan.quantization == "4bit":
+        from bitsandbytes.nn import Linear4bit, Params4bit
+
+        for name, layer in list(linear_layers(model)):
+            packed: Any = Linear4bit(layer.in_features, layer.out_features, False, dtype, quant_type="nf4", device="meta")
+            packed.weight = Params4bit(layer.weight.data, quant_type="nf4", module=packed)._quantize("cuda")
+            model.set_submodule(name, packed)
+        model.is_quantized = model.is_loaded_in_4bit = True
+    return model
+
+
+def our_step(job: Job) -> Step:
+    """Traces a step as the planner lays it out, with the kernels that it names."""
+    inputs = job.planner_inputs()
+    config = inputs.config
+    plan = make_plan(inputs)[0]
+    trace = Trace(job.tokens)
+    use_lean_attention()
+    with trace.running():
+        model = _hollow_model(job, plan, is_trained=not config.lora.enabled)
+        model = add_adapter(model.requires_grad_(False), config, []) if config.lora.enabled else model
+        scorer = plain_scorer(model, plan, torch.device("cuda", 0))
+        for kernel in kernels_of(inputs, plan):
+            if kernel is not COMPILED and set(install(kernel, scorer)) != {True}:
+                raise RuntimeError(f"the trace does not use {kernel.name}")
+        use_memory_savings(scorer, plan)
+        weights = [weight for weight in model.train().parameters() if weight.requires_grad]
+        adamw = partial(RoundedAdamW, seed=0) if plan.weights == "bf16" else partial(torch.optim.AdamW, fused=True)
+        optimizer = adamw(weights, lr=config.train.lr, betas=(0.9, 0.999), eps=1e-8)
+        rows = job.rows()
+        size = max(1, min(plan.micro_batch_size, plan.token_budget // job.tokens))
+        with trace.compiled() if plan.compile else nullcontext():
+            for examples in (size, job.batch):  # The first update makes the optimizer's state.
+                trace.start_over()
+                for start in range(0, examples, size):
+                    some = rows[start : start + size]
+                    with torch.autocast("cuda", DTYPES[plan.precision]):
+                        loss = -model(**host_batch(some, some), fused_lm_head=True).log_probs.sum()
+                    loss.backward()
+                torch.nn.utils.clip_grad_norm_(weights, 1.0)
+                optimizer.step()
+                model.zero_grad()
+    savings = {"checkpoints": plan.gradient_checkpointing, "tiles": plan.tiled_feed_forward}
+    savings |= {"selective": plan.keeps_attention, "in host memory": plan.activation_offload}
+    how = ", ".join([f"{size} in a pass", *filter(savings.get, savings)])
+    return Step(job, how, trace.launches, trace.peak_bytes / GIB)
+
+
+def best_trl_step(job: Job) -> Step:
+    """Traces trl with each micro-batch that fits, under gradient checkpointing only if it must. Returns the fastest."""
+    room = job.planner_inputs().machine.gpus[0].free_gib - RUNTIME_BYTES["cuda"] / GIB
+    for checkpointing in (False, True):
+        steps = []
+        for size in (size for size in MICRO_BATCHES if job.batch % size == 0):
+            step = _trl_step(job, size, checkpointing)
+            if step.peak_gib > room:
+                break
+            steps.append(step)
+        if steps:
+            return max(steps, key=lambda each: each.tokens_per_second)
+    raise RuntimeError("trl does not fit")
+
+
+def _trl_step(job: Job, micro_batch: int, checkpointing: bool) -> Step:
+    """The weights are in the types that our plan has for them, and the rest is as in `peers/jobs.py`."""
+    from datasets import Dataset
+    from peft import LoraConfig
+    from trl import SFTConfig, SFTTrainer
+
+    inputs = job.planner_inputs()
+    lora = inputs.config.lora
+    plan = make_plan(inputs)[0]
+    trace = Trace(job.tokens)
+    steps = []
+
+    class Recorder(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            trace.start_over()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            how = f"{micro_batch} in a pass" + ", checkpoints" * checkpointing
+            steps.append(Step(job, how, list(trace.launches), trace.peak_bytes / GIB))
+
+    rows = Dataset.from_list([{"input_ids": row, "labels": row} for row in job.rows()])
+    with tempfile.TemporaryDirectory() as folder, trace.running():
+        arguments = SFTConfig(
+            output_dir=folder,
+            max_steps=2,
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=job.batch // micro_batch,
+            bf16=plan.precision == "bf16",
+            fp16=plan.precision == "fp16",
+            activation_checkpointing=checkpointing,
+            use_liger_kernel=True,
+            max_length=None,
+            dataset_kwargs={"skip_prepare_dataset": True},
+            report_to=[],
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        adapter = LoraConfig(r=lora.r, lora_alpha=int(lora.alpha), target_modules=_targets(job), task_type="CAUSAL_LM")
+        SFTTrainer(
+            model=_hollow_model(job, plan, is_trained=not lora.enabled),
+            args=arguments,
+            train_dataset=rows,
+            processing_class=word_tokenizer(2048),
+            peft_config=adapter if lora.enabled else None,
+            callbacks=[Recorder()],
+        ).train()
+    return steps[-1]
+
+
+def _targets(job: Job) -> list[str] | str:
+    """In a mixture, peft's `all-linear` would adapt the experts too, and ftlaunch's leaves them out."""
+    return ["q_proj", "k_proj", "v_proj", "o_proj"] if job.planner_inputs().shape.expert_parameters else "all-linear"
