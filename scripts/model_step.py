@@ -5,19 +5,16 @@ memory traffic and the host's time. It needs torch's CUDA build and a driver, wh
 """
 
 import argparse
-import contextlib
 import json
 import os
 import sys
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
 from ftlaunch.common.system import WITHOUT_TRITON
 
 os.environ |= WITHOUT_TRITON | {"USE_HUB_KERNELS": "0", "HF_HUB_OFFLINE": "1"}  # torch reads some when it is imported.
 
-from modelling.steps import Job, Step, best_trl_step, our_step
+from modelling.steps import Job, Step, best_trl_step, in_own_process, our_step
 
 from ftlaunch.hardware.catalog import CARDS
 
@@ -29,17 +26,6 @@ JOBS = {
     "mixture": ("30b-a3b", ()),
 }
 COLUMNS = ("Job", "Tool", "Passes", "Tokens/s, modelled", "In large products and attention", "Launches", "Tensors, GiB")
-
-
-def traced(tool: str, job: Job) -> Step:
-    with contextlib.redirect_stdout(sys.stderr):
-        return our_step(job) if tool == "ftlaunch" else best_trl_step(job)
-
-
-def in_own_process(tool: str, job: Job) -> Step:
-    """Both tools patch transformers' modules, so neither may find what the other has left."""
-    with ProcessPoolExecutor(1, get_context("fork")) as pool:
-        return pool.submit(traced, tool, job).result()
 
 
 def print_profile(step: Step) -> None:
@@ -57,7 +43,7 @@ def main(options: argparse.Namespace) -> None:
         shape, settings = JOBS[name]
         job = Job(options.shape or shape, options.card, options.tokens, options.batch, settings)
         for tool in options.tools:
-            step = in_own_process(tool, job)
+            step = in_own_process(our_step, job) if tool == "ftlaunch" else best_trl_step(job)
             figures = f"{step.tokens_per_second:,.0f} | {step.useful_share:.1%} | {len(step.launches):,}"
             line = {"job": name, "tool": tool, "tokens_per_second": step.tokens_per_second}
             row = f"| {name} | {tool} | {step.how} | {figures} | {step.peak_gib:.1f} |"

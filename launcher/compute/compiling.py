@@ -23,6 +23,11 @@ class Compilable(Generic[T]):
         self.eager = self.run = function
         _ALL.append(self)
 
+    @property
+    def is_compiled(self) -> bool:
+        """Also true while it is being compiled."""
+        return self.run is not self.eager
+
     def __call__(self, *arguments: Any) -> T:
         return self.run(*arguments)
 

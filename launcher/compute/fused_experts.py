@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ftlaunch.compute.compiling import Compilable
-from ftlaunch.compute.fused_feed_forward import activation_of, gated, gated_backward
+from ftlaunch.compute.gated_blocks import activation_of, gated, gated_backward
 from ftlaunch.compute.passes import compute_dtype, current_pass
 from ftlaunch.compute.proving import agree, rounding_of, sample_like
 from ftlaunch.model import internals

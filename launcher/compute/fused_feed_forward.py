@@ -4,7 +4,8 @@ It keeps `gate` and `up`, and makes `activation(gate) * up` again. A tiled block
 few thousand tokens at a time, and makes `gate` and `up` again too. So a long example takes it no more memory.
 """
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ftlaunch.compute.compiling import Compilable
 from ftlaunch.compute.fused_lora import (
     input_dtype,
     is_decoding,
@@ -21,115 +21,32 @@ from ftlaunch.compute.fused_lora import (
     random_adapters,
     rounding_for,
 )
+from ftlaunch.compute.gated_blocks import INNER_TENSORS, GatedBlock, TritonGatedBlock, activation_of
 from ftlaunch.compute.passes import current_pass
-from ftlaunch.compute.products import ALL_ROWS, TENSORS_PER_LAYER, Gradients, Products, Projection
-from ftlaunch.compute.proving import agree, is_close
+from ftlaunch.compute.products import TENSORS_PER_LAYER, Products, Projection
+from ftlaunch.compute.proving import agree, sample_like
 from ftlaunch.model import internals
 from ftlaunch.model.sites import is_gated_block
 
 if TYPE_CHECKING:
     from ftlaunch.compute.scoring import Scorer
 
-ACTIVATIONS = ("silu", "tanh", "none")
-"""SiLU, and GELU by its `approximate`."""
-INNER_TENSORS = 2 * TENSORS_PER_LAYER
-"""Those of the gate and up projections, which come before those of the down projection."""
-
-
-def _activated(gate: Tensor, kind: str) -> Tensor:
-    return torch.nn.functional.silu(gate) if kind == "silu" else torch.nn.functional.gelu(gate, approximate=kind)
-
-
-@Compilable
-def gated(gate: Tensor, up: Tensor, kind: str) -> Tensor:
-    return _activated(gate, kind).mul_(up)
-
-
-@Compilable
-def gated_backward(upstream: Tensor, gate: Tensor, up: Tensor, kind: str) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the product again, and the gradients of `gate` and `up`. That of `gate` overwrites `upstream`."""
-    activated = _activated(gate, kind)
-    to_up = upstream * activated
-    upstream.mul_(up)
-    if kind == "silu":
-        torch.ops.aten.silu_backward.grad_input(upstream, gate, grad_input=upstream)
-    else:
-        torch.ops.aten.gelu_backward.grad_input(upstream, gate, approximate=kind, grad_input=upstream)
-    return activated.mul_(up), upstream, to_up
+TRITON_SAMPLE_TOKENS = 150
+"""Several of the kernels' blocks, and a part of one."""
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class _Call:
     """How one call of a block is computed."""
 
+    block_type: type[GatedBlock]
     projections: list[Projection]
     """Gate, up and down."""
     kind: str
     width: int
     tile_tokens: int
     """0 for all tokens at once."""
-
-
-@dataclass(frozen=True)
-class _Block:
-    """A block's arithmetic, on (tokens, hidden) matrices."""
-
-    call: _Call
-    inner: Products
-    outer: Products
-
-    def tiles(self, tokens: int) -> list[slice]:
-        size = self.call.tile_tokens
-        return [slice(start, start + size) for start in range(0, tokens, size)]
-
-    def unpacked(self) -> "_Block":
-        return _Block(self.call, self.inner.unpacked(), self.outer.unpacked())
-
-    def states(self, x: Tensor, rows: slice = ALL_ROWS) -> tuple[Tensor, list[Any]]:
-        """Returns the input of the down projection, and the states that the backward pass needs."""
-        gate = x.new_empty(len(x), self.call.width)
-        up = torch.empty_like(gate)
-        inner_low_rank = self.inner.low_rank(x, rows)
-        self.inner.forward(x, inner_low_rank, [gate, up])
-        product = gated(gate, up, self.call.kind)
-        return product, [gate, up, inner_low_rank, self.outer.low_rank(product, rows)]
-
-    def forward_in_tiles(self, x: Tensor, output: Tensor) -> None:
-        block = self.unpacked()
-        for rows in self.tiles(len(x)):
-            product, states = block.states(x[rows], rows)
-            block.outer.forward(product, states[-1], [output[rows]])
-            del product, states
-
-    def backward(
-        self, upstream: Tensor, x: Tensor, states: list[Any], to_x: Any, is_trained: Sequence[bool], rows: slice
-    ) -> Gradients:
-        """Writes the gradient of `x` into `to_x`, and returns those of the layers' tensors."""
-        gate, up, inner_low_rank, outer_low_rank = states
-        to_product = torch.empty_like(gate)
-        to_outer_layer = self.outer.backward([upstream], outer_low_rank, to_product, rows)
-        product, to_gate, to_up = gated_backward(to_product, gate, up, self.call.kind)
-        to_outer = to_outer_layer(product, is_trained[INNER_TENSORS:])
-        del product, to_outer_layer
-        return self.inner.backward([to_gate, to_up], inner_low_rank, to_x, rows)(x, is_trained) + to_outer
-
-    def backward_in_tiles(self, upstream: Tensor, x: Tensor, to_x: Any, is_trained: Sequence[bool]) -> Gradients:
-        block = self.unpacked()
-        sums: list[Any] = []
-        for rows in self.tiles(len(x)):
-            states = block.states(x[rows], rows)[1]
-            part = None if to_x is None else to_x[rows]
-            gradients = block.backward(upstream[rows], x[rows], states, part, is_trained, rows)
-            if sums:
-                torch._foreach_add_(*([each for each in some if each is not None] for some in (sums, gradients)))
-            else:
-                sums = gradients if len(x) <= self.call.tile_tokens else [_widened(each) for each in gradients]
-            del states, gradients
-        return sums
-
-
-def _widened(gradient: Tensor | None) -> Tensor | None:
-    return None if gradient is None else gradient.float()
 
 
 class _FeedForward(torch.autograd.Function):
@@ -142,38 +59,64 @@ class _FeedForward(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, call: _Call, unfinished: list[Callable[[Tensor], None]], *tensors: Any) -> Tensor:
         inner = Products.of_layers(call.projections[:2], tensors[:INNER_TENSORS])
         outer = Products.of_layers(call.projections[2:], tensors[INNER_TENSORS:])
-        block = _Block(call, inner, outer)
+        block = call.block_type(inner, outer, call.kind, call.width)
         inputs = x.flatten(0, -2).to(inner.dtype)
         states: list[Any] = []
         if call.tile_tokens:
-            unfinished.append(partial(block.forward_in_tiles, inputs))
+            unfinished.append(partial(block.forward_in_tiles, inputs, call.tile_tokens))
         else:
             product, states = block.states(inputs)
-            unfinished.append(lambda output: outer.forward(product, states[-1], [output]))
+            unfinished.append(partial(block.finish, product, states))
         ctx.save_for_backward(inputs, *inner.operands, *outer.operands, *states)
         ctx.call = call
-        ctx.operand_counts = len(inner.operands), len(outer.operands)
+        ctx.ends = len(inner.operands), len(inner.operands) + len(outer.operands)
         return inputs.new_empty(x.shape)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
         inputs, *saved = ctx.saved_tensors
         call = ctx.call
-        inner, outer = ctx.operand_counts
-        block = _Block(
-            call,
-            Products(call.projections[:2], saved[:inner]),
-            Products(call.projections[2:], saved[inner : inner + outer]),
-        )
+        inner_end, outer_end = ctx.ends
+        inner = Products(call.projections[:2], saved[:inner_end])
+        outer = Products(call.projections[2:], saved[inner_end:outer_end])
+        block = call.block_type(inner, outer, call.kind, call.width)
         to_x = inputs.new_empty(upstream.shape) if ctx.needs_input_grad[0] else None
         to_inputs = None if to_x is None else to_x.flatten(0, -2)
         to_output = upstream.flatten(0, -2)
         is_trained = ctx.needs_input_grad[3:]
         if call.tile_tokens:
-            gradients = block.backward_in_tiles(to_output, inputs, to_inputs, is_trained)
+            gradients = block.backward_in_tiles(to_output, inputs, call.tile_tokens, to_inputs, is_trained)
         else:
-            gradients = block.backward(to_output, inputs, saved[inner + outer :], to_inputs, is_trained, ALL_ROWS)
+            gradients = block.backward(to_output, inputs, saved[outer_end:], to_inputs, is_trained)
         return to_x, None, None, *gradients
+
+
+def _fused_block(block: Any, kind: str, block_type: type[GatedBlock], x: Tensor) -> Any:
+    if x.ndim < 2 or not x.numel() or is_decoding(x):
+        return type(block).forward(block, x)
+    projections, tensors = projections_of(_layers_of(block), x)
+    if block_type is TritonGatedBlock and not _suits_triton(projections, tensors):  # as for a reference pass
+        block_type = GatedBlock
+    now = current_pass.get()
+    call = _Call(block_type, projections, kind, block.gate_proj.out_features, now.tile_tokens if now else 0)
+    unfinished: list[Callable[[Tensor], None]] = []
+    output = _FeedForward.apply(x, call, unfinished, *tensors)  # type: ignore[no-untyped-call]
+    with torch.no_grad():
+        unfinished.pop()(output.detach().flatten(0, -2))
+    return output
+
+
+def _layers_of(block: Any) -> list[Any]:
+    return [block.gate_proj, block.up_proj, block.down_proj]
+
+
+def _suits_triton(projections: list[Projection], tensors: list[Any]) -> bool:
+    """Says whether all three layers are frozen, with adapters of one rank and scale, and without dropout."""
+    weights, biases, own_as, _ = (tensors[place::TENSORS_PER_LAYER] for place in range(TENSORS_PER_LAYER))
+    if any(a is None for a in own_as) or any(each is not None and each.requires_grad for each in weights + biases):
+        return False
+    are_alike = len({(len(a), each.scale) for a, each in zip(own_as, projections, strict=True)}) == 1
+    return are_alike and not any(each.make_mask for each in projections)
 
 
 def fuse_feed_forward(scorer: "Scorer") -> list[bool]:
@@ -181,47 +124,47 @@ def fuse_feed_forward(scorer: "Scorer") -> list[bool]:
     verdicts = []
     blocks: Any = internals.gathered_modules(scorer.model)
     for block in filter(is_gated_block, blocks):
-        kind = activation_of(block.act_fn, scorer.device) if all(map(is_fusible, _layers_of(block))) else None
-        verdicts.append(bool(kind and _equals_block(block, kind, scorer)))
-        if kind and verdicts[-1]:
-            block.forward = partial(_fused_block, block, kind)
+        is_able = (
+            all(map(is_fusible, _layers_of(block))) and block.gate_proj.in_features == block.down_proj.out_features
+        )
+        kind = activation_of(block.act_fn, scorer.device) if is_able else None
+        if not kind:
+            verdicts.append(False)
+            continue
+        dtype = input_dtype(block.down_proj, scorer.model)
+        # Large enough to reach the limits at which some models clamp, and in fp16 small enough not to overflow.
+        sizes = torch.tensor([1, 3 if dtype == torch.float16 else 30])
+        x = torch.outer(sizes, torch.linspace(-1, 3, block.gate_proj.in_features))[None].to(scorer.device, dtype)
+        verdicts.append(_take_if_equal(block, partial(_fused_block, block, kind, GatedBlock), x))
     return verdicts
 
 
-def _layers_of(block: Any) -> list[Any]:
-    return [block.gate_proj, block.up_proj, block.down_proj]
+def use_triton_gates(scorer: "Scorer") -> list[bool]:
+    """Moves the adapters of fused blocks into Triton's kernels, where those compile and give the same results."""
+    verdicts: list[bool] = []
+    like = torch.empty(0, dtype=scorer.dtype, device=scorer.device)
+    blocks: Any = internals.gathered_modules(scorer.model)
+    for block in blocks:
+        if getattr(block.forward, "func", None) is not _fused_block:
+            continue
+        x = sample_like(like, 1, TRITON_SAMPLE_TOKENS, block.gate_proj.in_features)
+        if not _suits_triton(*projections_of(_layers_of(block), x)):
+            continue
+        with_triton = partial(_fused_block, block, block.forward.args[1], TritonGatedBlock)
+        try:  # What stops one, such as a missing compiler, would slowly stop them all.
+            verdicts.append(all(verdicts) and _take_if_equal(block, with_triton, x))
+        except Exception:
+            log.warning("Triton failed", exc_info=True)
+            verdicts.append(False)
+    return verdicts
 
 
-def activation_of(function: Any, device: torch.device) -> str | None:
-    """Returns which of `ACTIVATIONS` a module computes."""
-    if list(function.parameters()):
-        return None
-    sample = torch.linspace(-6, 6, 97, device=device)
-    return next((kind for kind in ACTIVATIONS if is_close(_activated(sample, kind), function(sample), 1e-6)), None)
-
-
-def _equals_block(block: Any, kind: str, scorer: "Scorer") -> bool:
+def _take_if_equal(block: Any, forward: Callable[[Tensor], Tensor], x: Tensor) -> bool:
+    """Gives a block this `forward`, if it has the present one's output and gradients for `x`."""
     layers = _layers_of(block)
-    if block.gate_proj.in_features != block.down_proj.out_features:
-        return False
-    dtype = input_dtype(block.down_proj, scorer.model)
-    # Large enough to reach the limits at which some models clamp, and in fp16 small enough not to overflow.
-    sizes = torch.tensor([1, 3 if dtype == torch.float16 else 30])
-    x = torch.outer(sizes, torch.linspace(-1, 3, block.gate_proj.in_features))[None].to(scorer.device, dtype)
     inputs = [x.requires_grad_(), *block.parameters()]
-    fused = partial(_fused_block, block, kind, x)
     with random_adapters(layers):
-        return agree(fused, partial(block.forward, x), inputs, rounding_for(layers, dtype))
-
-
-def _fused_block(block: Any, kind: str, x: Tensor) -> Any:
-    if x.ndim < 2 or not x.numel() or is_decoding(x):
-        return type(block).forward(block, x)
-    projections, tensors = projections_of(_layers_of(block), x)
-    now = current_pass.get()
-    call = _Call(projections, kind, block.gate_proj.out_features, now.tile_tokens if now else 0)
-    unfinished: list[Callable[[Tensor], None]] = []
-    output = _FeedForward.apply(x, call, unfinished, *tensors)  # type: ignore[no-untyped-call]
-    with torch.no_grad():
-        unfinished.pop()(output.detach().flatten(0, -2))
-    return output
+        is_equal = agree(partial(forward, x), partial(block.forward, x), inputs, rounding_for(layers, x.dtype))
+    if is_equal:
+        block.forward = forward
+    return is_equal

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @Compilable
-def _normalized(x: Tensor, gain: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+def normalized(x: Tensor, gain: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     wide = x.float()
     length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
     inverse = length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
@@ -24,7 +24,7 @@ def _normalized(x: Tensor, gain: Tensor, epsilon: float) -> tuple[Tensor, Tensor
 
 
 @Compilable
-def _normalized_backward(upstream: Tensor, x: Tensor, gain: Tensor, inverse: Tensor) -> Tensor:
+def normalized_backward(upstream: Tensor, x: Tensor, gain: Tensor, inverse: Tensor) -> Tensor:
     gradient = upstream.float().mul(gain)
     wide = x.float()
     along = (gradient * wide).mean(-1, keepdim=True).mul_(inverse.square())
@@ -34,7 +34,7 @@ def _normalized_backward(upstream: Tensor, x: Tensor, gain: Tensor, inverse: Ten
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-        output, inverse = _normalized(x, gain, epsilon)
+        output, inverse = normalized(x, gain, epsilon)
         ctx.save_for_backward(x, gain, inverse)
         return output
 
@@ -42,7 +42,7 @@ class _RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, gain, inverse = ctx.saved_tensors
         to_gain = (x * inverse).mul_(upstream).sum_to_size(gain.shape) if ctx.needs_input_grad[1] else None
-        return _normalized_backward(upstream, x, gain, inverse), to_gain, None
+        return normalized_backward(upstream, x, gain, inverse), to_gain, None
 
 
 def fuse_norms(scorer: "Scorer") -> list[bool]:
@@ -70,5 +70,14 @@ def fuse_norms(scorer: "Scorer") -> list[bool]:
 def _fused_norm(norm: Any, offset: int, epsilon: float, x: Tensor) -> Any:
     gain = norm.weight.float() + offset if offset else norm.weight
     if x.is_cuda and x.dtype == gain.dtype:  # Only there does torch have one kernel for it.
-        return torch.nn.functional.rms_norm(x, gain.shape, gain, epsilon)
+        with torch.autocast("cuda", enabled=False):  # It would give the kernel an fp32 copy, and keep that.
+            return torch.nn.functional.rms_norm(x, gain.shape, gain, epsilon)
     return _RmsNorm.apply(x, gain, epsilon)  # type: ignore[no-untyped-call]
+
+
+def epsilon_of_plain_norm(norm: Any) -> float | None:
+    """Returns the epsilon of a fused norm whose gain is its frozen weight; None for any other."""
+    if getattr(norm.forward, "func", None) is not _fused_norm or norm.weight.requires_grad:
+        return None
+    _, offset, epsilon = norm.forward.args
+    return None if offset else float(epsilon)

@@ -17,28 +17,34 @@ if TYPE_CHECKING:
 
 
 @Compilable
-def _rotated(x: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, sign: int) -> Tensor:
-    output = x * cos
-    half = x.shape[-1] // 2
-    output[..., :half].addcmul_(x[..., half:], first_sin, value=-sign)
-    output[..., half:].addcmul_(x[..., :half], second_sin, value=sign)
-    return output
+def _rotated(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, is_backward: bool) -> tuple[Tensor, Tensor]:
+    """Rotates (batch, heads, tokens, width). The backward pass is the transposed rotation."""
+    half = cos.shape[-1] // 2
+    first_sin, second_sin = reversed(sin.chunk(2, -1)) if is_backward else sin.chunk(2, -1)
+    sign = -1 if is_backward else 1
+
+    def rotated(x: Tensor) -> Tensor:
+        output = x * cos
+        output[..., :half].addcmul_(x[..., half:], first_sin, value=-sign)
+        output[..., half:].addcmul_(x[..., :half], second_sin, value=sign)
+        return output
+
+    return rotated(query), rotated(key)
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(cos, sin)
-        return _rotated(x, cos, *sin.chunk(2, -1), 1)
+        return _rotated(query, key, cos, sin, False)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return _rotated(upstream, cos, *reversed(sin.chunk(2, -1)), -1), None, None
+    def backward(ctx: Any, to_query: Tensor, to_key: Tensor) -> tuple[Any, ...]:
+        return *_rotated(to_query, to_key, *ctx.saved_tensors, True), None, None
 
 
 def _fused(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    return tuple(_Rotate.apply(x, cos[:, None], sin[:, None]) for x in (query, key))  # type: ignore[no-untyped-call]
+    return tuple(_Rotate.apply(query, key, cos[:, None], sin[:, None]))  # type: ignore[no-untyped-call]
 
 
 def _in_our_passes(plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -40,11 +40,11 @@ class Products:
         self.projections = projections
         self.operands = operands
         self.dtype = projections[0].dtype
-        self._a = operands[0]
+        self.a = operands[0]
         self._weights = operands[1::3]
         self._biases = operands[2::3]
-        self._bs = operands[3::3]
-        edges = accumulate((0 if b is None else b.shape[1] for b in self._bs), initial=0)
+        self.bs = operands[3::3]
+        edges = accumulate((0 if b is None else b.shape[1] for b in self.bs), initial=0)
         self._ranks = {layer: slice(*span) for layer, span in enumerate(pairwise(edges)) if span[0] < span[1]}
         """For each layer with an adapter, its rows of A."""
         self._has_dropout = any(each.make_mask for each in projections)
@@ -73,16 +73,22 @@ class Products:
         operands[1::3] = map(self._matrix, range(len(self.projections)))
         return type(self)([replace(each, dequantize=None) for each in self.projections], operands)
 
+    def frozen(self) -> Self:
+        """Returns the same products without their adapters."""
+        operands = list(self.operands)
+        operands[::3] = [None] * (1 + len(self.projections))
+        return type(self)(self.projections, operands)
+
     def low_rank(self, x: Tensor, rows: slice = ALL_ROWS) -> Tensor | None:
         """Returns `x` times each adapter's A, side by side. `rows` says which of the pass's tokens `x` holds."""
-        if self._a is None:
+        if self.a is None:
             return None
-        low_rank = x.new_empty(len(x), len(self._a))
+        low_rank = x.new_empty(len(x), len(self.a))
         if not self._has_dropout:
-            return torch.mm(x, self._a.T, out=low_rank)
+            return torch.mm(x, self.a.T, out=low_rank)
         for layer, ranks in self._ranks.items():
             mask = self._mask(layer, rows)
-            low_rank[:, ranks].addmm_(x if mask is None else mask.mul_(x), self._a[ranks].T, beta=0)
+            low_rank[:, ranks].addmm_(x if mask is None else mask.mul_(x), self.a[ranks].T, beta=0)
         return low_rank
 
     def forward(self, x: Tensor, low_rank: Any, outputs: Sequence[Tensor]) -> None:
@@ -90,7 +96,7 @@ class Products:
         for layer, output in enumerate(outputs):
             if ranks := self._ranks.get(layer):
                 # The adapter's product comes first. Added to an output that is rounded to 16 bits, much would be lost.
-                output.addmm_(low_rank[:, ranks], self._bs[layer].T, beta=0, alpha=self.projections[layer].scale)
+                output.addmm_(low_rank[:, ranks], self.bs[layer].T, beta=0, alpha=self.projections[layer].scale)
                 output.addmm_(x, self._matrix(layer).T)
             else:
                 torch.mm(x, self._matrix(layer).T, out=output)
@@ -105,12 +111,10 @@ class Products:
         Returns a function for the gradients of the layers' tensors. It takes the input, which a caller may have to
         compute again first, and says of each tensor whether it is trained.
         """
-        through_b: Any = None if low_rank is None else torch.empty_like(low_rank)
-        for layer, ranks in self._ranks.items():
-            through_b[:, ranks].addmm_(upstreams[layer], self._bs[layer], beta=0, alpha=self.projections[layer].scale)
+        through_b = self.through_b(upstreams)
         masks = {layer: self._mask(layer, rows) for layer in self._ranks}
         if to_x is not None:
-            self._to_input(upstreams, through_b, masks, to_x)
+            self.to_input(upstreams, through_b, masks, to_x)
 
         def to_layers(x: Tensor, is_trained: Sequence[bool]) -> Gradients:
             to_adapters = iter(self._to_adapters(upstreams, x, low_rank, through_b, masks))
@@ -123,16 +127,32 @@ class Products:
 
         return to_layers
 
-    def _to_input(self, upstreams: Sequence[Tensor], through_b: Any, masks: dict[int, Any], to_x: Tensor) -> None:
+    def through_b(self, upstreams: Sequence[Tensor]) -> Tensor | None:
+        """Returns the gradient of `low_rank`: each layer's own gradient times its scaled B."""
+        if self.a is None:
+            return None
+        through_b: Tensor = self.a.new_empty(len(upstreams[0]), len(self.a))
+        for layer, ranks in self._ranks.items():
+            through_b[:, ranks].addmm_(upstreams[layer], self.bs[layer], beta=0, alpha=self.projections[layer].scale)
+        return through_b
+
+    def to_b(self, layer: int, low_rank: Tensor, upstream: Tensor) -> Tensor:
+        """Returns the gradient of a layer's B. A CPU is faster at its transpose."""
+        shape = self.bs[layer].shape
+        to_b = upstream.new_empty(shape[::-1]).T if upstream.is_cpu else upstream.new_empty(shape)
+        return to_b.addmm_(upstream.T, low_rank[:, self._ranks[layer]], beta=0, alpha=self.projections[layer].scale)
+
+    def to_input(self, upstreams: Sequence[Tensor], through_b: Any, masks: dict[int, Any], to_x: Tensor) -> None:
+        """Writes the input's gradient into `to_x`."""
         if self._has_dropout:
             for number, (layer, ranks) in enumerate(self._ranks.items()):
-                part = torch.mm(through_b[:, ranks], self._a[ranks], out=None if number else to_x)
+                part = torch.mm(through_b[:, ranks], self.a[ranks], out=None if number else to_x)
                 if masks[layer] is not None:
                     part.mul_(masks[layer])
                 if number:
                     to_x.add_(part)
         elif self._ranks:
-            torch.mm(through_b, self._a, out=to_x)
+            torch.mm(through_b, self.a, out=to_x)
         for layer, upstream in enumerate(upstreams):
             to_x.addmm_(upstream, self._matrix(layer), beta=1 if layer or self._ranks else 0)
 
@@ -149,9 +169,7 @@ class Products:
                 gradients.append(through_b[:, ranks].T.mm(x if masks[layer] is None else masks[layer].mul_(x)))
             else:
                 gradients.append(to_all_as[ranks])
-            to_b = x.new_empty(self._bs[layer].T.shape)
-            to_b.addmm_(low_rank[:, ranks].T, upstreams[layer], beta=0, alpha=self.projections[layer].scale)
-            gradients.append(to_b.T)
+            gradients.append(self.to_b(layer, low_rank, upstreams[layer]))
         widened = [torch.empty_like(each, dtype=torch.float32) for each in gradients]
         torch._foreach_copy_(widened, gradients)
         return widened

@@ -130,6 +130,13 @@ def checkpoint_layers_with(model: Any, checkpoint: Callable[..., Any]) -> None:
             module._gradient_checkpointing_func = checkpoint
 
 
+def run_as_layer(layer: Any, forward: Callable[[torch.Tensor], Any], states: torch.Tensor) -> Any:
+    """Runs a function in place of a layer's `forward`, under the layer's gradient checkpoint if it has one."""
+    if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
+        return layer._gradient_checkpointing_func(forward, states)
+    return forward(states)
+
+
 def autocast_experts() -> None:
     """Makes a mixture's grouped products follow autocast. transformers computes them in their weights' type."""
     from transformers.integrations import moe

@@ -3,7 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-Site = Literal["head", "adapters", "feed_forward", "attention_inputs", "experts", "norms", "rotary", "last_layer"]
+Site = Literal[
+    "head",
+    "adapters",
+    "feed_forward",
+    "adapted_feed_forward",
+    "attention_inputs",
+    "experts",
+    "residuals",
+    "norms",
+    "rotary",
+    "last_layer",
+]
 """A kind of place that a kernel can take over."""
 
 

@@ -22,13 +22,17 @@ def sites_of(model: Any, adapted: Iterable[Any]) -> list[Site]:
     """Returns the kinds of place that a model has. `adapted` are the layers that get an adapter."""
     modules = [module for name, module in model.named_modules() if not NOT_TEXT.search(name)]
     head = model.get_output_embeddings()
-    adapted = list(adapted)
+    adapted = set(adapted)
     found: dict[Site, Any] = {
-        "head": type(head) is torch.nn.Linear and not any(layer is head for layer in adapted),
+        "head": type(head) is torch.nn.Linear and head not in adapted,
         "adapters": any(type(layer) is torch.nn.Linear for layer in adapted),
         "feed_forward": any(map(is_gated_block, modules)),
+        "adapted_feed_forward": any(
+            is_gated_block(each) and {each.gate_proj, each.up_proj, each.down_proj} <= adapted for each in modules
+        ),
         "attention_inputs": not model.config.is_encoder_decoder and any(map(attention_projections, modules)),
         "experts": any(map(is_gated_experts, modules)),
+        "residuals": not model.config.is_encoder_decoder and any(map(is_plain_layer, modules)),
         "norms": any(map(is_rms_norm, modules)),
         "rotary": _rotates_halves(model),
         "last_layer": last_layer_parts(model),
@@ -54,6 +58,14 @@ def attention_projections(module: Any) -> list[Any]:
     names = ("q_proj", "k_proj", "v_proj")
     is_whole_layer = hasattr(module, "gradient_checkpointing")
     return [parts[name] for name in names] if parts.keys() >= set(names) and not is_whole_layer else []
+
+
+def is_plain_layer(module: Any) -> bool:
+    """Says whether this is a layer with the parts of Llama's: attention and a feed-forward block, each after a norm."""
+    parts = dict(module.named_children())
+    norms = {"input_layernorm", "post_attention_layernorm"}
+    has_parts = parts.keys() == {"self_attn", "mlp", *norms} and hasattr(module, "gradient_checkpointing")
+    return has_parts and all(is_rms_norm(parts[name]) for name in norms)
 
 
 def is_rms_norm(module: Any) -> bool:

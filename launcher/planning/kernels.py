@@ -6,6 +6,7 @@ A rule only says that a kernel is worth trying. The worker uses it once it has p
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ftlaunch.compute.limits import MOST_TRITON_RANK
 from ftlaunch.hardware.compatibility import supports_bf16
 from ftlaunch.model.shape import Site
 from ftlaunch.planning.plan import Plan, PlannerInputs
@@ -54,6 +55,22 @@ def _fuses_head(inputs: PlannerInputs, plan: Plan) -> bool:
     return _fuses_at("head")(inputs, plan) and not (is_other or needs_all_logits)
 
 
+def _compiles_frozen_layers(inputs: PlannerInputs, plan: Plan) -> bool:
+    return plan.compile and plan.device == "cuda" and inputs.config.lora.enabled
+
+
+def _fuses_residuals(inputs: PlannerInputs, plan: Plan) -> bool:
+    return _compiles_frozen_layers(inputs, plan) and _fuses_at("residuals")(inputs, plan)
+
+
+def _uses_triton_gates(inputs: PlannerInputs, plan: Plan) -> bool:
+    """Triton uses tensor cores only on the GPUs that have bf16."""
+    lora = inputs.config.lora
+    is_able = supports_bf16(inputs.machine) and plan.precision != "fp32" and _compiles_frozen_layers(inputs, plan)
+    suits = lora.r <= MOST_TRITON_RANK and not lora.dropout
+    return is_able and suits and _fuses_layers_at("adapted_feed_forward")(inputs, plan)
+
+
 def _has_flash(inputs: PlannerInputs, plan: Plan) -> bool:
     """torch has FlashAttention on Linux, for the GPUs that have bf16."""
     is_able = plan.device == "cuda" and inputs.machine.os == "linux" and supports_bf16(inputs.machine)
@@ -66,11 +83,18 @@ LORA = Kernel("fused LoRA layers", "fused_lora:fuse_lora", _fuses_adapter, "peft
 FEED_FORWARD = Kernel(
     "fused feed-forward blocks", "fused_feed_forward:fuse_feed_forward", _fuses_layers_at("feed_forward"), OWN
 )
+TRITON_GATES = Kernel(
+    "adapters inside Triton's gates",
+    "fused_feed_forward:use_triton_gates",
+    _uses_triton_gates,
+    "they are products apart",
+)
 SHARED_INPUTS = Kernel(
     "joined attention projections", "shared_inputs:share_inputs", _fuses_layers_at("attention_inputs"), OWN
 )
 EXPERTS = Kernel("fused experts", "fused_experts:fuse_experts", _fuses_experts, OWN)
 NORMS = Kernel("fused norms", "fused_norms:fuse_norms", _fuses_at("norms"), OWN)
+RESIDUALS = Kernel("fused residuals", "fused_residuals:fuse_residuals", _fuses_residuals, OWN)
 ROTARY = Kernel("fused rotary embeddings", "fused_rotary:fuse_rotary", _fuses_at("rotary"), OWN)
 BLOCKS = Kernel(
     "attention in blocks",
@@ -93,9 +117,11 @@ KERNELS = (
     HEAD,
     LORA,
     FEED_FORWARD,
+    TRITON_GATES,
     SHARED_INPUTS,
     EXPERTS,
     NORMS,
+    RESIDUALS,
     ROTARY,
     BLOCKS,
     VARLEN,

@@ -31,6 +31,15 @@ SCATTERS = {"scatter_", "scatter_add_", "index_copy_", "index_fill_", "index_put
 OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "_foreach_copy_", "_foreach_zero_"}
 UPDATED_IN_PLACE = {"_triton_rope": 2, "_swiglu_backward_kernel": 2, "_backward_kernel": 1}
 """Triton kernels of Liger and trl that write back so many of their largest arguments."""
+EXPERT_MATRICES = {
+    "_fused_up_proj_swiglu_kernel": 2,
+    "_fused_down_proj_kernel": 1,
+    "_moe_bwd_down_proj_kernel": 1,
+    "_moe_bwd_dW2_kernel": 1,
+    "_moe_bwd_dX_expanded_kernel": 2,
+    "_moe_bwd_dW1_kernel": 2,
+}
+"""Liger's kernels for experts, and how many of an expert's three matrices each multiplies."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +92,9 @@ def operator_launch(name: str, given: dict[str, Any], written: list[str], result
     if name in SCATTERS:
         made = read = size_of([value for key, value in given.items() if key != "self"])
     if name in PRODUCTS:
-        left, right = [each for key, each in given.items() if isinstance(each, Tensor) and key not in ("out", "offs")][-2:]
+        left, right = [each for key, each in given.items() if isinstance(each, Tensor) and key not in ("out", "offs")][
+            -2:
+        ]
         sides = left.shape[-2], left.shape[-1], right.shape[-1]
         batch = len(left) if left.ndim == 3 else 1
         kind = LARGE if min(sides) > WIDEST_ADAPTER else NARROW
@@ -101,4 +112,8 @@ def triton_launch(name: str, given: dict[str, Any]) -> Launch:
     """Describes a Triton kernel, which reads or writes each of its tensors once."""
     sizes = sorted(map(size_of, tensors_in(given.values())), reverse=True)
     moved = sum(sizes) + sum(sizes[: UPDATED_IN_PLACE.get(name, 0)])
+    if name in EXPERT_MATRICES:
+        rows = len(given["x_gather_idx_ptr" if "x_gather_idx_ptr" in given else next(iter(given))])
+        flops = 2 * rows * given["H_dim"] * given["I_dim"] * EXPERT_MATRICES[name]
+        return Launch(name, LARGE, flops, moved, TRITON_SECONDS)
     return Launch(name, OTHER, 0, moved, TRITON_SECONDS)

@@ -1,10 +1,14 @@
 """One training step of ftlaunch, and one of trl with Liger, each traced through the tool's own code."""
 
+import os
 import tempfile
 from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from multiprocessing import get_context
 from typing import Any
 
 import numpy as np
@@ -43,8 +47,13 @@ class Job:
     batch: int
     settings: tuple[str, ...] = ()
 
-    def planner_inputs(self) -> PlannerInputs:
-        words = [f"data.max_length={self.tokens}", f"train.batch_size={self.batch}", f"train.max_steps={LONG_RUN_STEPS}"]
+    @cached_property
+    def inputs(self) -> PlannerInputs:
+        words = [
+            f"data.max_length={self.tokens}",
+            f"train.batch_size={self.batch}",
+            f"train.max_steps={LONG_RUN_STEPS}",
+        ]
         config = load_config([*words, *self.settings])
         with tempfile.TemporaryDirectory() as folder:
             config_of(self.shape).save_pretrained(folder)
@@ -83,6 +92,12 @@ class Step:
         return (seconds[LARGE] + seconds[ATTENTION]) / seconds.total()
 
 
+def in_own_process(trace: Callable[..., Step], *arguments: Any) -> Step:
+    """Both tools patch transformers' modules, so no trace may find what another has left."""
+    with ProcessPoolExecutor(1, get_context("fork"), initializer=os.dup2, initargs=(2, 1)) as pool:
+        return pool.submit(trace, *arguments).result()
+
+
 def _hollow_model(job: Job, plan: Plan, is_trained: bool) -> Any:
     with torch.device("cuda"):
         dtype = DTYPES[plan.weights if is_trained else plan.precision]
@@ -91,7 +106,9 @@ def _hollow_model(job: Job, plan: Plan, is_trained: bool) -> Any:
         from bitsandbytes.nn import Linear4bit, Params4bit
 
         for name, layer in list(linear_layers(model)):
-            packed: Any = Linear4bit(layer.in_features, layer.out_features, False, dtype, quant_type="nf4", device="meta")
+            packed: Any = Linear4bit(
+                layer.in_features, layer.out_features, False, dtype, quant_type="nf4", device="meta"
+            )
             packed.weight = Params4bit(layer.weight.data, quant_type="nf4", module=packed)._quantize("cuda")
             model.set_submodule(name, packed)
         model.is_quantized = model.is_loaded_in_4bit = True
@@ -100,7 +117,7 @@ def _hollow_model(job: Job, plan: Plan, is_trained: bool) -> Any:
 
 def our_step(job: Job) -> Step:
     """Traces a step as the planner lays it out, with the kernels that it names."""
-    inputs = job.planner_inputs()
+    inputs = job.inputs
     config = inputs.config
     plan = make_plan(inputs)[0]
     trace = Trace(job.tokens)
@@ -137,26 +154,29 @@ def our_step(job: Job) -> Step:
 
 def best_trl_step(job: Job) -> Step:
     """Traces trl with each micro-batch that fits, under gradient checkpointing only if it must. Returns the fastest."""
-    room = job.planner_inputs().machine.gpus[0].free_gib - RUNTIME_BYTES["cuda"] / GIB
+    room = job.inputs.machine.gpus[0].free_gib - RUNTIME_BYTES["cuda"] / GIB
+    # Liger's experts compute gradients for frozen weights too, so a mixture is also tried without them.
+    choices = (False, True) if job.inputs.shape.expert_parameters else (True,)
     for checkpointing in (False, True):
         steps = []
-        for size in (size for size in MICRO_BATCHES if job.batch % size == 0):
-            step = _trl_step(job, size, checkpointing)
-            if step.peak_gib > room:
-                break
-            steps.append(step)
+        for swiglu in choices:
+            for size in (size for size in MICRO_BATCHES if job.batch % size == 0):
+                step = in_own_process(_trl_step, job, size, checkpointing, swiglu)
+                if step.peak_gib > room:
+                    break
+                steps.append(step)
         if steps:
             return max(steps, key=lambda each: each.tokens_per_second)
     raise RuntimeError("trl does not fit")
 
 
-def _trl_step(job: Job, micro_batch: int, checkpointing: bool) -> Step:
+def _trl_step(job: Job, micro_batch: int, checkpointing: bool, swiglu: bool) -> Step:
     """The weights are in the types that our plan has for them, and the rest is as in `peers/jobs.py`."""
     from datasets import Dataset
     from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer
 
-    inputs = job.planner_inputs()
+    inputs = job.inputs
     lora = inputs.config.lora
     plan = make_plan(inputs)[0]
     trace = Trace(job.tokens)
@@ -167,7 +187,11 @@ def _trl_step(job: Job, micro_batch: int, checkpointing: bool) -> Step:
             trace.start_over()
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            how = f"{micro_batch} in a pass" + ", checkpoints" * checkpointing
+            how = (
+                f"{micro_batch} in a pass"
+                + ", checkpoints" * checkpointing
+                + ", without Liger's experts" * (not swiglu)
+            )
             steps.append(Step(job, how, list(trace.launches), trace.peak_bytes / GIB))
 
     rows = Dataset.from_list([{"input_ids": row, "labels": row} for row in job.rows()])
@@ -181,6 +205,7 @@ def _trl_step(job: Job, micro_batch: int, checkpointing: bool) -> Step:
             fp16=plan.precision == "fp16",
             activation_checkpointing=checkpointing,
             use_liger_kernel=True,
+            liger_kernel_config={"swiglu": swiglu},
             max_length=None,
             dataset_kwargs={"skip_prepare_dataset": True},
             report_to=[],
@@ -201,4 +226,4 @@ def _trl_step(job: Job, micro_batch: int, checkpointing: bool) -> Step:
 
 def _targets(job: Job) -> list[str] | str:
     """In a mixture, peft's `all-linear` would adapt the experts too, and ftlaunch's leaves them out."""
-    return ["q_proj", "k_proj", "v_proj", "o_proj"] if job.planner_inputs().shape.expert_parameters else "all-linear"
+    return ["q_proj", "k_proj", "v_proj", "o_proj"] if job.inputs.shape.expert_parameters else "all-linear"

@@ -109,7 +109,9 @@ class Trace(TorchDispatchMode):
         return tree_map_only(Tensor, self._hollow if is_on_gpu else _ones_on_host, self._layouts[key])
 
     def _hollow(self, like: Tensor) -> Tensor:
-        size = like.element_size() * (1 + sum((n - 1) * step for n, step in zip(like.shape, like.stride(), strict=True)))
+        size = like.element_size() * (
+            1 + sum((n - 1) * step for n, step in zip(like.shape, like.stride(), strict=True))
+        )
         size = size if like.numel() else 0
         storage = torch._C._construct_storage_from_data_pointer(self._next_address, torch.device("cuda", 0), size)
         self._next_address += size + 512 - size % 512

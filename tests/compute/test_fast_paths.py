@@ -80,8 +80,8 @@ def test_quantized_layers_equal_the_plain_path(tiny, bits):
 @pytest.mark.release
 def test_compiled_kernels_equal_the_plain_path(tiny, monkeypatch):
     """One function really goes through Inductor: each takes it several seconds."""
-    monkeypatch.setattr(compiling, "_ALL", [fused_norms._normalized])
-    monkeypatch.setattr(fused_norms._normalized, "run", fused_norms._normalized.eager)
+    monkeypatch.setattr(compiling, "_ALL", [fused_norms.normalized])
+    monkeypatch.setattr(fused_norms.normalized, "run", fused_norms.normalized.eager)
     model, shape = adapted(tiny())
     expected = plain_loss(model)
     expected_gradients = gradients(model, expected)

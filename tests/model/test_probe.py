@@ -6,7 +6,7 @@ from peft import PeftModel
 
 from ftlaunch.config.schema import Config, LoraSettings
 from ftlaunch.findings import Refusal
-from ftlaunch.model.describe import describe_model
+from ftlaunch.model.describe import describe_model, empty_model, read_model_config
 from ftlaunch.model.internals import adapting
 from ftlaunch.model.layers import lora_targets, named_layers, short_names
 from ftlaunch.model.loading import add_adapter, load_weights
@@ -62,7 +62,7 @@ def test_a_model_that_knows_how_many_tokens_follow_is_found(tiny):
 
 def test_unmasked_attention_shows_without_weights(tiny):
     folders = [tiny("roberta"), tiny("roberta", is_decoder=True), tiny(), tiny("t5"), tiny("mistral", sliding_window=3)]
-    assert [attends_both_ways(empty_model_for(Config(), str(each))) for each in folders] == [
+    assert [attends_both_ways(empty_model(read_model_config(str(each), False), False)) for each in folders] == [
         True,
         False,
         False,

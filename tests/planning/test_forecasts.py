@@ -133,7 +133,7 @@ def test_a_default_batch_that_starves_the_gpus_gets_the_setting_to_use():
         (("t4", "llama-7b", "recipe=sft_full"), "recipe=sft_qlora"),
         (("t4", "llama-7b", "recipe=dpo"), "model.quantization=4bit"),
         (("rtx4090", "llama-7b", "train.gradient_checkpointing=false", "data.max_length=4096"), "checkpointing=auto"),
-        (("rtx4090", "codellama-7b", "recipe=sft_qlora", "data.max_length=160000"), "data.max_length=32768"),
+        (("rtx4090", "codellama-7b", "recipe=sft_qlora", "data.max_length=320000"), "data.max_length=65536"),
         (("t4", "llama-70b"), "hardware.profile="),
     ],
 )
@@ -168,9 +168,9 @@ def test_a_faster_plan_that_may_fit_is_left_to_the_rehearsal():
     roomy = make_plan(case)[0]
     tight = with_free(case, roomy.memory.estimate_gib)
     plan = make_plan(tight)[0]
-    assert plan.gradient_checkpointing and faster_candidates(case, roomy) == []
+    assert plan.tiled_feed_forward and faster_candidates(case, roomy) == []
     (hopeful,) = faster_candidates(tight, plan)
-    assert not (hopeful.gradient_checkpointing or still_holds(tight, hopeful))
+    assert not (hopeful.tiled_feed_forward or still_holds(tight, hopeful))
     assert still_holds(tight, replace(hopeful, memory=replace(hopeful.memory, measured_gib=15)))
 
 
