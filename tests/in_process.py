@@ -26,14 +26,14 @@ class InThisProcess:
         return pkgutil.resolve_name(call.task.function)(*call.arguments)
 
 
-def train_here(folder, *words):
+def train_here(folder, *words, machine=MACHINE):
     """Does what `ftlaunch WORDS` does in its children, and returns the folder."""
     run = RunFolder(folder)
     config = load_config([*words, f"run.dir={run.path}"])
     with tempfile.TemporaryDirectory() as scratch:
         inspection = preflight.inspect(config, Path(scratch) / "tokenizer", run if run.exists() else None)
         run.path.mkdir(exist_ok=True)
-        _, plan, _ = set_up(run, config, InThisProcess(), MACHINE, inspection, inspection.findings, None)
+        _, plan, _ = set_up(run, config, InThisProcess(), machine, inspection, inspection.findings, None)
         step = checkpoints.last_step(run.checkpoints)
         weights = inspection.model.folder
         job = Job(run=run, config=config, plan=plan, from_step=step, weights=weights, scratch=Path(scratch))

@@ -61,7 +61,9 @@ def compile_kernels(sample_pass: Callable[[], None]) -> list[bool]:
 
 
 def _detached(function: Callable[..., T], *arguments: Any) -> T:
-    return function(*(value.detach() if isinstance(value, Tensor) else value for value in arguments))
+    """Hides what differs between a forward and a backward pass, so that one graph serves both."""
+    with torch.autocast(arguments[0].device.type, enabled=False):
+        return function(*(value.detach() if isinstance(value, Tensor) else value for value in arguments))
 
 
 def _gives(call: Callable[[], Any], wanted: Any) -> bool:

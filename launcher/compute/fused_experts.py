@@ -129,7 +129,7 @@ def _equals_own(experts: Any, kind: str, scorer: "Scorer") -> bool:
     sizes = torch.tensor([[1], [1], [3 if like.dtype == torch.float16 else 30]]).to(like)
     x = (sizes * sample_like(like, 3, down.shape[1])).requires_grad_()
     del down
-    chosen = torch.tensor([[1, 0], [0, -1], [-1, 0]], device=scorer.device) % experts.num_experts
+    chosen = (torch.tensor([[1, 0], [0, -1], [-1, 0]]) % experts.num_experts).to(scorer.device)
     weights = sample_like(like, 3, 2).sigmoid().requires_grad_()
     fused = partial(_fused, experts, kind, x, chosen, weights)
     return agree(fused, partial(experts.forward, x, chosen, weights), (x, weights), rounding_of(like.dtype))

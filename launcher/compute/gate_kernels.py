@@ -20,8 +20,8 @@ PROGRAMS = 768
 """About so many are launched: a few for each multiprocessor."""
 LEAST_RANK = 16
 """Of a product on tensor cores. Smaller ranks are padded with zeros."""
-FORWARD = {"TOKENS": 64, "COLUMNS": 64, "num_warps": 8, "num_stages": 2}
-BACKWARD = {"TOKENS": 16, "COLUMNS": 128, "num_warps": 8, "num_stages": 2}
+FORWARD = {"TOKENS": 64, "COLUMNS": 64, "num_warps": 8, "num_stages": 3}
+BACKWARD = {"COLUMNS": 128, "num_warps": 8, "num_stages": 3}
 
 
 @triton.jit
@@ -195,20 +195,24 @@ class Gate:
         """
         tokens, width = self.gate.shape
         rank = len(self.down_a)
-        grid, steps = _grid(triton.cdiv(width, BACKWARD["COLUMNS"]), triton.cdiv(tokens, BACKWARD["TOKENS"]))
+        tuning = BACKWARD | {"TOKENS": 32 if rank == LEAST_RANK else 16}  # More would not fit an A100's registers.
+        grid, steps = _grid(triton.cdiv(width, tuning["COLUMNS"]), triton.cdiv(tokens, tuning["TOKENS"]))
         to_states = [torch.empty_like(self.gate), torch.empty_like(self.up)]
         through_b = self.gate.new_empty(grid[0], tokens, 2 * rank)
         parts = self.gate.new_empty(grid[1], 3, width, rank, dtype=torch.float32)
-        self._launch(gate_backward[grid], [through_down_b, to_product, *to_states, through_b, parts], steps, BACKWARD)
+        self._launch(gate_backward[grid], [through_down_b, to_product, *to_states, through_b, parts], steps, tuning)
         to_gate_b, to_up_b, to_down_a = parts.sum(0)
         return to_states, through_b.sum(0), [to_gate_b, to_up_b, to_down_a.view(rank, width)]
 
     def _launch(self, kernel: Any, tensors: list[Tensor], steps: int, tuning: dict[str, int]) -> None:
         tokens, width = self.gate.shape
         rank = len(self.down_a)
-        padded_rank = max(LEAST_RANK, triton.next_power_of_2(rank))
         own = self.gate, self.up, self.inner_low_rank, self.gate_b, self.up_b, self.down_a
-        kernel(*own, *tensors, float(self.scale), tokens, steps, width, rank, padded_rank, self.kind, **tuning)
+        kernel(*own, *tensors, float(self.scale), tokens, steps, width, rank, _padded(rank), self.kind, **tuning)
+
+
+def _padded(rank: int) -> int:
+    return int(max(LEAST_RANK, triton.next_power_of_2(rank)))
 
 
 def _grid(blocks: int, looped_blocks: int) -> tuple[tuple[int, int], int]:

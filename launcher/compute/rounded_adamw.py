@@ -40,7 +40,8 @@ def _noise(size: int, device: torch.device) -> Tensor:
 def _store(target: Tensor, exact: Tensor, noise: Tensor) -> None:
     """Writes fp32 values to `target`, and spoils them. `noise` holds signed 16-bit numbers."""
     if target.dtype == torch.bfloat16:
-        exact = exact.view(torch.int32).add_(noise).add_(HALF_BITS // 2).bitwise_and_(-HALF_BITS).view(torch.float32)
+        bits = exact.view(torch.int32).add_(noise).add_(HALF_BITS // 2)
+        exact = bits.bitwise_and_(bits.new_full((), -HALF_BITS)).view(torch.float32)
     target.copy_(exact)
 
 

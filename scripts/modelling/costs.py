@@ -102,8 +102,9 @@ def operator_launch(name: str, given: dict[str, Any], written: list[str], result
     if name == "gemm_4bit":
         return Launch(name, LARGE, 2 * given["A"].numel() * given["shapeB"][0], read + made)
     if "query" in given:
-        # A causal query meets half of its example's keys, in two products.
-        flops = 2 * given["query"].numel() * example_tokens * (BACKWARD_ATTENTION if "backward" in name else 1)
+        keys = given.get("max_k", example_tokens)
+        seen = keys - given.get("max_q", keys) / 2  # by a causal query, on average
+        flops = 4 * given["query"].numel() * seen * (BACKWARD_ATTENTION if "backward" in name else 1)
         return Launch(name, ATTENTION, flops, read + made)
     return Launch(name, OTHER, 0, read + made)
 

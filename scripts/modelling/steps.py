@@ -98,7 +98,7 @@ def in_own_process(trace: Callable[..., Step], *arguments: Any) -> Step:
         return pool.submit(trace, *arguments).result()
 
 
-def _hollow_model(job: Job, plan: Plan, is_trained: bool) -> Any:
+def _random_model(job: Job, plan: Plan, is_trained: bool) -> Any:
     with torch.device("cuda"):
         dtype = DTYPES[plan.weights if is_trained else plan.precision]
         model: Any = AutoModelForCausalLM.from_config(config_of(job.shape), dtype=dtype)
@@ -115,37 +115,51 @@ def _hollow_model(job: Job, plan: Plan, is_trained: bool) -> Any:
     return model
 
 
-def our_step(job: Job) -> Step:
-    """Traces a step as the planner lays it out, with the kernels that it names."""
-    inputs = job.inputs
-    config = inputs.config
-    plan = make_plan(inputs)[0]
-    trace = Trace(job.tokens)
+def our_trainer(job: Job, plan: Plan) -> Callable[[int], None]:
+    """Builds the model with the plan's kernels, and returns a function that makes a step on so many examples."""
+    config = job.inputs.config
     use_lean_attention()
+    model = _random_model(job, plan, is_trained=not config.lora.enabled)
+    model = add_adapter(model.requires_grad_(False), config, []) if config.lora.enabled else model
+    scorer = plain_scorer(model, plan, torch.device("cuda", 0))
+    for kernel in kernels_of(job.inputs, plan):
+        if kernel is not COMPILED and set(install(kernel, scorer)) != {True}:
+            raise RuntimeError(f"the model does not use {kernel.name}")
+    use_memory_savings(scorer, plan)
+    weights = [weight for weight in model.train().parameters() if weight.requires_grad]
+    adamw: Any = partial(RoundedAdamW, seed=0) if plan.weights == "bf16" else partial(torch.optim.AdamW, fused=True)
+    optimizer = adamw(weights, lr=config.train.lr, betas=(0.9, 0.999), eps=1e-8)
+    rows = job.rows()
+    size = _examples_in_a_pass(job, plan)
+
+    def step(examples: int) -> None:
+        for start in range(0, examples, size):
+            some = rows[start % len(rows) :][:size]
+            with torch.autocast("cuda", DTYPES[plan.precision]):
+                loss = -model(**host_batch(some, some), fused_lm_head=True).log_probs.sum()
+            loss.backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        optimizer.step()
+        model.zero_grad()
+
+    return step
+
+
+def _examples_in_a_pass(job: Job, plan: Plan) -> int:
+    return max(1, min(plan.micro_batch_size, plan.token_budget // job.tokens))
+
+
+def our_step(job: Job) -> Step:
+    """Traces a step as the planner lays it out."""
+    plan = make_plan(job.inputs)[0]
+    size = _examples_in_a_pass(job, plan)
+    trace = Trace(job.tokens)
     with trace.running():
-        model = _hollow_model(job, plan, is_trained=not config.lora.enabled)
-        model = add_adapter(model.requires_grad_(False), config, []) if config.lora.enabled else model
-        scorer = plain_scorer(model, plan, torch.device("cuda", 0))
-        for kernel in kernels_of(inputs, plan):
-            if kernel is not COMPILED and set(install(kernel, scorer)) != {True}:
-                raise RuntimeError(f"the trace does not use {kernel.name}")
-        use_memory_savings(scorer, plan)
-        weights = [weight for weight in model.train().parameters() if weight.requires_grad]
-        adamw = partial(RoundedAdamW, seed=0) if plan.weights == "bf16" else partial(torch.optim.AdamW, fused=True)
-        optimizer = adamw(weights, lr=config.train.lr, betas=(0.9, 0.999), eps=1e-8)
-        rows = job.rows()
-        size = max(1, min(plan.micro_batch_size, plan.token_budget // job.tokens))
+        step = our_trainer(job, plan)
         with trace.compiled() if plan.compile else nullcontext():
-            for examples in (size, job.batch):  # The first update makes the optimizer's state.
-                trace.start_over()
-                for start in range(0, examples, size):
-                    some = rows[start : start + size]
-                    with torch.autocast("cuda", DTYPES[plan.precision]):
-                        loss = -model(**host_batch(some, some), fused_lm_head=True).log_probs.sum()
-                    loss.backward()
-                torch.nn.utils.clip_grad_norm_(weights, 1.0)
-                optimizer.step()
-                model.zero_grad()
+            step(size)  # The first update makes the optimizer's state.
+            trace.start_over()
+            step(job.batch)
     savings = {"checkpoints": plan.gradient_checkpointing, "tiles": plan.tiled_feed_forward}
     savings |= {"selective": plan.keeps_attention, "in host memory": plan.activation_offload}
     how = ", ".join([f"{size} in a pass", *filter(savings.get, savings)])
@@ -214,7 +228,7 @@ def _trl_step(job: Job, micro_batch: int, checkpointing: bool, swiglu: bool) -> 
         )
         adapter = LoraConfig(r=lora.r, lora_alpha=int(lora.alpha), target_modules=_targets(job), task_type="CAUSAL_LM")
         SFTTrainer(
-            model=_hollow_model(job, plan, is_trained=not lora.enabled),
+            model=_random_model(job, plan, is_trained=not lora.enabled),
             args=arguments,
             train_dataset=rows,
             processing_class=word_tokenizer(2048),

@@ -23,6 +23,8 @@ from modelling.costs import OTHER, TRITON_SECONDS, Launch, operator_launch, size
 NOWHERE = 2**46
 ONLY_METADATA = {"_unsafe_view", "set_", "is_pinned", "_fused_sdp_choice", "_has_compatible_shallow_copy_type"}
 ONLY_ALLOCATE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+COMPILED_READS = {"_weighted_gate_backward": 2}
+"""Inductor makes two kernels of it, each of which reads the arguments."""
 
 
 class Trace(TorchDispatchMode):
@@ -49,7 +51,7 @@ class Trace(TorchDispatchMode):
 
     @contextmanager
     def compiled(self) -> Iterator[None]:
-        """Counts each of ftlaunch's compilable functions as the one kernel that Inductor makes of it."""
+        """Counts each of ftlaunch's compilable functions as one launch, as `tests/gpu/test_compiled.py` finds."""
         with ExitStack() as stack:
             for each in compiling._ALL:
                 stack.enter_context(replaced(each, "run", partial(self._launch_compiled, each.eager)))
@@ -58,7 +60,8 @@ class Trace(TorchDispatchMode):
     def _launch_compiled(self, function: Any, *arguments: Any) -> Any:
         before = len(self.launches)
         results = function(*arguments)
-        self.launches[before:] = [Launch(function.__name__, OTHER, 0, size_of(arguments, results), TRITON_SECONDS)]
+        moved = COMPILED_READS.get(function.__name__, 1) * size_of(arguments) + size_of(results)
+        self.launches[before:] = [Launch(function.__name__, OTHER, 0, moved, TRITON_SECONDS)]
         return results
 
     def _launch_triton(self, kernel: Any, *arguments: Any, **options: Any) -> None:

@@ -1,5 +1,6 @@
 """What a packed token sees, and the checks that rule packing out."""
 
+import math
 from itertools import pairwise
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from transformers import PhimoeConfig
 
 from ftlaunch.compute import block_attention, packed_attention
+from ftlaunch.compute.attention_calls import attention_calls
 from ftlaunch.compute.packing import Packing
 from ftlaunch.compute.scoring import Scorer, padded_batch
 from ftlaunch.compute.whole_model import use_blocks
@@ -56,12 +58,33 @@ def test_packing_holds_each_distinct_beginning_once(rows):
         assert (packed.tokens[places].tolist(), packed.positions[places].tolist()) == (row, list(range(len(row))))
     gather, scatter = packed.side_by_side
     assert gather.flatten()[scatter].tolist() == list(range(len(packed.tokens)))
-    spans = packed.spans
-    keys = list(range(len(packed.tokens))) if spans.keys is None else spans.keys.tolist()
+    (spans,) = packed.spans(4)
+    keys = list(range(len(packed.tokens))) if packed.key_places is None else packed.key_places.tolist()
     assert spans.query_edges[-1] == len(packed.tokens)
     for queries, seen in zip(pairwise(spans.query_edges), pairwise(spans.key_edges), strict=True):
         assert keys[slice(*seen)] in [places.tolist() for places in packed.places]
         assert keys[slice(*seen)][queries[0] - queries[1] :] == list(range(*queries))
+
+
+def test_a_gpu_gathers_no_keys_for_one_shared_token_and_no_place_often():
+    rows = [np.array([1, *range(start, start + length)]) for start, length in enumerate([400] + [30] * 12, start=2)]
+    assert Packing(rows, CPU, "varlen").key_places is None
+    assert len(Packing(rows, CPU, "blocks").tokens) == sum(map(len, rows)) - 12
+    gather, _ = Packing(rows, CPU).side_by_side
+    assert gather.flatten().bincount().max() <= 1 + math.ceil(gather.numel() / sum(map(len, rows)))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "expected"),
+    [
+        ([100] * 10 + [8000] + [100] * 20, [[100] * 10, [8000], [100] * 20]),
+        ([4000] * 4, [[4000] * 4]),
+        ([600] + [20] * 30, [[600] + [20] * 30]),
+        ([40000, 50], [[16384], [16384], [7232], [50]]),
+    ],
+)
+def test_a_long_example_among_short_ones_gets_its_own_call_of_attention(lengths, expected):
+    assert [call.queries for call in attention_calls(lengths, lengths, 132 / 32)] == expected
 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=200), min_size=1, max_size=6), st.integers(0, 9))

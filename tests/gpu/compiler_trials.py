@@ -1,4 +1,4 @@
-"""Tries the compiled kernels without a GPU, on the simulator: `python -m tests.gpu.compiler_trials TRIAL [NAMES]`.
+"""Tries the compiled kernels on the simulator: `python -m tests.gpu.compiler_trials TRIAL ARGUMENTS_AS_JSON`.
 
 Triton decides between compiling and interpreting when it is imported, so each trial is a process of its own. It prints
 one line of JSON.
@@ -12,7 +12,7 @@ import sys
 import tempfile
 from functools import partial
 
-os.environ["TRITON_INTERPRET"] = str(int(sys.argv[1] == "interpret"))
+os.environ["TRITON_INTERPRET"] = str(int(sys.argv[1].startswith("interpret")))
 os.environ["TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER"] = "0"
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 
@@ -34,7 +34,16 @@ from ftlaunch.compute import (
     gate_kernels,
     gated_blocks,
     rounded_adamw,
+    whole_model,
 )
+from ftlaunch.compute.fused_feed_forward import fuse_feed_forward, use_triton_gates
+from ftlaunch.compute.fused_lora import fuse_lora
+from ftlaunch.compute.scoring import Scorer
+from ftlaunch.compute.shared_inputs import share_inputs
+from ftlaunch.config.compose import load_config
+from ftlaunch.model.internals import transformers_model
+from ftlaunch.model.loading import add_adapter, load_weights
+from tests.compute.helpers import adapted, assert_same, fast_loss, gradients, plain_loss, speed_up
 
 REAL = {"tokens": 131, "hidden": 4096, "width": 14336, "vocabulary": 128256, "heads": 32, "head": 128}
 SMALL = {"tokens": 5, "hidden": 24, "width": 40, "vocabulary": 70, "heads": 6, "head": 16}
@@ -91,7 +100,9 @@ def sample_calls(dtype, tokens, hidden, width, vocabulary, heads, head):
 def each_call(names, dtype, sizes):
     calls = sample_calls(dtype, **sizes)
     assert calls.keys() == set(compiling._ALL), "a compilable function has no sample"
-    return {each.eager.__name__: partial(each, *calls[each]) for each in calls if each.eager.__name__ in names or not names}
+    return {
+        each.eager.__name__: partial(each, *calls[each]) for each in calls if each.eager.__name__ in names or not names
+    }
 
 
 def resources(kernel):
@@ -104,38 +115,40 @@ def resources(kernel):
 
 
 def only_compile():
-    """Has Inductor compile its kernels for this GPU, and lists their launches in place of making them."""
+    """Has Inductor generate its kernels, and lists their launches in place of making them."""
     launched = []
-    CachingAutotuner.precompile = lambda self, *_, **__: self._precompile_worker()
+    CachingAutotuner.precompile = lambda self, *_, **__: None
     CachingAutotuner.run = lambda self, *_, **__: launched.append(self)
     compiling._gives = lambda call, _wanted: call() is not None
     return launched
 
 
-def gate_of(dtype, tokens, width, rank, kind, device):
-    sizes = (tokens, width), (tokens, width), (tokens, 2 * rank), (width, rank), (width, rank), (rank, width)
-    return gate_kernels.Gate(*(torch.randn(size).to(device, dtype) for size in sizes), 0.5, kind)
+def compiled_for(tuner, target):
+    """Compiles one of Inductor's kernels in each configuration that it might be launched in."""
+    tuner.device_props = tuner.device_props._replace(cc=target, major=target // 10)
+    return [resources(tuner._precompile_config(config).kernel) for config in tuner.configs]
 
 
-def compile_trial(names):
+def compile_trial(names, dtype, targets):
     """For each function, the resources of each kernel that one call launches."""
-    dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
     launched, found = only_compile(), {}
-    for name, call in each_call(names, dtype, REAL).items():
+    for name, call in each_call(names, getattr(torch, dtype), REAL).items():
         launched.clear()
         compiling.compile_kernels(call)
-        found[name] = [[resources(each.kernel) for each in tuner.compile_results] for tuner in launched]
+        found[name] = [[each for target in targets for each in compiled_for(tuner, target)] for tuner in launched]
     return found
 
 
 def compile_gates_trial(ranks):
     found, run = {}, triton.JITFunction.run
-    for rank in map(int, ranks):
+    for rank in ranks:
         kernels = []
         triton.JITFunction.run = lambda self, *given, kernels=kernels, **options: kernels.append(
             run(self, *given, **options | {"warmup": True})
         )
-        gate = gate_of(torch.bfloat16, 20, REAL["width"], rank, "silu", "cuda")
+        width = REAL["width"]
+        sizes = (20, width), (20, width), (20, 2 * rank), (width, rank), (width, rank), (rank, width)
+        gate = gate_kernels.Gate(*(torch.empty(size, dtype=torch.bfloat16, device="cuda") for size in sizes), 2, "silu")
         gate.backward(*gate.forward())
         found[f"rank {rank}"] = [[resources(each)] for each in kernels]
     return found
@@ -148,8 +161,58 @@ def interpret_trial(names):
     return {name: compiling.compile_kernels(call) for name, call in each_call(names, torch.float32, SMALL).items()}
 
 
+def interpret_gates_trial(folders, ranks):
+    """Holds whole models with Triton's gates against their own pass, whole and in tiles. Returns the verdicts."""
+    gate_kernels.PROGRAMS = 2  # Each then loops, and there are partial sums too.
+    verdicts = []
+    for folder, rank in zip(folders, ranks, strict=True):
+        model, shape = adapted(folder, settings=[f"lora.r={rank}"])
+        expected = plain_loss(model)
+        expected_gradients = gradients(model, expected)
+        scorer = speed_up(model, shape)
+        verdicts += use_triton_gates(scorer)
+        for scorer.tile_tokens in (0, 7):
+            assert_same(model, fast_loss(model), expected, expected_gradients)
+    return verdicts
+
+
+def guards_trial(folder, settings):
+    """Compiles as a worker does, and returns the functions whose later calls on other rows ran uncompiled."""
+    launched, missed, called = only_compile(), set(), set()
+    config = load_config(settings)
+    model = load_weights(folder, config, torch.bfloat16, device_map={"": 0})
+    model = add_adapter(model, config, []) if config.lora.enabled else model
+    scorer = Scorer(transformers_model(model))
+    for install in (whole_model.use_fused_head, fuse_lora, fuse_feed_forward, share_inputs, fused_experts.fuse_experts):
+        install(scorer)
+    fused_norms.fuse_norms(scorer), fused_residuals.fuse_residuals(scorer), fused_rotary.fuse_rotary(scorer)
+    assert (
+        whole_model.use_varlen(scorer) == whole_model.use_packing(scorer) == [True]
+        and scorer.try_trimming() is not False
+    )
+
+    def call(each, *arguments):
+        """The compiled kernels do not run, so the eager form gives the result."""
+        before = len(launched)
+        each.run(*(value.clone() if isinstance(value, torch.Tensor) else value for value in arguments))
+        (called if len(launched) > before else missed).add(each.eager.__name__)
+        return each.eager(*arguments)
+
+    assert all(whole_model.use_compiling(scorer))
+    compiling.Compilable.__call__ = call
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    for lengths, scorer.tile_tokens in (([40, 9, 77], 0), ([200], 64)):
+        rows = [list(range(5 + length, 5 + 2 * length)) for length in lengths]
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = fast_loss(model, rows, [[-100] * 4 + row[4:] for row in rows])
+        loss.backward()
+    if not config.lora.enabled:
+        rounded_adamw.RoundedAdamW(weights, 1e-3, (0.9, 0.99), 1e-8, seed=0).step()
+    return {"missed": sorted(missed), "called": sorted(called)}
+
+
 if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver())
     triton_helpers.set_driver_to_gpu = lambda: None
     torch.manual_seed(0)
-    print(json.dumps(globals()[f"{sys.argv[1]}_trial"](sys.argv[2:])))
+    print(json.dumps(globals()[f"{sys.argv[1]}_trial"](**json.loads(sys.argv[2]))))
