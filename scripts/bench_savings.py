@@ -66,5 +66,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", default="narrow", help="one of random_model.py's")
     parser.add_argument("--tokens", type=int, default=128, help="in each example")
-    parser.add_argument("--batch", type=int, default=256, help="examples in LoRA's pass")
+    parser.add_argument("--batch", type=int, default=128, help="examples in LoRA's pass")
     main(parser.parse_args())

@@ -23,10 +23,11 @@ from typing import Any
 
 import psutil
 import torch
-from bench import Bench
+from bench import Bench, Result
 from measuring import FTLAUNCH, ROOT, events, measure
 from safetensors.torch import load_file
 
+from ftlaunch.hardware.catalog import CARDS, card_of
 from ftlaunch.hardware.nvml import read_driver
 from ftlaunch.planning.speed import step_seconds
 from ftlaunch.run.folder import RunFolder
@@ -35,6 +36,10 @@ STEPS = 14
 WARM_STEPS = 2
 BATCH = 32
 LONGEST_PART_SECONDS = 240
+MODELLED_BATCH = 8
+MODELLED_STEPS = 5
+PUBLISHED_TOKENS_PER_SECOND = 12_473
+"""NeMo AutoModel's, for LoRA on Llama 3 8B with 4,096 tokens on one H100."""
 MEMORY_CASES = [
     ("small", ()),
     ("small", ("recipe=sft_full",)),
@@ -63,6 +68,8 @@ class Report:
     scratch: Path
     shapes: dict[str, str]
     gpu: str
+    long_tokens: int
+    """Of a long example."""
     _runs: dict[tuple[str, ...], Trained] = field(default_factory=dict)
 
     def words(self, size: str, *settings: str) -> list[str]:
@@ -134,6 +141,44 @@ class Report:
         on, off = (self.trained("small", *each).tokens_per_second for each in ([], ["train.deterministic=false"]))
         yield f"LoRA on {self.shapes['small']}: {on:,.0f} tokens/s with it, {off:,.0f} without: {on / off - 1:+.0%}."
 
+    def skewed_lengths(self) -> Iterator[str]:
+        lengths = [self.long_tokens if row % BATCH == 0 else 100 for row in range(STEPS * BATCH)]
+        data = f"data.path={write_answers(self.scratch / 'skewed.jsonl', lengths)}"
+        on = self.trained("small", data).tokens_per_second
+        off = self.trained("small", data, "train.deterministic=false").tokens_per_second
+        yield (
+            f"One example of {self.long_tokens:,} tokens among {BATCH - 1} of 100: {on:,.0f} tokens/s with "
+            f"determinism, {off:,.0f} without: {on / off - 1:+.0%}."
+        )
+
+    def modelled(self) -> Iterator[str]:
+        """Measures the job of `model_step.py`'s first row, and prints each figure beside the modelled one."""
+        data = write_answers(self.scratch / "long.jsonl", [self.long_tokens] * (MODELLED_BATCH * MODELLED_STEPS))
+        sizes = f"train.batch_size={MODELLED_BATCH}", f"train.max_steps={MODELLED_STEPS}"
+        ours = self.trained("large", f"data.path={data}", *sizes, "train.compile=true")
+        machine = ours.run.record().machine
+        card = next((name for name, each in CARDS.items() if each is card_of(machine.gpus[0])), "h100")
+        has_liger = "liger_kernel" in machine.kernels
+        modelled = self._modelled_speeds(card, ["ftlaunch", "trl"] if has_liger else ["ftlaunch"])
+        yield f"LoRA on {self.shapes['large']}, {self.long_tokens:,} tokens in each example, in tokens a second."
+        yield f"The best published figure for an H100 is {PUBLISHED_TOKENS_PER_SECOND:,}.\n"
+        yield f"| Tool | Measured | Modelled on `{card}` |\n|---|---|---|"
+        yield f"| ftlaunch | {ours.tokens_per_second:,.0f} | {modelled['ftlaunch']:,.0f} |"
+        if has_liger:
+            bench = Bench("gsm8k", ours.run, argparse.Namespace(steps=MODELLED_STEPS, threads=ours.run.plan().threads))
+            peer = bench.run_peer("trl", {"liger": True, "micro_batch": ours.run.plan().micro_batch_size})
+            yield f"| tuned trl with Liger | {peer_speed(peer):,.0f} | {modelled['trl']:,.0f} |"
+        yield from (f"\n{event['message']}" for event in events(ours.run.path, "note") if event.get("code") == "kernel")
+
+    def _modelled_speeds(self, card: str, tools: list[str]) -> dict[str, float]:
+        command = [sys.executable, str(ROOT / "scripts/model_step.py"), "--json", "--jobs=lora", f"--card={card}"]
+        command += [f"--shape={self.shapes['large']}", f"--tokens={self.long_tokens}", f"--batch={MODELLED_BATCH}"]
+        with_triton = {name: value for name, value in os.environ.items() if name != "SIMULATOR_WITHOUT_TRITON"}
+        done = subprocess.run([*command, "--tools", *tools], env=with_triton, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"the step could not be modelled:\n{done.stderr}")
+        return {line["tool"]: line["tokens_per_second"] for line in map(json.loads, done.stdout.splitlines())}
+
     def compiling(self) -> Iterator[str]:
         plain = self.trained("small")
         compiled = self.trained("small", "train.compile=true")
@@ -148,7 +193,7 @@ class Report:
         has_liger = "liger_kernel" in ours.run.record().machine.kernels
         bench = Bench("gsm8k", ours.run, argparse.Namespace(steps=STEPS, threads=ours.run.plan().threads))
         peer = bench.run_peer("trl", {"liger": has_liger})
-        theirs = sum(peer.tokens[WARM_STEPS:]) / (peer.times[-1] - peer.times[WARM_STEPS])
+        theirs = peer_speed(peer)
         peak = max(step["memory_gib"] for step in events(ours.run.path, "step"))
         yield (
             f"ftlaunch {ours.tokens_per_second:,.0f} tokens/s in {peak:.2f} GiB; tuned trl "
@@ -156,6 +201,18 @@ class Report:
             f"{ours.tokens_per_second / theirs:.2f}x, where the target is 1.5x with Liger. One run each. "
             f"The plan estimated {planned:,.0f} tokens/s."
         )
+
+
+def peer_speed(peer: Result) -> float:
+    return sum(peer.tokens[WARM_STEPS:]) / (peer.times[-1] - peer.times[WARM_STEPS])
+
+
+def write_answers(path: Path, lengths: list[int]) -> Path:
+    """Writes examples of about these lengths, nearly all of which is their answer."""
+    dice = random.Random(0)
+    answers = (" ".join(f"w{dice.randrange(2000)}" for _ in range(length - 4)) for length in lengths)
+    path.write_text("".join(json.dumps({"prompt": f"w{n}", "response": each}) + "\n" for n, each in enumerate(answers)))
+    return path
 
 
 def write_rows(path: Path) -> None:
@@ -227,13 +284,15 @@ def main(options: argparse.Namespace, scratch: Path) -> int:
         write("**A rehearsal on the simulator, with a tiny model. No figure here says anything about a GPU.**")
         os.environ["SIMULATOR_WITHOUT_TRITON"] = "1"
     shapes = {"small": "tiny", "large": "tiny"} if is_simulated else {"small": "1b", "large": "8b"}
-    report = Report(scratch, shapes, gpu["id"])
+    report = Report(scratch, shapes, gpu["id"], long_tokens=256 if is_simulated else 4096)
     everywhere = dict(os.environ)
     parts: dict[str, Callable[[], Iterator[str]]] = {
         "A kill": report.kill,
         "The GPU tests": report.tests,
         f"Speed on {shapes['small']}": partial(report.speed, "small"),
+        "Measured beside modelled": report.modelled,
         "The cost of determinism": report.determinism,
+        "Skewed lengths": report.skewed_lengths,
         f"Speed on the larger shape, {shapes['large']}": partial(report.speed, "large"),
         "The memory estimate": report.memory,
         "What compiling gains": report.compiling,

@@ -18,7 +18,7 @@ FIELDS = (
 )
 SHAPES = {
     "tiny": (64, 128, 2, 4, 2, 2048),
-    "narrow": (128, 448, 12, 8, 2, 4096),  # the proportions of the 8B
+    "narrow": (128, 448, 8, 8, 2, 128),  # The 8B's proportions, with a head as small beside long examples.
     "1b": (2048, 8192, 16, 32, 8, 128256),  # Llama 3.2
     "8b": (4096, 14336, 32, 32, 8, 128256),  # Llama 3.1
     "30b-a3b": (2048, 6144, 48, 32, 4, 151936),  # Qwen3

@@ -18,10 +18,9 @@ from torch import Tensor
 
 PROGRAMS = 768
 """About so many are launched: a few for each multiprocessor."""
+LAUNCH = {"num_warps": 8, "num_stages": 3}
 LEAST_RANK = 16
 """Of a product on tensor cores. Smaller ranks are padded with zeros."""
-FORWARD = {"TOKENS": 64, "COLUMNS": 64, "num_warps": 8, "num_stages": 3}
-BACKWARD = {"COLUMNS": 128, "num_warps": 8, "num_stages": 3}
 
 
 @triton.jit
@@ -180,10 +179,11 @@ class Gate:
     def forward(self) -> tuple[Tensor, Tensor]:
         """Returns `activation(gate) * up`, and that times the down projection's A."""
         tokens, width = self.gate.shape
-        grid, steps = _grid(triton.cdiv(tokens, FORWARD["TOKENS"]), triton.cdiv(width, FORWARD["COLUMNS"]))
+        tuning = {"TOKENS": 64 if len(self.down_a) <= LEAST_RANK else 32, "COLUMNS": 64}
+        grid, steps = _grid(triton.cdiv(tokens, tuning["TOKENS"]), triton.cdiv(width, tuning["COLUMNS"]))
         product = torch.empty_like(self.gate)
         parts = self.gate.new_empty(grid[1], tokens, len(self.down_a))
-        self._launch(gate_forward[grid], [product, parts], steps, FORWARD)
+        self._launch(gate_forward[grid], [product, parts], steps, tuning)
         return product, parts.sum(0)
 
     def backward(self, to_product: Tensor, through_down_b: Tensor) -> tuple[list[Tensor], Tensor, list[Tensor]]:
@@ -195,7 +195,8 @@ class Gate:
         """
         tokens, width = self.gate.shape
         rank = len(self.down_a)
-        tuning = BACKWARD | {"TOKENS": 32 if rank == LEAST_RANK else 16}  # More would not fit an A100's registers.
+        # Larger blocks would not fit an A100's registers.
+        tuning = {"TOKENS": 32 if rank == LEAST_RANK else 16, "COLUMNS": 128 if rank <= LEAST_RANK else 64}
         grid, steps = _grid(triton.cdiv(width, tuning["COLUMNS"]), triton.cdiv(tokens, tuning["TOKENS"]))
         to_states = [torch.empty_like(self.gate), torch.empty_like(self.up)]
         through_b = self.gate.new_empty(grid[0], tokens, 2 * rank)
@@ -208,7 +209,9 @@ class Gate:
         tokens, width = self.gate.shape
         rank = len(self.down_a)
         own = self.gate, self.up, self.inner_low_rank, self.gate_b, self.up_b, self.down_a
-        kernel(*own, *tensors, float(self.scale), tokens, steps, width, rank, _padded(rank), self.kind, **tuning)
+        kernel(
+            *own, *tensors, float(self.scale), tokens, steps, width, rank, _padded(rank), self.kind, **tuning, **LAUNCH
+        )
 
 
 def _padded(rank: int) -> int:

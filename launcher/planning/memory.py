@@ -177,7 +177,16 @@ def _training_pass(inputs: PlannerInputs, plan: Plan) -> float:
     per_token += shape.vision.patches_per_token * _per_patch(inputs, plan)
     dequantized = 2 * plan.width * shape.hidden * shape.intermediate * (plan.quantization != "none")
     copies = max(dequantized, _copies_of_experts(inputs, plan))
-    return tokens_per_pass(inputs, plan) * per_token + _logits(inputs, plan) + copies + _tile(inputs, plan)
+    tokens = tokens_per_pass(inputs, plan)
+    logits = _logits(inputs, plan)
+    if plan.gradient_checkpointing and plan.device == "cuda" and _has_frozen_fused_head(inputs, plan):
+        # The head's chunks are gone before a layer is computed again, so they have the room of one.
+        logits = max(0, logits - tokens * per_layer - _tile(inputs, plan))
+    return tokens * per_token + logits + copies + _tile(inputs, plan)
+
+
+def _has_frozen_fused_head(inputs: PlannerInputs, plan: Plan) -> bool:
+    return inputs.config.lora.enabled and kernels.HEAD.is_planned(inputs, plan)
 
 
 def kept_by_checkpoint(inputs: PlannerInputs, plan: Plan) -> float:

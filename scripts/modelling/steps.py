@@ -63,7 +63,7 @@ class Job:
         return PlannerInputs(config=config, machine=machine, shape=shape, sizes=sizes_of(config, shape, None))
 
     def rows(self) -> list[list[int]]:
-        rows: list[list[int]] = np.random.RandomState(0).randint(5, 2000, (self.batch, self.tokens)).tolist()
+        rows: list[list[int]] = np.random.RandomState(0).randint(5, 128, (self.batch, self.tokens)).tolist()
         return rows
 
 

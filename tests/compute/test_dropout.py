@@ -34,6 +34,7 @@ def test_dropout_depends_on_neither_the_kernels_nor_the_micro_batch(tiny, settin
     scorer.dropout_seed = 7
     assert_same(model, fast_loss(model.train()), expected, expected_gradients)
     enable_checkpointing(model)
+    scorer.tile_tokens = 4
     assert_same(model, fast_loss(model), expected, expected_gradients)
     scorer.dropout_seed = 8
     assert abs(fast_loss(model) - expected) > 1e-3

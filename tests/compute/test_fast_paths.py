@@ -73,8 +73,9 @@ def test_quantized_layers_equal_the_plain_path(tiny, bits):
     model, shape = adapted(tiny("qwen2"), settings=[f"model.quantization={bits}"])
     expected = plain_loss(model.train())  # In training on a CPU, bitsandbytes does not round a layer's input.
     expected_gradients = gradients(model, expected)
-    speed_up(model.eval(), shape)
-    assert_same(model, fast_loss(model), expected, expected_gradients)
+    scorer = speed_up(model.eval(), shape)
+    for scorer.tile_tokens in (0, 4):
+        assert_same(model, fast_loss(model), expected, expected_gradients)
 
 
 @pytest.mark.release

@@ -194,7 +194,7 @@ def guards_trial(folder, settings):
     def call(each, *arguments):
         """The compiled kernels do not run, so the eager form gives the result."""
         before = len(launched)
-        each.run(*(value.clone() if isinstance(value, torch.Tensor) else value for value in arguments))
+        each.run(*arguments)
         (called if len(launched) > before else missed).add(each.eager.__name__)
         return each.eager(*arguments)
 
@@ -207,6 +207,7 @@ def guards_trial(folder, settings):
             loss = fast_loss(model, rows, [[-100] * 4 + row[4:] for row in rows])
         loss.backward()
     if not config.lora.enabled:
+        rounded_adamw.UPDATE_CHUNK = 4096
         rounded_adamw.RoundedAdamW(weights, 1e-3, (0.9, 0.99), 1e-8, seed=0).step()
     return {"missed": sorted(missed), "called": sorted(called)}
 

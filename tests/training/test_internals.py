@@ -7,6 +7,8 @@ import sys
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Gemma3Config, Trainer
+from transformers.integrations import moe
+from transformers.modeling_layers import GradientCheckpointingLayer
 from trl import DPOTrainer, GRPOTrainer
 
 
@@ -45,6 +47,12 @@ def test_private_attributes_of_models(tiny):
     assert model._supports_sdpa and model._supports_flash_attn and model._supports_attention_backend
     assert (model.config._attn_implementation, set(model._no_split_modules)) == ("sdpa", {"LlamaDecoderLayer"})
     assert Gemma3Config in AutoModelForImageTextToText._model_mapping
+
+
+def test_experts_and_checkpoints_go_through_what_we_replace():
+    assert "_grouped_mm(input, weight, offs=offs)" in inspect.getsource(moe._grouped_linear)
+    assert "self.config._experts_implementation" in inspect.getsource(moe.use_experts_implementation)
+    assert "self._gradient_checkpointing_func(partial(" in inspect.getsource(GradientCheckpointingLayer)
 
 
 @pytest.mark.parametrize("function", [GRPOTrainer._get_per_token_logps_and_entropies, DPOTrainer._compute_loss])
