@@ -24,7 +24,7 @@ def sites_of(model: Any, adapted: Iterable[Any]) -> list[Site]:
     head = model.get_output_embeddings()
     adapted = set(adapted)
     found: dict[Site, Any] = {
-        "head": type(head) is torch.nn.Linear and head not in adapted,
+        "head": type(head) is torch.nn.Linear,
         "adapters": any(type(layer) is torch.nn.Linear for layer in adapted),
         "feed_forward": any(map(is_gated_block, modules)),
         "adapted_feed_forward": any(

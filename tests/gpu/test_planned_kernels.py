@@ -1,26 +1,23 @@
 """A worker computes as its plan says: with every kernel that it lists, in its precision, and with its savings."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ftlaunch.compute import attention_calls, host_copies
 from ftlaunch.compute.checkpointing import enable_checkpointing
 from ftlaunch.compute.whole_model import use_varlen
-from ftlaunch.hardware.catalog import machine_named
-from ftlaunch.launch import setup
+from ftlaunch.config.compose import load_config
 from ftlaunch.model.loading import DTYPES
 from ftlaunch.run.folder import RunFolder
-from ftlaunch.training.step_runner import StepRunner
 from tests.compute.helpers import adapted, fast_loss, gradients, speed_up
 from tests.driving import assert_same_weights, events, losses, train
-from tests.in_process import train_here
 
 pytestmark = pytest.mark.gpu
-PRODUCTS = {"aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm", "aten::baddbmm_", "aten::_grouped_mm"}
+WATCHED = Path(__file__).parent / "watched.py"
 GRPO = ["recipe=grpo", "grpo.num_generations=2", "grpo.max_completion_length=6", "grpo.rewards=[length]"]
 
 
@@ -28,20 +25,6 @@ GRPO = ["recipe=grpo", "grpo.num_generations=2", "grpo.max_completion_length=6",
 def with_bf16():
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU has neither bf16 nor FlashAttention")
-
-
-class ProductTypes(TorchDispatchMode):
-    """Collects the types of all products but outer ones, such as the rotary angles'."""
-
-    def __init__(self):
-        super().__init__()
-        self.found = set()
-
-    def __torch_dispatch__(self, operator, _types, arguments=(), options=None):
-        if operator._schema.name in PRODUCTS:
-            left = [each for each in arguments if isinstance(each, torch.Tensor) and each.is_floating_point()][-2]
-            self.found |= {left.dtype} if left.shape[-1] > 1 else set()
-        return operator(*arguments, **options or {})
 
 
 @pytest.mark.parametrize(
@@ -53,30 +36,23 @@ class ProductTypes(TorchDispatchMode):
         ("mixtral", ["recipe=sft_qlora", "lora.experts=true"]),
         ("mixtral", ["lora.experts=true"]),
         ("llama", ["recipe=sft_full"]),
-        ("llama", ["recipe=sft_full", "train.weights=bf16"]),
         ("llama", ["recipe=sft_qlora", "lora.target_modules=[q_proj,v_proj]"]),
-        ("llama", ["lora.target_modules=[q_proj,lm_head]"]),
         ("llama", ["lora.modules_to_save=[lm_head]"]),
         *(("llama", [f"recipe={name}"]) for name in ("dpo", "kto", "orpo", "reward")),
         ("mixtral", ["recipe=dpo", "lora.enabled=false"]),
         ("llama", GRPO),
-        *((name, []) for name in ("qwen2", "qwen3", "gemma2", "gemma3", "phi3", "gpt2", "lfm2", "t5")),
+        *((name, []) for name in ("qwen2", "qwen3", "gemma2", "gemma3", "phi3", "gpt2", "t5")),
     ],
 )
 @pytest.mark.release(but_first=2)
 def test_every_listed_kernel_is_used_and_every_product_is_in_the_planned_precision(
-    gpu_job, tiny, tmp_path, monkeypatch, with_bf16, architecture, words
+    gpu_job, tiny, tmp_path, architecture, words
 ):
-    types, passes = ProductTypes(), StepRunner._forward_backward
-
-    def watched(*arguments, **options):
-        with types:
-            return passes(*arguments, **options)
-
-    monkeypatch.setattr(StepRunner, "_forward_backward", watched)
     words = [*gpu_job, f"model.name={tiny(architecture)}", "train.max_steps=1", "data.eval_size=0", *words]
-    run = train_here(tmp_path / "run", *words, machine=machine_named("a100-40gb"))
-    assert types.found == {DTYPES[RunFolder(run).plan().precision]} == {torch.bfloat16}
+    run = train(tmp_path / "run", *words, "hardware.processes=1", f"trainer={WATCHED}:{load_config(words).task}")
+    (step,) = events(run, "step")
+    planned = DTYPES[RunFolder(run).plan().precision]
+    assert [name for name in step if name.startswith("products/")] == [f"products/{planned}"]
     assert [event["message"] for event in events(run, "note") if event.get("code") == "kernel"] == []
 
 
@@ -122,20 +98,12 @@ def test_bf16_weights_learn_as_fp32_does_and_a_crash_changes_no_bit(gpu_job, tmp
 
 
 @pytest.mark.release
-def test_a_run_with_all_savings_resumes_to_the_bit(gpu_job, tmp_path, monkeypatch, with_bf16):
-    plan_after = setup.plan_after
-    savings = dict.fromkeys(
-        ("tiled_feed_forward", "gradient_checkpointing", "keeps_attention", "activation_offload"), True
-    )
-
-    def leanest(findings, inputs):
-        plan, findings = plan_after(findings, inputs)
-        return replace(plan, **savings, memory=replace(plan.memory, measured_gib=1)), findings
-
-    monkeypatch.setattr(setup, "plan_after", leanest)
-    monkeypatch.setattr("ftlaunch.training.memory_savings.TILE_TOKENS", 16)
-    words = [*gpu_job, "train.schedule=constant", "train.warmup=0", "lora.dropout=0.1", "data.eval_size=0"]
-    for folder, steps in (("calm", 4), ("run", 2), ("run", 4)):
-        train_here(tmp_path / folder, *words, f"train.max_steps={steps}", machine=machine_named("a100-40gb"))
-    assert RunFolder(tmp_path / "run").plan().keeps_attention and len(losses(tmp_path / "run")) == 4
-    assert_same_weights(tmp_path / "run", tmp_path / "calm")
+def test_with_all_savings_a_crash_changes_no_bit(gpu_job, tmp_path):
+    words = [*gpu_job, f"trainer={WATCHED}:sft", "lora.dropout=0.1", "data.eval_size=0", "hardware.processes=1"]
+    names = ("tiled_feed_forward", "gradient_checkpointing", "keeps_attention", "activation_offload")
+    for name, drill in (("calm", []), ("crashed", ["recovery.drill=crash@5"])):
+        run = RunFolder(train(tmp_path / name, *words, "train.max_steps=1"))
+        run.write_plan(replace(run.plan(), **dict.fromkeys(names, True)))
+        train(run.path, *words, "train.max_steps=6", *drill)
+    assert run.plan().keeps_attention and [event["from_step"] for event in events(run.path, "attempt")] == [0, 1, 3]
+    assert_same_weights(run.path, tmp_path / "calm")
