@@ -43,6 +43,8 @@ def main(options: argparse.Namespace) -> None:
         shape, settings = JOBS[name]
         job = Job(options.shape or shape, options.card, options.tokens, options.batch, settings)
         for tool in options.tools:
+            if (name, tool) == ("uncompiled", "trl"):  # That would be its row for LoRA again.
+                continue
             step = in_own_process(our_step, job) if tool == "ftlaunch" else best_trl_step(job)
             figures = f"{step.tokens_per_second:,.0f} | {step.useful_share:.1%} | {len(step.launches):,}"
             line = {"job": name, "tool": tool, "tokens_per_second": step.tokens_per_second}
@@ -59,7 +61,7 @@ if __name__ == "__main__":
     parser.add_argument("--card", choices=CARDS, default="h100", help="whose rates and memory to take")
     parser.add_argument("--shape", help="one of random_model.py's, in place of the job's own")
     parser.add_argument("--tokens", type=int, default=4096, help="in each example")
-    parser.add_argument("--batch", type=int, default=8, help="examples in a step")
+    parser.add_argument("--batch", type=int, default=4, help="examples in a step")
     parser.add_argument("--profile", action="store_true", help="also list the largest costs")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each row")
     main(parser.parse_args())

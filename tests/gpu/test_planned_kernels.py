@@ -44,7 +44,7 @@ def with_bf16():
         *((name, []) for name in ("qwen2", "qwen3", "gemma2", "gemma3", "phi3", "gpt2", "t5")),
     ],
 )
-@pytest.mark.release(but_first=2)
+@pytest.mark.release(but_first=1)
 def test_every_listed_kernel_is_used_and_every_product_is_in_the_planned_precision(
     gpu_job, tiny, tmp_path, architecture, words
 ):
@@ -79,10 +79,10 @@ def test_long_examples_in_calls_of_their_own_and_in_host_memory_keep_their_gradi
     for offload in (False, True):
         enable_checkpointing(model.train(), offload, keeps_attention=True)
         torch.testing.assert_close(gradient(), in_several, rtol=0, atol=0.01 * in_several.abs().max().item())
-        before = torch.cuda.memory_allocated()
         loss = fast_loss(model, rows, rows)
-        held.append(torch.cuda.memory_allocated() - before)
+        with_graph = torch.cuda.memory_allocated()
         del loss
+        held.append(with_graph - torch.cuda.memory_allocated())
     first_layer = 2 * 2 * 64 * sum(len(row) - 13 for row in rows)  # its input, and attention's output
     assert held[0] - held[1] >= first_layer
 
