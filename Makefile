@@ -14,7 +14,7 @@ ON_CPU := -n 3 --dist loadfile --no-loadscope-reorder -m "not (gpu or simulator 
 OR_SKIP = || { status=$$?; [ $$status -eq 77 ] && echo "skipped" || exit $$status; }
 
 .PHONY: install demo test lint typecheck pytest test-release test-lowest test-gpu test-sim test-slurm test-windows
-.PHONY: test-architectures gpu-report bench gauntlet docs
+.PHONY: test-architectures gpu-report model-step bench gauntlet docs
 
 install: $(READY)
 
@@ -78,6 +78,11 @@ test-windows:
 # It installs nothing: a machine without a network runs it with the Python that has ftlaunch.
 gpu-report:
 	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) scripts/gpu_report.py $(ARGS)
+
+# Liger is only the peer, so it goes into a folder of its own.
+model-step: $(SIM_READY)
+	test -d build/liger || $(SIM)/bin/python -m pip install --quiet --no-deps --target build/liger liger-kernel==0.8.7
+	PYTHONPATH=build/liger $(SIMULATE) h100 python scripts/model_step.py $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python scripts/bench.py $(ARGS)

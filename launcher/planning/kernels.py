@@ -11,6 +11,9 @@ from ftlaunch.hardware.compatibility import supports_bf16
 from ftlaunch.model.shape import Site
 from ftlaunch.planning.plan import Plan, PlannerInputs
 
+NEED_ALL_LOGITS = ("label_smoothing_factor", "use_weighting")
+"""Among `trainer_args`, of SFT and of DPO."""
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -50,7 +53,7 @@ def _fuses_experts(inputs: PlannerInputs, plan: Plan) -> bool:
 
 def _fuses_head(inputs: PlannerInputs, plan: Plan) -> bool:
     config = inputs.config
-    needs_all_logits = config.train.token_weights == "eaft" or config.trainer_args.get("label_smoothing_factor")
+    needs_all_logits = config.train.token_weights == "eaft" or any(map(config.trainer_args.get, NEED_ALL_LOGITS))
     is_other = inputs.shape.scaled_logits or inputs.shape.saves_head or config.task_spec.gives_scores
     return _fuses_at("head")(inputs, plan) and not (is_other or needs_all_logits)
 
