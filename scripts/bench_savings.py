@@ -34,7 +34,7 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
 
 def peaks(job: Job, changes: dict[str, Any]) -> tuple[float, float]:
     """Returns the estimated and the measured bytes."""
-    passes = {"micro_batch_size": job.batch, "token_budget": job.batch * job.tokens}
+    passes: dict[str, Any] = {"micro_batch_size": job.batch, "token_budget": job.batch * job.tokens}
     plan = replace(make_plan(job.inputs)[0], wide_head=False, **passes, **changes)
     parts = estimate(job.inputs, plan)
     expected = parts.working / ALLOCATOR_SLACK

@@ -19,7 +19,7 @@ PIECE_BYTES = 2**26
 
 @cache
 def _copy_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:

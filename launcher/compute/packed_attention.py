@@ -77,7 +77,7 @@ def _varlen(query: Tensor, key: Tensor, value: Tensor, packing: Packing, window:
 
     if len(calls) == 1:
         return torch.as_tensor(attend(calls[0], query, key, value))
-    parts = zip(calls, query.split([spans.queries for spans in calls]), strict=True)  # type: ignore[no-untyped-call]
+    parts = zip(calls, query.split([spans.queries for spans in calls]), strict=True)
     return torch.cat([attend(spans, part, key[spans.keys], value[spans.keys]) for spans, part in parts])
 
 

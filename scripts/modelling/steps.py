@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 from random_model import config_of, word_tokenizer
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
+from transformers.quantizers import AutoHfQuantizer
 
 from ftlaunch.compute.cuda_attention import use_lean_attention
 from ftlaunch.compute.rounded_adamw import RoundedAdamW
@@ -112,6 +113,8 @@ def _random_model(job: Job, plan: Plan, is_trained: bool) -> Any:
             packed.weight = Params4bit(layer.weight.data, quant_type="nf4", module=packed)._quantize("cuda")
             model.set_submodule(name, packed)
         model.is_quantized = model.is_loaded_in_4bit = True
+        model.hf_quantizer = AutoHfQuantizer.from_config(BitsAndBytesConfig(load_in_4bit=True))
+        model.quantization_method = model.hf_quantizer.quantization_config.quant_method
     return model
 
 
@@ -196,7 +199,7 @@ def _trl_step(job: Job, micro_batch: int, checkpointing: bool, swiglu: bool) -> 
     trace = Trace(job.tokens)
     steps = []
 
-    class Recorder(TrainerCallback):
+    class Recorder(TrainerCallback):  # type: ignore[misc]
         def on_step_begin(self, *_: Any, **__: Any) -> None:
             trace.start_over()
 

@@ -168,8 +168,9 @@ def test_a_faster_plan_that_may_fit_is_left_to_the_rehearsal():
     roomy = make_plan(case)[0]
     tight = with_free(case, roomy.memory.estimate_gib)
     plan = make_plan(tight)[0]
-    assert plan.tiled_feed_forward and faster_candidates(case, roomy) == []
-    (hopeful,) = faster_candidates(tight, plan)
+    assert plan.gradient_checkpointing and faster_candidates(case, roomy) == []
+    hopeful, tiled = faster_candidates(tight, plan)
+    assert tiled.tiled_feed_forward and not tiled.gradient_checkpointing
     assert not (hopeful.tiled_feed_forward or still_holds(tight, hopeful))
     assert still_holds(tight, replace(hopeful, memory=replace(hopeful.memory, measured_gib=15)))
 
