@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 from ftlaunch.commands import CONFIG_ENDINGS
 from ftlaunch.common.files import digest_of
@@ -63,12 +63,6 @@ class Run:
     def events(self) -> list[Event]:
         return RunFolder(self.path).events()
 
-    @overload
-    def generate(self, prompt: str, **options: Any) -> str: ...
-
-    @overload
-    def generate(self, prompt: Iterable[Any], **options: Any) -> list[str]: ...
-
     def generate(
         self,
         prompt: str | Iterable[Any],
@@ -77,8 +71,8 @@ class Run:
         temperature: float = 0.0,
         seed: int | None = None,
         schema: Mapping[str, Any] | None = None,
-    ) -> str | list[str]:
-        """Answers a prompt, or each of a list. An entry may also be a list of messages."""
+    ) -> Any:
+        """Returns the answer to a prompt, or a list for a list. An entry may also be a list of messages."""
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         if prompts and all(isinstance(each, Mapping) and "role" in each for each in prompts):
             raise refuse("usage", "these are the messages of one conversation", "put them into a list: [messages]")
@@ -292,7 +286,7 @@ class _Resident:
         self._process = None
 
     def _start(self) -> None:
-        streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        streams: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         command = [*COMMAND[:-1], "ftlaunch.resident"]
         self._process = subprocess.Popen(command, encoding="utf-8", errors="replace", **streams, **detached())
         threading.Thread(target=_show, args=[self._process.stderr], daemon=True).start()

@@ -1,94 +1,170 @@
-"""Gated feed-forward blocks that keep half as much for the backward pass: `activation(gate) * up` is made again."""
+"""Gated feed-forward blocks as one operation, which keeps little for the backward pass.
 
+It keeps `gate` and `up`, and makes `activation(gate) * up` again. A tiled block keeps only its input: it works on a
+few thousand tokens at a time, and makes `gate` and `up` again too. So a long example takes it no more memory.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from ftlaunch.compute.compiling import Compilable
-from ftlaunch.compute.fused_lora import Projection, is_decoding, is_fusible, projection_of
-from ftlaunch.compute.proving import agree, is_close, rounding_of
+from ftlaunch.compute.fused_lora import (
+    input_dtype,
+    is_decoding,
+    is_fusible,
+    projections_of,
+    random_adapters,
+    rounding_for,
+)
+from ftlaunch.compute.gated_blocks import INNER_TENSORS, GatedBlock, TritonGatedBlock, activation_of
+from ftlaunch.compute.passes import current_pass
+from ftlaunch.compute.products import TENSORS_PER_LAYER, Products, Projection
+from ftlaunch.compute.proving import agree, sample_like
 from ftlaunch.model import internals
+from ftlaunch.model.sites import is_gated_block
 
 if TYPE_CHECKING:
     from ftlaunch.compute.scoring import Scorer
 
-PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
-ACTIVATIONS = ("silu", "tanh", "none")
-"""SiLU, and GELU by its `approximate`."""
+TRITON_SAMPLE_TOKENS = 150
+"""Several of the kernels' blocks, and a part of one."""
+log = logging.getLogger(__name__)
 
 
-def _activated(gate: Tensor, kind: str) -> Tensor:
-    return torch.nn.functional.silu(gate) if kind == "silu" else torch.nn.functional.gelu(gate, approximate=kind)
+@dataclass(frozen=True)
+class _Call:
+    """How one call of a block is computed."""
+
+    block_type: type[GatedBlock]
+    projections: list[Projection]
+    """Gate, up and down."""
+    kind: str
+    width: int
+    tile_tokens: int
+    """0 for all tokens at once."""
 
 
-@Compilable
-def _gated(gate: Tensor, up: Tensor, kind: str) -> Tensor:
-    return _activated(gate, kind).mul_(up)
+class _FeedForward(torch.autograd.Function):
+    """Saves what the backward pass needs, and leaves the work that only fills the output in `unfinished`.
 
+    Gradient checkpointing ends a recomputation once all is saved. That is before this work, which so is done only once.
+    """
 
-@Compilable
-def _gated_backward(upstream: Tensor, gate: Tensor, up: Tensor, kind: str) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the product again, and the gradients of `gate` and `up`. It overwrites `upstream`."""
-    activated = _activated(gate, kind)
-    to_up = upstream * activated
-    to_activated = upstream.mul_(up)
-    if kind == "silu":
-        return activated.mul_(up), torch.ops.aten.silu_backward(to_activated, gate), to_up
-    return activated.mul_(up), torch.ops.aten.gelu_backward(to_activated, gate, approximate=kind), to_up
-
-
-class _GatedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, kind: str, projection: Projection, *tensors: Any) -> Tensor:
-        output, kept = projection.forward(_gated(gate, up, kind).to(projection.dtype), *tensors)
-        ctx.save_for_backward(gate, up, *kept)
-        ctx.kind = kind
-        ctx.projection = projection
-        return output
+    def forward(ctx: Any, x: Tensor, call: _Call, unfinished: list[Callable[[Tensor], None]], *tensors: Any) -> Tensor:
+        inner = Products.of_layers(call.projections[:2], tensors[:INNER_TENSORS])
+        outer = Products.of_layers(call.projections[2:], tensors[INNER_TENSORS:])
+        block = call.block_type(inner, outer, call.kind, call.width)
+        inputs = x.flatten(0, -2).to(inner.dtype)
+        states: list[Any] = []
+        if call.tile_tokens:
+            unfinished.append(partial(block.forward_in_tiles, inputs, call.tile_tokens))
+        else:
+            product, states = block.states(inputs)
+            unfinished.append(partial(block.finish, product, states))
+        ctx.save_for_backward(inputs, *inner.operands, *outer.operands, *states)
+        ctx.call = call
+        ctx.ends = len(inner.operands), len(inner.operands) + len(outer.operands)
+        return inputs.new_empty(x.shape)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
-        gate, up, *kept = ctx.saved_tensors
-        to_product, to_layer = ctx.projection.backward(upstream, kept, to_input=True)
-        product, to_gate, to_up = _gated_backward(to_product.to(gate.dtype), gate, up, ctx.kind)
-        return to_gate, to_up, None, None, *to_layer(product.to(upstream.dtype), ctx.needs_input_grad[4:])
+        inputs, *saved = ctx.saved_tensors
+        call = ctx.call
+        inner_end, outer_end = ctx.ends
+        inner = Products(call.projections[:2], saved[:inner_end])
+        outer = Products(call.projections[2:], saved[inner_end:outer_end])
+        block = call.block_type(inner, outer, call.kind, call.width)
+        to_x = inputs.new_empty(upstream.shape) if ctx.needs_input_grad[0] else None
+        to_inputs = None if to_x is None else to_x.flatten(0, -2)
+        to_output = upstream.flatten(0, -2)
+        is_trained = ctx.needs_input_grad[3:]
+        if call.tile_tokens:
+            gradients = block.backward_in_tiles(to_output, inputs, call.tile_tokens, to_inputs, is_trained)
+        else:
+            gradients = block.backward(to_output, inputs, saved[outer_end:], to_inputs, is_trained)
+        return to_x, None, None, *gradients
+
+
+def _fused_block(block: Any, kind: str, block_type: type[GatedBlock], x: Tensor) -> Any:
+    if x.ndim < 2 or not x.numel() or is_decoding(x):
+        return type(block).forward(block, x)
+    projections, tensors = projections_of(_layers_of(block), x)
+    if block_type is TritonGatedBlock and not _suits_triton(projections, tensors):  # as for a reference pass
+        block_type = GatedBlock
+    now = current_pass.get()
+    call = _Call(block_type, projections, kind, block.gate_proj.out_features, now.tile_tokens if now else 0)
+    unfinished: list[Callable[[Tensor], None]] = []
+    output = _FeedForward.apply(x, call, unfinished, *tensors)  # type: ignore[no-untyped-call]
+    with torch.no_grad():
+        unfinished.pop()(output.detach().flatten(0, -2))
+    return output
+
+
+def _layers_of(block: Any) -> list[Any]:
+    return [block.gate_proj, block.up_proj, block.down_proj]
+
+
+def _suits_triton(projections: list[Projection], tensors: list[Any]) -> bool:
+    """Says whether all three layers are frozen, with adapters of one rank and scale, and without dropout."""
+    weights, biases, own_as, _ = (tensors[place::TENSORS_PER_LAYER] for place in range(TENSORS_PER_LAYER))
+    if any(a is None for a in own_as) or any(each is not None and each.requires_grad for each in weights + biases):
+        return False
+    are_alike = len({(len(a), each.scale) for a, each in zip(own_as, projections, strict=True)}) == 1
+    return are_alike and not any(each.make_mask for each in projections)
 
 
 def fuse_feed_forward(scorer: "Scorer") -> list[bool]:
     """Fuses the gated blocks that give their own output and gradients on a sample."""
     verdicts = []
     blocks: Any = internals.gathered_modules(scorer.model)
-    for block in blocks:
-        if {name for name, _ in block.named_children()} == PARTS and is_fusible(block.down_proj):
-            kind = _activation_of(block, scorer.device)
-            verdicts.append(bool(kind and _equals_block(block, kind, scorer)))
-            if kind and verdicts[-1]:
-                block.forward = partial(_fused_block, block, kind)
+    for block in filter(is_gated_block, blocks):
+        is_able = (
+            all(map(is_fusible, _layers_of(block))) and block.gate_proj.in_features == block.down_proj.out_features
+        )
+        kind = activation_of(block.act_fn, scorer.device) if is_able else None
+        if not kind:
+            verdicts.append(False)
+            continue
+        dtype = input_dtype(block.down_proj, scorer.model)
+        # Large enough to reach the limits at which some models clamp, and in fp16 small enough not to overflow.
+        sizes = torch.tensor([1, 3 if dtype == torch.float16 else 30])
+        x = torch.outer(sizes, torch.linspace(-1, 3, block.gate_proj.in_features))[None].to(scorer.device, dtype)
+        verdicts.append(_take_if_equal(block, partial(_fused_block, block, kind, GatedBlock), x))
     return verdicts
 
 
-def _activation_of(block: Any, device: torch.device) -> str | None:
-    if list(block.act_fn.parameters()):
-        return None
-    sample = torch.linspace(-6, 6, 97, device=device)
-    return next((kind for kind in ACTIVATIONS if is_close(_activated(sample, kind), block.act_fn(sample), 1e-6)), None)
+def use_triton_gates(scorer: "Scorer") -> list[bool]:
+    """Moves the adapters of fused blocks into Triton's kernels, where those compile and give the same results."""
+    verdicts: list[bool] = []
+    like = torch.empty(0, dtype=scorer.dtype, device=scorer.device)
+    blocks: Any = internals.gathered_modules(scorer.model)
+    for block in blocks:
+        if getattr(block.forward, "func", None) is not _fused_block:
+            continue
+        x = sample_like(like, 1, TRITON_SAMPLE_TOKENS, block.gate_proj.in_features)
+        if not _suits_triton(*projections_of(_layers_of(block), x)):
+            continue
+        with_triton = partial(_fused_block, block, block.forward.args[1], TritonGatedBlock)
+        try:  # What stops one, such as a missing compiler, would slowly stop them all.
+            verdicts.append(all(verdicts) and _take_if_equal(block, with_triton, x))
+        except Exception:
+            log.warning("Triton failed", exc_info=True)
+            verdicts.append(False)
+    return verdicts
 
 
-def _equals_block(block: Any, kind: str, scorer: "Scorer") -> bool:
-    down = getattr(block.down_proj, "base_layer", block.down_proj)
-    dtype = down.weight.dtype if internals.is_plain_linear(down) else scorer.model.dtype
-    # Large enough to reach the limits at which some models clamp, and in fp16 small enough not to overflow.
-    sizes = torch.tensor([1, 3 if dtype == torch.float16 else 30])
-    x = torch.outer(sizes, torch.linspace(-1, 3, down.out_features))[None].to(scorer.device, dtype).requires_grad_()
-    inputs = [x, *block.down_proj.parameters()]
-    return agree(partial(_fused_block, block, kind, x), partial(block.forward, x), inputs, rounding_of(dtype))
-
-
-def _fused_block(block: Any, kind: str, x: Tensor) -> Any:
-    if x.ndim < 2 or not x.numel() or is_decoding(x):
-        return type(block).forward(block, x)
-    gate = block.gate_proj(x)
-    up = block.up_proj(x)
-    return _GatedLinear.apply(gate, up, kind, *projection_of(block.down_proj, gate))  # type: ignore[no-untyped-call]
+def _take_if_equal(block: Any, forward: Callable[[Tensor], Tensor], x: Tensor) -> bool:
+    """Gives a block this `forward`, if it has the present one's output and gradients for `x`."""
+    layers = _layers_of(block)
+    inputs = [x.requires_grad_(), *block.parameters()]
+    with random_adapters(layers):
+        is_equal = agree(partial(forward, x), partial(block.forward, x), inputs, rounding_for(layers, x.dtype))
+    if is_equal:
+        block.forward = forward
+    return is_equal

@@ -14,14 +14,13 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor
 
 from ftlaunch.common.patching import replaced
-from ftlaunch.compute.fused_feed_forward import PARTS
 from ftlaunch.compute.fused_lora import INT8_ROUNDING
 from ftlaunch.compute.fused_norms import proven_norm
-from ftlaunch.compute.fused_rotary import FUNCTION
 from ftlaunch.compute.proving import is_close, rounding_of
 from ftlaunch.generation.projections import Projections, is_projection
 from ftlaunch.generation.proofs import UNSUPPORTED
 from ftlaunch.generation.slot_attention import AttentionCall, RecordingPass, current_pass
+from ftlaunch.model.sites import GATED_PARTS, ROTARY_FUNCTION
 
 Forward = Callable[..., Any]
 MakeProjections = Callable[[list[Any]], Projections]
@@ -43,7 +42,7 @@ class LeanAttention:
         self._heads = [call.query.shape[1], call.key.shape[1]]
         self._inputs = make_projections([module.q_proj, module.k_proj, module.v_proj])
         self._output = make_projections([module.o_proj])
-        self._apply_rotary = getattr(sys.modules[type(module).__module__], FUNCTION)
+        self._apply_rotary = getattr(sys.modules[type(module).__module__], ROTARY_FUNCTION)
 
     def __call__(self, hidden_states: Tensor, position_embeddings: Any, **_: Any) -> tuple[Tensor, None]:
         module = self._module
@@ -94,7 +93,7 @@ class LeanLayers:
         candidates: dict[Any, Callable[[MakeProjections], Forward]] = {
             call.module: partial(LeanAttention, call) for call in calls if _has_parts(call.module, ATTENTION_PARTS)
         }
-        blocks = [module for module in model.modules() if _has_parts(module, PARTS - {"act_fn"})]
+        blocks = [module for module in model.modules() if _has_parts(module, GATED_PARTS - {"act_fn"})]
         candidates |= {block: partial(LeanFeedForward, block) for block in blocks}
 
         with ExitStack() as hooks:

@@ -6,8 +6,13 @@ A rule only says that a kernel is worth trying. The worker uses it once it has p
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ftlaunch.compute.limits import MOST_TRITON_RANK
 from ftlaunch.hardware.compatibility import supports_bf16
+from ftlaunch.model.shape import Site
 from ftlaunch.planning.plan import Plan, PlannerInputs
+
+NEED_ALL_LOGITS = ("label_smoothing_factor", "use_weighting")
+"""Among `trainer_args`, of SFT and of DPO."""
 
 
 @dataclass(frozen=True)
@@ -24,19 +29,50 @@ def _fuses(inputs: PlannerInputs, plan: Plan) -> bool:
     return inputs.config.train.fast and plan.strategy != "device_map"  # There, accelerate owns each layer's `forward`.
 
 
+def _fuses_at(site: Site) -> Callable[[PlannerInputs, Plan], bool]:
+    return lambda inputs, plan: _fuses(inputs, plan) and site in inputs.shape.sites
+
+
+def _fuses_layers_at(site: Site) -> Callable[[PlannerInputs, Plan], bool]:
+    """For kernels that compute linear layers themselves, which they cannot do with DoRA."""
+
+    def is_planned(inputs: PlannerInputs, plan: Plan) -> bool:
+        lora = inputs.config.lora
+        return _fuses_at(site)(inputs, plan) and not (lora.enabled and lora.use_dora)
+
+    return is_planned
+
+
 def _fuses_adapter(inputs: PlannerInputs, plan: Plan) -> bool:
-    return _fuses(inputs, plan) and inputs.config.lora.enabled and not inputs.config.lora.use_dora
+    return inputs.config.lora.enabled and _fuses_layers_at("adapters")(inputs, plan)
 
 
-def _fuses_feed_forward(inputs: PlannerInputs, plan: Plan) -> bool:
-    is_dora = inputs.config.lora.enabled and inputs.config.lora.use_dora
-    return _fuses(inputs, plan) and inputs.shape.separate_gate and not is_dora
+def _fuses_experts(inputs: PlannerInputs, plan: Plan) -> bool:
+    return _fuses_at("experts")(inputs, plan) and inputs.shape.expert_parameters > 0
 
 
 def _fuses_head(inputs: PlannerInputs, plan: Plan) -> bool:
-    has_token_rows = inputs.config.lora.enabled and bool(inputs.config.tokenizer.add_tokens)
-    is_other = inputs.shape.scaled_logits or inputs.shape.saves_head or inputs.config.task_spec.gives_scores
-    return _fuses(inputs, plan) and not (is_other or has_token_rows or inputs.config.workload.needs_entropy)
+    config = inputs.config
+    needs_all_logits = config.train.token_weights == "eaft" or any(map(config.trainer_args.get, NEED_ALL_LOGITS))
+    needs_all_logits |= config.workload.needs_entropy
+    is_other = inputs.shape.scaled_logits or inputs.shape.saves_head or config.task_spec.gives_scores
+    return _fuses_at("head")(inputs, plan) and not (is_other or needs_all_logits)
+
+
+def _compiles_frozen_layers(inputs: PlannerInputs, plan: Plan) -> bool:
+    return plan.compile and plan.device == "cuda" and inputs.config.lora.enabled
+
+
+def _fuses_residuals(inputs: PlannerInputs, plan: Plan) -> bool:
+    return _compiles_frozen_layers(inputs, plan) and _fuses_at("residuals")(inputs, plan)
+
+
+def _uses_triton_gates(inputs: PlannerInputs, plan: Plan) -> bool:
+    """Triton uses tensor cores only on the GPUs that have bf16."""
+    lora = inputs.config.lora
+    is_able = supports_bf16(inputs.machine) and plan.precision != "fp32" and _compiles_frozen_layers(inputs, plan)
+    suits = lora.r <= MOST_TRITON_RANK and not lora.dropout
+    return is_able and suits and _fuses_layers_at("adapted_feed_forward")(inputs, plan)
 
 
 def _has_flash(inputs: PlannerInputs, plan: Plan) -> bool:
@@ -48,9 +84,22 @@ def _has_flash(inputs: PlannerInputs, plan: Plan) -> bool:
 OWN = "the model's own code computes them"
 HEAD = Kernel("a fused head", "whole_model:use_fused_head", _fuses_head, "all logits of the label tokens are kept")
 LORA = Kernel("fused LoRA layers", "fused_lora:fuse_lora", _fuses_adapter, "peft computes them")
-FEED_FORWARD = Kernel("fused feed-forward blocks", "fused_feed_forward:fuse_feed_forward", _fuses_feed_forward, OWN)
-NORMS = Kernel("fused norms", "fused_norms:fuse_norms", _fuses, OWN)
-ROTARY = Kernel("fused rotary embeddings", "fused_rotary:fuse_rotary", _fuses, OWN)
+FEED_FORWARD = Kernel(
+    "fused feed-forward blocks", "fused_feed_forward:fuse_feed_forward", _fuses_layers_at("feed_forward"), OWN
+)
+TRITON_GATES = Kernel(
+    "adapters inside Triton's gates",
+    "fused_feed_forward:use_triton_gates",
+    _uses_triton_gates,
+    "they are products apart",
+)
+SHARED_INPUTS = Kernel(
+    "joined attention projections", "shared_inputs:share_inputs", _fuses_layers_at("attention_inputs"), OWN
+)
+EXPERTS = Kernel("fused experts", "fused_experts:fuse_experts", _fuses_experts, OWN)
+NORMS = Kernel("fused norms", "fused_norms:fuse_norms", _fuses_at("norms"), OWN)
+RESIDUALS = Kernel("fused residuals", "fused_residuals:fuse_residuals", _fuses_residuals, OWN)
+ROTARY = Kernel("fused rotary embeddings", "fused_rotary:fuse_rotary", _fuses_at("rotary"), OWN)
 BLOCKS = Kernel(
     "attention in blocks",
     "whole_model:use_blocks",
@@ -62,13 +111,28 @@ PACKING = Kernel("packed examples", "whole_model:use_packing", lambda _, plan: p
 LAST_LAYER = Kernel(
     "a last layer for label tokens only",
     "whole_model:use_trimming",
-    lambda inputs, plan: plan.packing and _fuses_head(inputs, plan),
+    lambda inputs, plan: plan.packing and _fuses_head(inputs, plan) and "last_layer" in inputs.shape.sites,
     "it computes every token",
 )
 COMPILED = Kernel(
     "torch.compile", "whole_model:use_compiling", lambda _, plan: plan.compile, "the rest runs uncompiled"
 )
-KERNELS = (HEAD, LORA, FEED_FORWARD, NORMS, ROTARY, BLOCKS, VARLEN, PACKING, LAST_LAYER, COMPILED)
+KERNELS = (
+    HEAD,
+    LORA,
+    FEED_FORWARD,
+    TRITON_GATES,
+    SHARED_INPUTS,
+    EXPERTS,
+    NORMS,
+    RESIDUALS,
+    ROTARY,
+    BLOCKS,
+    VARLEN,
+    PACKING,
+    LAST_LAYER,
+    COMPILED,
+)
 """In the order in which they are installed: the later proofs run through the earlier kernels."""
 
 

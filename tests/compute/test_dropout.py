@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from ftlaunch.compute import dropout
-from ftlaunch.compute.passes import Pass, enable_checkpointing, inside
+from ftlaunch.compute.checkpointing import enable_checkpointing
+from ftlaunch.compute.passes import Pass, inside
 from ftlaunch.compute.scoring import Scorer
 from tests.compute.helpers import (
     LABELS,
@@ -33,6 +34,7 @@ def test_dropout_depends_on_neither_the_kernels_nor_the_micro_batch(tiny, settin
     scorer.dropout_seed = 7
     assert_same(model, fast_loss(model.train()), expected, expected_gradients)
     enable_checkpointing(model)
+    scorer.tile_tokens = 4
     assert_same(model, fast_loss(model), expected, expected_gradients)
     scorer.dropout_seed = 8
     assert abs(fast_loss(model) - expected) > 1e-3
