@@ -36,9 +36,14 @@ def with_adapter(weights, folder):
     return merged
 
 
-def next_scores(weights, config, tokens):
+def next_scores(weights, config, sequence, cache):
+    """`cache` has each layer's keys and values for the beginning of the sequence, and gets those of the rest."""
     size = config["head_dim"]
-    angles = np.arange(len(tokens))[:, None] / config["rope_parameters"]["rope_theta"] ** (np.arange(0, size, 2) / size)
+    start = cache[0][0].shape[1] if cache else 0
+    tokens = sequence[start:]
+    angles = np.arange(start, len(sequence))[:, None] / config["rope_parameters"]["rope_theta"] ** (
+        np.arange(0, size, 2) / size
+    )
     angles = np.tile(angles, 2)
 
     def norm(hidden, name):
@@ -62,8 +67,10 @@ def next_scores(weights, config, tokens):
         layer = f"model.layers.{number}"
         normed = norm(hidden, f"{layer}.input_layernorm")
         queries, keys, values = (heads(normed, f"{layer}.self_attn.{name}_proj") for name in "qkv")
-        scores = rotated(queries) @ rotated(keys).transpose(0, 2, 1) / np.sqrt(size)
-        attended = np.exp(log_softmax(np.where(np.tri(len(tokens)), scores, -np.inf))) @ values
+        new = rotated(keys), values
+        keys, values = cache[number] = np.concatenate([cache[number], new], 2) if start else new
+        scores = rotated(queries) @ keys.transpose(0, 2, 1) / np.sqrt(size)
+        attended = np.exp(log_softmax(np.where(np.tri(len(tokens), len(sequence), start), scores, -np.inf))) @ values
         hidden = hidden + linear(attended.transpose(1, 0, 2).reshape(len(tokens), -1), f"{layer}.self_attn.o_proj")
         normed = norm(hidden, f"{layer}.post_attention_layernorm")
         gate = linear(normed, f"{layer}.mlp.gate_proj")
@@ -113,9 +120,10 @@ class Engine:
         draws = np.random.default_rng(body["seed"])
         tokens = []
         log_probs = []
+        cache = {}
         has_ended = False
         while len(tokens) < body["max_tokens"] and not has_ended:
-            scores = log_softmax(next_scores(weights, self.config, body["prompt"] + tokens))
+            scores = log_softmax(next_scores(weights, self.config, body["prompt"] + tokens, cache))
             biased = scores.copy()
             for token, bias in (body["logit_bias"] or {}).items():
                 biased[int(token)] += bias
