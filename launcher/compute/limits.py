@@ -12,8 +12,8 @@ TILE_TOKENS = 4096
 """A tiled feed-forward block works on so many tokens at a time."""
 MOST_QUERIES = 16384
 """Of one example in one call of FlashAttention, whose backward pass holds several fp32 copies of their gradient."""
-MOST_TRITON_RANK = 32
-"""Of an adapter inside `gate_kernels`. Beyond it, a block does not fit in the registers."""
+TRITON_RANKS = (*range(1, 17), 32)
+"""Of an adapter inside `gate_kernels`. With others, a block does not fit in the registers."""
 UPDATE_CHUNK = 2**24
 """So many bf16 weights are widened at once for their update."""
 

@@ -6,7 +6,7 @@ A rule only says that a kernel is worth trying. The worker uses it once it has p
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ftlaunch.compute.limits import MOST_TRITON_RANK
+from ftlaunch.compute.limits import TRITON_RANKS
 from ftlaunch.hardware.compatibility import supports_bf16
 from ftlaunch.model.shape import Site
 from ftlaunch.planning.plan import Plan, PlannerInputs
@@ -70,7 +70,7 @@ def _uses_triton_gates(inputs: PlannerInputs, plan: Plan) -> bool:
     """Triton uses tensor cores only on the GPUs that have bf16."""
     lora = inputs.config.lora
     is_able = supports_bf16(inputs.machine) and plan.precision != "fp32" and _compiles_frozen_layers(inputs, plan)
-    suits = lora.r <= MOST_TRITON_RANK and not lora.dropout
+    suits = lora.r in TRITON_RANKS and not lora.dropout
     return is_able and suits and _fuses_layers_at("adapted_feed_forward")(inputs, plan)
 
 

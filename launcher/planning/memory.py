@@ -179,10 +179,13 @@ def _training_pass(inputs: PlannerInputs, plan: Plan) -> float:
     copies = max(dequantized, _copies_of_experts(inputs, plan))
     tokens = tokens_per_pass(inputs, plan)
     logits = _logits(inputs, plan)
-    if plan.gradient_checkpointing and plan.device == "cuda" and _has_frozen_fused_head(inputs, plan):
-        # The head's chunks are gone before a layer is computed again, so they have the room of one.
-        logits = max(0, logits - tokens * per_layer - _tile(inputs, plan))
-    return tokens * per_token + logits + copies + _tile(inputs, plan)
+    tile = _tile(inputs, plan)
+    if plan.gradient_checkpointing and plan.device == "cuda":
+        # The second live layer is room for attention's gradients. A tile, and a frozen head's chunks, use it first.
+        room = tokens * per_layer
+        tile = max(0, tile - room)
+        logits = max(0, logits - room - tile) if _has_frozen_fused_head(inputs, plan) else logits
+    return tokens * per_token + logits + copies + tile
 
 
 def _has_frozen_fused_head(inputs: PlannerInputs, plan: Plan) -> bool:

@@ -64,8 +64,8 @@ def test_inductors_kernels_give_the_eager_numbers(trial, names):
 @pytest.mark.parametrize(("machine", "target"), [("2xa100", 80), ("h100", 90)])
 @pytest.mark.release
 def test_the_gate_kernels_fit_shared_memory_and_do_not_spill(trial, machine, target):
-    found = trial(machine, "compile_gates", ranks=[5, 8, 16, 24, 32])
-    assert [len(kernels) for kernels in found.values()] == [2] * 5
+    found = trial(machine, "compile_gates", ranks=[5, 8, 16, 32])
+    assert [len(kernels) for kernels in found.values()] == [2] * 4
     for kernels in found.values():
         assert_fit(kernels, [target])
 
