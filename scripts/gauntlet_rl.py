@@ -201,7 +201,7 @@ def main(folder: Path, tools: list[str]) -> int:
     print(f"| Fault | {' | '.join(tools)} |\n" + "|---" * (len(tools) + 1) + "|", flush=True)
     lost = 0
     for name, fault in FAULTS.items():
-        cells = dict.fromkeys(tools, "not run: its vLLM needs a GPU")
+        cells = dict.fromkeys(tools, "not run")
         for tool in (each for each in tools if each == "ftlaunch" or fault is not killed_engine):
             with closing(Trial(tool, folder / f"{fault.__name__}-{tool}", folder)) as trial:
                 cells[tool] = outcome(trial, calm[tool], fault)
