@@ -38,7 +38,7 @@ PROBLEMS = {
 
 @contextmanager
 def open_prediction(
-    trained: TrainedRun, source: str, typed: Collection[str], output: Output, free: bool, schema: Schema | None
+    trained: TrainedRun, source: str, typed: Collection[str], output: Output, free: bool, schema: Schema | None = None
 ) -> Iterator["Prediction"]:
     """Locks the journal beside the output, and copies `source` there: a spreadsheet may save it again, sorted."""
     journal = output.path.with_name(f".{output.path.stem}.partial")

@@ -128,7 +128,8 @@ def test_sweeps_leave_templates_whole():
     "choice", [f"{group}={name}" for group in ("recipe", "example", "slurm") for name in group_options(group)]
 )
 def test_every_packaged_config_changes_something(choice):
-    assert (load_config([choice]) != load_config()) == (choice != "recipe=sft_lora")
+    needed = ["distill.teacher=gpt2"] * (choice == "recipe=distill")
+    assert (load_config([choice, *needed]) != load_config()) == (choice != "recipe=sft_lora")
 
 
 @pytest.mark.parametrize(

@@ -200,7 +200,8 @@ def test_messages_name_their_cause(cause, line, prefix):
 
 
 def test_every_cause_has_signatures_and_examples():
-    assert {row.cause for row in SIGNATURES} == set(LINES) == set(CAUSES)
+    named_by_workers = {"reward", "engine"}
+    assert {row.cause for row in SIGNATURES} == set(LINES) == set(CAUSES) - named_by_workers
 
 
 def spell(parsed, dice):
