@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
     check_outside_runs(folder, [run])
     check_folder(folder, arguments.overwrite)
     if arguments.gguf or arguments.gguf_type:
-        require_generation(run)
+        require_generation(run, arguments.run)
     gguf_type = arguments.gguf_type or "f16"
     llama_cpp = find_llama_cpp(arguments.llama_cpp, gguf_type) if arguments.gguf or arguments.gguf_type else None
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ftlaunch.commands.options import Parser, note_missing_tools, open_trained, require_generation
+from ftlaunch.commands.options import Parser, note_missing_tools, open_run_or_model, open_trained, require_generation
 from ftlaunch.common.serialization import read_json
 from ftlaunch.common.terminal import say_waiting
 from ftlaunch.findings import Exit, refuse
@@ -14,8 +14,9 @@ from ftlaunch.run.folder import RunFolder
 
 def main(argv: list[str]) -> int:
     parser = Parser("generate", __doc__, json=True)
-    parser.add_argument("run", metavar="RUN")
+    parser.add_run_or_model()
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="`-` is standard input")
+    parser.add_overrides("after the prompt, such as hardware.device=cpu")
     parser.add_argument("--compare", action="store_true", help="also give the original model's answer")
     parser.add_argument(
         "--file", type=Path, help="a table or JSON, read as in training; or text with a prompt on each line"
@@ -36,9 +37,15 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--repetition-penalty", type=float, default=1.0)
     parser.add_argument("--seed", type=int)
     arguments = parser.parse(argv)
+    if arguments.prompt and (arguments.file or arguments.chat) and "=" in arguments.prompt:
+        arguments.overrides = [arguments.prompt, *arguments.overrides]
+        arguments.prompt = None
+    if stray := [word for word in arguments.overrides if "=" not in word]:
+        raise refuse("usage", f"`ftlaunch generate` does not take {stray[0]}", "put text with spaces in quotes")
     _check_ranges(arguments)
-    run = RunFolder.open(arguments.run)
-    require_generation(run)
+    run = open_run_or_model(arguments.run, arguments.overrides)
+    config = run.config(arguments.overrides)
+    require_generation(run, arguments.run)
     if arguments.image and arguments.prompt is None and not arguments.chat:
         arguments.prompt = _trained_question(run)
     typed = None if arguments.file else _typed_prompts(arguments)
@@ -51,8 +58,12 @@ def main(argv: list[str]) -> int:
     from ftlaunch.serving.chat import Chat
 
     if not tools:
-        note_missing_tools(run.config())
-    trained = open_trained(run, run.config(), arguments.step)
+        note_missing_tools(config)
+    trained = open_trained(run, config, arguments.step)
+    if arguments.compare and "original" not in trained.sides:
+        raise refuse(
+            "usage", f"{arguments.run} is a model, which has no original", "leave --compare out, or name a run"
+        )
     prompts = prompts_in(trained, arguments.file.expanduser()) if arguments.file else typed
     arguments.max_new_tokens = arguments.max_new_tokens or trained.longest_answer
     names = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty")

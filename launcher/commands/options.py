@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from ftlaunch.commands import CONFIG_ENDINGS
-from ftlaunch.common.terminal import command_line, print_findings
+from ftlaunch.common.terminal import command_line, print_findings, say_waiting
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import did_you_mean, note, refuse
 
@@ -22,6 +22,9 @@ class Parser(argparse.ArgumentParser):
         super().__init__(f"ftlaunch {command}".strip(), description=description, allow_abbrev=False, add_help=help)
         if json:
             self.add_argument("--json", action="store_true", help="print one JSON value")
+
+    def add_run_or_model(self) -> None:
+        self.add_argument("run", metavar="RUN", help="a run; or a model's folder or hub id")
 
     def add_overrides(self, help: str = "see `ftlaunch --help`") -> None:
         self.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help=help)
@@ -66,16 +69,28 @@ def split_command(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     return words[:place], words[place + 1 :]
 
 
-def require_generation(run: "RunFolder") -> None:
+def require_generation(run: "RunFolder", name: str) -> None:
     if run.config().task_spec.gives_scores:
-        fix = f"score answers with `{command_line('ftlaunch', 'predict', run.path, 'FILE', '-o', 'scores.csv')}`"
-        raise refuse("usage", f"{run.path} is a reward model, which does not generate text", fix)
+        fix = f"score answers with `{command_line('ftlaunch', 'predict', name, 'FILE', '-o', 'scores.csv')}`"
+        raise refuse("usage", f"{name} is a reward model, which does not generate text", fix)
+
+
+def open_run_or_model(word: str, overrides: Sequence[str] = ()) -> "RunFolder":
+    """Opens the run that `word` names. For a model's folder or hub id, it prepares a folder that serves as one."""
+    from ftlaunch.inference.naming import named_run
+
+    if run := named_run(word):
+        return run
+    say_waiting("opening the model")
+    from ftlaunch.inference.given_models import folder_for  # It imports torch.
+
+    return folder_for(word, overrides)
 
 
 def open_trained(run: "RunFolder", config: Config, step: int | None) -> "TrainedRun":
-    from ftlaunch.inference.models import TrainedRun  # It imports torch.
+    from ftlaunch.inference.given_models import open_weights  # It imports torch.
 
-    trained = TrainedRun.open(run, config, step)
+    trained = open_weights(run, config, step)
     if trained.checkpoint and not step:
         print_findings([note("checkpoint", f"the run is unfinished: using step {trained.checkpoint}")])
     return trained

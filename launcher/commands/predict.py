@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ftlaunch.commands.options import Parser, note_missing_tools, open_trained
+from ftlaunch.commands.options import Parser, note_missing_tools, open_run_or_model, open_trained
 from ftlaunch.common.outputs import Output
 from ftlaunch.common.system import on_stop_signals
 from ftlaunch.common.terminal import err, findings_json, print_findings, print_json, say, say_labelled, say_waiting
@@ -12,13 +12,12 @@ from ftlaunch.data.readers.sources import would_read
 from ftlaunch.findings import Exit, note, refuse
 from ftlaunch.inference.renamed_columns import with_trained_templates
 from ftlaunch.prediction.tables.writing import ENDINGS
-from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.protection import check_outside_runs
 
 
 def main(argv: list[str]) -> int:
     parser = Parser("predict", __doc__, json=True)
-    parser.add_argument("run", metavar="RUN")
+    parser.add_run_or_model()
     parser.add_argument("file", metavar="FILE", help="whatever data.path takes; it needs no answers")
     parser.add_overrides()
     parser.add_argument("-o", "--out", type=Path, required=True, help=f"ends in one of {', '.join(ENDINGS)}")
@@ -29,7 +28,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--schema", type=Path, metavar="FILE", help="hold each answer to this JSON Schema")
     parser.add_argument("--step", type=int, help="use this checkpoint")
     arguments = parser.parse(argv)
-    run = RunFolder.open(arguments.run)
+    run = open_run_or_model(arguments.run, arguments.overrides)
     out = arguments.out.expanduser()
     config = with_trained_templates(run, run.config(arguments.overrides))
     if out.suffix.lower() not in ENDINGS or out.is_dir():

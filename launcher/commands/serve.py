@@ -5,17 +5,16 @@ import os
 import socket
 from importlib.util import find_spec
 
-from ftlaunch.commands.options import Parser, open_trained, require_generation
+from ftlaunch.commands.options import Parser, open_run_or_model, open_trained, require_generation
 from ftlaunch.common.terminal import install_extra, say_waiting
 from ftlaunch.findings import Exit, refuse
-from ftlaunch.run.folder import RunFolder
 
 KEY_VARIABLE = "FTLAUNCH_API_KEY"
 
 
 def main(argv: list[str]) -> int:
     parser = Parser("serve", __doc__)
-    parser.add_argument("run", metavar="RUN")
+    parser.add_run_or_model()
     parser.add_overrides()
     parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
     parser.add_argument("--host", default="127.0.0.1", help="default: only this machine can connect")
@@ -23,9 +22,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--step", type=int, help="use this checkpoint")
     arguments = parser.parse(argv)
     api_key = (arguments.api_key or os.environ.get(KEY_VARIABLE, "")).strip()
-    run = RunFolder.open(arguments.run)
+    run = open_run_or_model(arguments.run, arguments.overrides)
     config = run.config(arguments.overrides)
-    require_generation(run)
+    require_generation(run, arguments.run)
     if not all(map(find_spec, ("fastapi", "uvicorn"))):
         raise refuse("missing_package", "serve needs the extra of that name", install_extra("serve"))
     with _bound(arguments.host, arguments.port) as listener:

@@ -151,7 +151,7 @@ class TrainConfig:
     batch_size: int | None = setting(None, "examples per step over all processes; unset: 8, GRPO 2 groups", min=1)
     batch_tokens: int | None = setting(None, "tokens per step on average; wins over `batch_size`", min=1)
     micro_batch_size: int | Auto = setting("auto", "most examples in one forward pass", min=1)
-    lr: float = setting(4e-4, "peak learning rate", min=0)
+    lr: float | Auto = setting(4e-4, "peak learning rate; auto: found by short trials", min=0)
     schedule: str | None = setting(None, "of the learning rate, such as `cosine` or `constant`; unset: `linear`")
     warmup: float | None = setting(None, "steps, or a fraction of the run; unset: 5%, at most 100 steps", min=0)
     max_warmup: int | None = setting(None, "round a fraction in `warmup` down, to this many steps at most", min=0)
@@ -301,6 +301,8 @@ class HubConfig:
 class EvalConfig:
     metric: list[str] = setting([], "for `eval`: your own metrics, each `file.py:function`")
     forgetting_path: str | None = setting(None, "for `eval`: a second file whose loss shows forgetting", verbatim=True)
+    benchmarks: list[str] = setting([], "for `eval`: lm-eval's tasks, by name or as YAML files")
+    benchmark_rows: int | None = setting(None, "use only so many rows of each benchmark; unset: all", min=1)
     max_new_tokens: int | None = setting(None, "longest answer in `eval` and `predict`; unset: follows the data", min=1)
     batch_size: int = setting(16, "for `eval` and `predict`: answers generated together", min=1)
 

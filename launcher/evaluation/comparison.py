@@ -11,6 +11,7 @@ from ftlaunch.evaluation.measures import Measure
 from ftlaunch.evaluation.row_scores import save_row_scores, saved_row_scores
 from ftlaunch.evaluation.scores import LoadedModel, Scoring
 from ftlaunch.findings import Finding, note, refuse
+from ftlaunch.inference.given_models import open_weights
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.run.folder import RunFolder
 
@@ -20,7 +21,7 @@ LOWER_IS_BETTER = ("loss", "forgetting_loss", "invalid_labels", "unwanted_tool_c
 
 
 def compare_runs(paths: list[Path], overrides: list[str], by: str | None) -> dict[str, Any]:
-    runs = [TrainedRun.open(run, scoring_config(run, overrides)) for run in map(RunFolder, paths)]
+    runs = [open_weights(run, scoring_config(run, overrides)) for run in map(RunFolder, paths)]
     findings: list[Finding] = []
     shared = _shared_rows([eval_rows(trained) for trained in runs], findings)
     scores = []
@@ -45,7 +46,7 @@ def compare_runs(paths: list[Path], overrides: list[str], by: str | None) -> dic
         differences = {name: asdict(own[name].difference(scores[best][name])) for name in by_row if place != best}
         described.append(
             {
-                "run": str(trained.run.path),
+                "run": trained.name,
                 "step": trained.result.step,
                 "seen": shared[place].seen,
                 "scores": {name: own[name].mean for name in names},
@@ -56,7 +57,7 @@ def compare_runs(paths: list[Path], overrides: list[str], by: str | None) -> dic
     paths_of_data = {rows.source for rows in shared}
     return findings_json(list(dict.fromkeys(findings))) | {
         "runs": described,
-        "best": str(runs[best].run.path),
+        "best": runs[best].name,
         "measure": by,
         "rows": len(shared[0].rows),
         "data": (len(paths_of_data) == 1 and paths_of_data.pop()) or HELD_OUT_ROWS,
@@ -79,7 +80,7 @@ def _scores(trained: TrainedRun, rows: EvalRows) -> tuple[Measures, list[Finding
     if saved := saved_row_scores(trained, rows):
         return saved, rows.findings
     scoring = Scoring(trained, rows)
-    say(f"scoring {trained.run.path}", console=err)
+    say(f"scoring {trained.name}", console=err)
     measures = scoring.score(LoadedModel(trained, "tuned")).measures
     with suppress(OSError):  # The run may be read-only.
         save_row_scores(trained.run, trained, rows, measures)
@@ -89,7 +90,7 @@ def _scores(trained: TrainedRun, rows: EvalRows) -> tuple[Measures, list[Finding
 def _naming_the_run(finding: Finding, trained: TrainedRun) -> Finding:
     """Says whose finding it is, unless it is about the rows that all runs share."""
     is_of_the_run = finding.code in ("held_out_seen", "answer_cut", "code_changed")
-    return replace(finding, message=f"{trained.run.path}: {finding.message}") if is_of_the_run else finding
+    return replace(finding, message=f"{trained.name}: {finding.message}") if is_of_the_run else finding
 
 
 def _comparable(scores: list[Measures], findings: list[Finding]) -> list[str]:

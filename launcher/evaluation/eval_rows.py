@@ -59,8 +59,10 @@ def eval_rows(trained: TrainedRun) -> EvalRows:
     if replace(data, limit=None, eval_size=None) != plain:
         raise refuse("config", "these data settings need a file to apply to", "name it with data.eval_path")
     examples = Examples(trained.run.data, "eval")
+    if trained.config.eval.benchmarks and not (len(examples) and trained.has_data):
+        return EvalRows(HELD_OUT_ROWS, examples, [], [], 0)
     if not len(examples):
-        raise refuse("data", f"{trained.run.path} held no rows out", "name a file with data.eval_path")
+        raise refuse("data", f"{trained.name} held no rows out", "name a file with data.eval_path")
     numbers = list(range(len(examples)))[: _row_limit(trained.config)]
     rows = [examples.row(number) for number in numbers]
     summary = trained.record.data

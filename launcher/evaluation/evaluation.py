@@ -43,11 +43,12 @@ class Evaluation:
     def run(self) -> dict[str, Any]:
         trained = self._trained
         scoring = self._scoring
-        original = scoring.score(LoadedModel(trained, "original"))
+        before = scoring.score(LoadedModel(trained, "original")) if "original" in trained.sides else None
         model = LoadedModel(trained, "tuned")
         tuned = scoring.score(model)
+        original = before or tuned
         save_row_scores(self._folder, trained, scoring.rows, tuned.measures)
-        if tuned.preference:
+        if tuned.preference and before:
             gains = zip(tuned.preference, original.preference, strict=True)
             tuned.measures["reward_accuracy"] = Measure([float(after > before) for after, before in gains])
 
@@ -56,6 +57,7 @@ class Evaluation:
         file = self._folder.path / "eval-answers.jsonl"
         write_own_file(file, "".join(json.dumps(answer, ensure_ascii=False) + "\n" for answer in answers))
         result: dict[str, Any] = {"rows": len(scoring.rows.rows), "turns": len(answers), "answers": str(file)}
+        result |= {} if before else {"model": trained.name}
         result["intervals"] = {}
         for side, found in sides.items():
             means = {name: measure.mean for name, measure in found.measures.items()}

@@ -38,6 +38,8 @@ def parsed(text: str) -> Any:
 def trained_schema(trained: TrainedRun) -> Schema | None:
     """Returns a schema that all of the run's answers fit, if each is a JSON object."""
     record = trained.record
+    if prompting := trained.known_answers:
+        return prompting.schema
     if not learns_answers_alone(trained) or trained.config.task_spec.examples != "responses" or record.data.has_tools:
         return None
     examples = Examples(trained.run.data, "train")

@@ -139,6 +139,9 @@ def _continued(beams: list[_Beam], logits: torch.Tensor, first_row: int) -> Iter
 def label_set(trained: TrainedRun) -> LabelSet | None:
     """The run's labels, if its answers are short and keep repeating."""
     record = trained.record
+    if prompting := trained.known_answers:
+        labels = {tuple(ids): trained.to_text(ids).strip() for ids in prompting.labels}
+        return LabelSet(labels) if labels else None
     if not learns_answers_alone(trained) or trained.config.task_spec.examples != "responses" or record.data.has_tools:
         return None
     examples = Examples(trained.run.data, "train")

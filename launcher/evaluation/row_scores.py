@@ -18,7 +18,8 @@ FORMAT = 2
 def _key(trained: TrainedRun, rows: EvalRows) -> str | None:
     """None where the scores depend on more than is known here: users' code, a second file, or unnamed weights."""
     config = trained.config
-    if config.eval.metric or config.eval.forgetting_path or config.workload.has_episodes or not trained.result.weights:
+    reads_more = config.eval.metric or config.eval.forgetting_path or config.eval.benchmarks
+    if reads_more or config.workload.has_episodes or not trained.result.weights:
         return None
     tokens = [vars(rows.examples[number]) for number in rows.numbers]
     tokens += [{"images": digests} for row in rows.rows if (digests := image_digests(row.prompt_ids))]

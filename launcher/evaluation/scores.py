@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ftlaunch.common.user_code import changed_files
+from ftlaunch.evaluation.benchmarks import Benchmarks
 from ftlaunch.evaluation.classes import macro_f1
 from ftlaunch.evaluation.episodes import HeldOutEpisodes
 from ftlaunch.evaluation.eval_rows import EvalRows, rows_of_file
@@ -48,16 +49,16 @@ class LoadedModel:
         free_memory()
         model: Any = trained.load(side)
         self.side = side
-        self._model = model
+        self.model = model
         self._trained = trained
 
     @cached_property
     def likelihood(self) -> Likelihood:
-        return Likelihood(self._model, self._trained.record.shape)
+        return Likelihood(self.model, self._trained.record.shape)
 
     @cached_property
     def generator(self) -> BuiltInGenerator:
-        return self._trained.generator(self.side, self._model)
+        return self._trained.generator(self.side, self.model)
 
     def likeliest_answers(
         self, prompts: Sequence[list[int]], max_tokens: int, advance: Advance, grammar: str | None = None
@@ -92,6 +93,7 @@ class Scoring:
         if self._episodes and (changed := changed_files(trained.result.code, self._episodes.code_checksums)):
             message = f"the code in {changed} has changed since training, so these rewards are not the ones trained on"
             self.findings.append(warning("code_changed", message))
+        self._benchmarks = Benchmarks(trained) if self._config.eval.benchmarks else None
         self._template = None
         has_calls = any("tool_calls" in each for row in rows.rows for each in row.messages)
         if (trained.record.data.has_tools or has_calls) and not self._episodes:
@@ -108,10 +110,12 @@ class Scoring:
             return Scores(self._score_pairs(model))
         found = Scores()
         self._score_likelihood(found, model)
-        if self._episodes or any(turn.reference is not None for turn in self.turns):
+        if (self._episodes and self.turns) or any(turn.reference is not None for turn in self.turns):
             by_turn = self._score_answers(found, model) | self._score_labels(found, model)
             places = [turn.row for turn in self.turns]
             found.measures |= {name: each.by_row(places, len(self.rows.rows)) for name, each in by_turn.items()}
+        if self._benchmarks:
+            found.measures |= self._benchmarks.score(model.model)
         return found
 
     def _score_pairs(self, model: LoadedModel) -> dict[str, Measure]:
@@ -130,7 +134,7 @@ class Scoring:
                 return model.likelihood.losses(sequences, advance)
 
         examples = [self.rows.examples[number] for number in self.rows.numbers]
-        if self._config.task_spec.has_labels:
+        if self._config.task_spec.has_labels and examples:
             found.measures["loss"] = loss([(each.input_ids, each.labels) for each in examples], "loss")
         if self._config.task_spec.examples == "pairs":
             rejected = loss([(each.rejected_ids or [], each.rejected_labels or []) for each in examples], "rejected")

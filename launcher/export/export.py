@@ -11,6 +11,8 @@ from ftlaunch.common.serialization import write_json
 from ftlaunch.common.terminal import say_waiting
 from ftlaunch.data.chat.saving import save_chat_template
 from ftlaunch.data.store import Examples
+from ftlaunch.evaluation.json_answers import trained_schema
+from ftlaunch.evaluation.labels import label_set
 from ftlaunch.export.check import Reference, Verdict, predictions, probes_of
 from ftlaunch.export.folder import staged_export
 from ftlaunch.export.gguf import FILE, write_gguf
@@ -22,6 +24,7 @@ from ftlaunch.model.loading import DTYPES, free_memory, load_weights
 from ftlaunch.model.merging import merged, round_model
 from ftlaunch.run.card import model_card
 from ftlaunch.run.known_rows import remember_rows
+from ftlaunch.run.outcome import prompting_of
 from ftlaunch.run.result import RESULT_FILE, Result
 
 LARGEST_DIVERGENCE = {"fp32": 1e-4, "bf16": 0.05, "fp16": 0.01}
@@ -134,6 +137,9 @@ def _write_records(trained: TrainedRun, folder: Path) -> Result:
     copy_into(run.tokenizer, folder)
     save_chat_template(folder, trained.config, run.data, trained.record.data.template_steps)
     (folder / "README.md").write_text(model_card(run, trained.result), encoding="utf-8")
-    result = replace(trained.result, checksums=checksums(folder, "*.safetensors"), base=None)
+    labels = label_set(trained)
+    label_ids = list(map(list, labels.labels)) if labels else []
+    prompting = replace(prompting_of(run), labels=label_ids, schema=trained_schema(trained))
+    result = replace(trained.result, checksums=checksums(folder, "*.safetensors"), base=None, prompting=prompting)
     write_json(folder / RESULT_FILE, result)
     return result

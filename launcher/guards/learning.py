@@ -56,7 +56,7 @@ class LearningWatch(StepHook):
     def judge_result(self, step: int, kept_step: int) -> list[Finding]:
         """Holds the result against the original weights, and against the run's best."""
         context = self.context
-        lr = context.config.train.lr
+        lr = context.lr
         if len(context.eval_rows):
             evaluations = history_of(context.run).evaluations if context.rank == 0 else {}
             return list(judge_evaluations(evaluations, kept_step, self.state.losses, lr))

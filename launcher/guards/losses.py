@@ -53,7 +53,7 @@ class LossWatch(LearningWatch):
         for first_step, before in first:
             if learning.is_flat(before, self._loss_now(first)):
                 what = f"the loss on step {first_step}'s rows"
-                self.context.warn(step, learning.not_learning(what, before, step, self.context.config.train.lr))
+                self.context.warn(step, learning.not_learning(what, before, step, self.context.lr))
 
     def _harm(self) -> Finding | None:
         """Tries the final weights on the rows where the loss was lowest. That shows a spike however short or late."""
@@ -67,7 +67,7 @@ class LossWatch(LearningWatch):
             return None
         steps = ", ".join(f"{step:,}" for step in sorted(step for step, _ in lowest))
         change = f"on the rows of steps {steps}, the loss was {then:.3g} and is now {now:.3g}"
-        fix = f"start a new run with train.lr={config.train.lr / 4:g}"
+        fix = f"start a new run with train.lr={self.context.lr / 4:g}"
         return warning("harmed", f"training has harmed the model: {change}", fix)
 
     def _out_of_range(self, step: int, loss: float) -> Divergence | None:
@@ -90,7 +90,7 @@ class LossWatch(LearningWatch):
         if now <= then + learning.margin(then) * _allowance(len(learned) * config.batch_size):
             return None
 
-        lr = config.train.lr * self.runner.lr_cuts.share_at(step)
+        lr = self.context.lr * self.runner.lr_cuts.share_at(step)
         safer_lr = float(f"{min(lr / 4, _usual_lr_at_scale(config)):.2g}")
         message = (
             f"the loss left its range in step {onset} and reached {peak:.3g}; on rows where it was {then:.3g} "

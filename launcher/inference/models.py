@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 import transformers
@@ -36,7 +36,7 @@ from ftlaunch.run.folder import RunFolder, RunRecord
 from ftlaunch.run.history import History
 from ftlaunch.run.integrity import own_base, require_whole_tokens, same_model
 from ftlaunch.run.outcome import describe_checkpoint, describe_result, result_of
-from ftlaunch.run.result import Result, damage_of
+from ftlaunch.run.result import Prompting, Result, damage_of
 
 Side = Literal["original", "tuned"]
 LEAST_ANSWER_ROOM = 256
@@ -66,6 +66,12 @@ def _note_fallback(message: str) -> None:
     print_findings([note("kernel", message)])
 
 
+def ready(model: Any, device: torch.device) -> Any:
+    """Returns the model frozen, and on its device. On a CPU or CUDA GPUs, it was loaded into its place."""
+    placed = model if device.type in ("cpu", "cuda") else model.to(device)
+    return placed.eval().requires_grad_(False)
+
+
 def _newest_weights(run: RunFolder) -> Result:
     """The result; or the newest checkpoint, if there is no result or the run has gone on from it."""
     result = result_of(run)
@@ -89,6 +95,22 @@ class TrainedRun:
     tokenizer: Any
     result: Result
     """Describes the tuned weights."""
+
+    sides: ClassVar[tuple[Side, ...]] = ("original", "tuned")
+
+    @property
+    def name(self) -> str:
+        return str(self.run.path)
+
+    @property
+    def has_data(self) -> bool:
+        """Whether the folder's rows are the user's."""
+        return True
+
+    @property
+    def known_answers(self) -> Prompting | None:
+        """The labels and the schema, where they are not to be worked out from the training rows."""
+        return None
 
     @property
     def checkpoint(self) -> int | None:
@@ -158,15 +180,7 @@ class TrainedRun:
         device = torch.device("cpu") if export_as else best_device(config)
         is_full_result = side == "tuned" and not config.lora.enabled and self.checkpoint is None
         folder = str(self.run.model) if is_full_result else self._starting_weights()
-        quantization = config.model.quantization
-        dtype = export_as or self._dtype(device)
-        placement = {"": device} if device.type == "cpu" else None
-        if device.type == "cuda":
-            placement = device_map_on_cuda(weight_bytes(self.record.shape, quantization, dtype.itemsize))
-        packs = bool(self.record.shape.expert_parameters)
-        model = load_weights(folder, config, dtype, quantization, pack_experts=packs, device_map=placement)
-        if export_as and quantization != "none":
-            dequantize(model)
+        model = self._load_weights(folder, device, export_as)
         token_ids = apply_vocabulary(model, self.record.vocabulary)
         if side == "tuned" and self.record.shape.encoder_decoder:
             start_like(model, Examples(self.run.data, "train")[0].labels)
@@ -178,7 +192,20 @@ class TrainedRun:
         elif side == "tuned" and config.lora.enabled:
             adapter = own if (own := self.run.model / LAST_STAGE).exists() else self.run.model
             model = load_adapter(model, adapter)
-        return (model if placement else model.to(device)).eval().requires_grad_(False)
+        return ready(model, device)
+
+    def _load_weights(self, folder: str, device: torch.device, export_as: torch.dtype | None) -> Any:
+        config = self.config
+        quantization = config.model.quantization
+        dtype = export_as or self._dtype(device)
+        placement = {"": device} if device.type == "cpu" else None
+        if device.type == "cuda":
+            placement = device_map_on_cuda(weight_bytes(self.record.shape, quantization, dtype.itemsize))
+        packs = bool(self.record.shape.expert_parameters)
+        model = load_weights(folder, config, dtype, quantization, pack_experts=packs, device_map=placement)
+        if export_as and quantization != "none":
+            dequantize(model)
+        return model
 
     def _starting_weights(self) -> str:
         if base := own_base(self.run):

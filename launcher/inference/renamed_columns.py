@@ -2,14 +2,17 @@
 
 from dataclasses import replace
 
-from ftlaunch.config.schema import Config
+from ftlaunch.config.schema import Config, DataConfig
 from ftlaunch.data.fields import names_in
 from ftlaunch.run.folder import RunFolder
 
 
 def with_trained_templates(run: RunFolder, config: Config) -> Config:
     """Returns the config, in which a bare column that replaces a template of one field fills that template."""
-    stored = run.settings().data
+    return with_templates_of(run.settings().data, config)
+
+
+def with_templates_of(stored: DataConfig, config: Config) -> Config:
     filled = {
         key: _filled(getattr(stored, key), getattr(config.data, key)) for key in ("prompt", "response", "rejected")
     }

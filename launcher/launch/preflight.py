@@ -38,10 +38,10 @@ from ftlaunch.rl.rollout import Stage
 from ftlaunch.rl.trial import Trial, try_rollout
 from ftlaunch.run.continuation import names_same_model
 from ftlaunch.run.folder import RunFolder
-from ftlaunch.run.integrity import damaged_tokens, same_model
+from ftlaunch.run.integrity import damaged_tokens
 from ftlaunch.run.known_rows import rows_known_to_model
 from ftlaunch.run.migrations.data import as_first_prepared
-from ftlaunch.run.outcome import result_in
+from ftlaunch.run.outcome import locate_as_trained, result_in
 from ftlaunch.run.result import RESULT_FILE, damage_of
 from ftlaunch.training.arguments import check_trainer_args
 from ftlaunch.training.load_balancing import reports_routing
@@ -70,7 +70,7 @@ def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None) -> In
     recipe = checks.attempt(lambda: load_recipe(config))
     if recipe:
         checks.findings += check_recipe(recipe, config)
-    files = checks.attempt(lambda: _model_of(run, config, checks) if run else _named_model(config))
+    files = checks.attempt(lambda: _model_of(run, config, checks) if run else locate_as_trained(config.model))
     shape = files and checks.attempt(lambda: _describe(config, files, checks, is_new=not run))
     if run and shape:  # A run keeps its experts quantized, or not, as it began.
         shape = replace(shape, expert_parameters=run.record().shape.expert_parameters)
@@ -153,15 +153,6 @@ def _prepare(
         config, locate_tokenizer(config, files), shape, stored, earlier, split
     )
     return tokenizer, vocabulary, data, findings + notes if data.eval else findings
-
-
-def _named_model(config: Config) -> ModelFiles:
-    """An adapter that ftlaunch made is put on the very model that it was trained on."""
-    files = locate_model(config.model)
-    if files.adapter and not files.revision and (result := result_in(Path(files.adapter))) and result.base:
-        base = same_model(replace(files, adapter=None), result.base, Path(files.adapter))
-        return replace(base, adapter=files.adapter)
-    return files
 
 
 def _model_of(run: RunFolder, config: Config, checks: _Collector) -> ModelFiles:

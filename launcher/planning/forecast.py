@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from ftlaunch.data.batches import steps_between_evaluations, total_steps
 from ftlaunch.planning import speed
+from ftlaunch.planning.lr_search import USUAL_TRIALS, trial_steps
 from ftlaunch.planning.memory import GIB
 from ftlaunch.planning.plan import Plan, PlannerInputs
 from ftlaunch.planning.saving import SLOW_DISK_BYTES_PER_SECOND, checkpoint_gib, disk_gib
@@ -14,6 +15,8 @@ STARTING_SECONDS = 12
 LOADING_BYTES_PER_SECOND = 500e6
 SAMPLED_TOKENS = 100
 MEASURED_DOUBT = 1.2
+SCORING_SHARE = 1 / 3
+"""What a forward pass costs, of a training pass."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +55,9 @@ def forecast(inputs: PlannerInputs, plan: Plan, measured: Times | None = None) -
     evaluations = 1 + math.ceil(steps / (steps_between_evaluations(config, inputs.sizes.examples, steps) or steps))
     saving = checkpoint_gib(config, inputs.shape, plan.weights) * GIB / SLOW_DISK_BYTES_PER_SECOND
     seconds = times.start + steps * times.step + evaluations * times.evaluation + times.samples + saving
+    if config.train.lr == "auto":  # Each trial loads the model, trains, and scores as many rows as it has trained on.
+        trial = trial_steps(config, inputs.sizes.examples, steps) * times.step * (1 + SCORING_SHARE)
+        seconds += USUAL_TRIALS * (_loading_seconds(inputs) + trial)
     doubt = MEASURED_DOUBT if measured else speed.rates_of(inputs, plan).doubt
     return Forecast(
         basis="measured" if measured else "estimated",
@@ -63,15 +69,18 @@ def forecast(inputs: PlannerInputs, plan: Plan, measured: Times | None = None) -
     )
 
 
+def _loading_seconds(inputs: PlannerInputs) -> float:
+    return inputs.shape.parameters * inputs.shape.stored_bytes / LOADING_BYTES_PER_SECOND
+
+
 def _estimated(inputs: PlannerInputs, plan: Plan) -> Times:
     config = inputs.config
-    shape = inputs.shape
     held_out = math.ceil(inputs.sizes.held_out / plan.processes)
     step = speed.step_seconds(inputs, plan)
     passes = 1 + config.task_spec.needs_reference(config.trainer_args)
     scoring = passes * speed.forward_seconds(inputs, plan, held_out)
     return Times(
-        start=STARTING_SECONDS + shape.parameters * shape.stored_bytes / LOADING_BYTES_PER_SECOND,
+        start=STARTING_SECONDS + _loading_seconds(inputs),
         step=step,
         evaluation=step * inputs.sizes.held_out / config.batch_size if config.task_spec.generates else scoring,
         samples=SAMPLED_TOKENS * speed.token_seconds(inputs, plan) if held_out else 0,

@@ -51,6 +51,12 @@ def check_settings(inputs: PlannerInputs) -> Iterator[Finding]:
         yield error("model", f"this model's files are already quantized ({kind})", fix)
     if config.train.weights == "bf16" and (why := why_not_bf16_weights(inputs)):
         yield error("precision", f"the trained weights cannot be in bf16: {why[0]}", why[1])
+    if config.train.lr == "auto" and config.task_spec.generates:
+        message = "train.lr=auto compares losses on the same examples, and this run samples its own"
+        yield error("config", message, "compare whole runs, as in `--multirun train.lr=2e-5,5e-5,1e-4`")
+    elif config.train.lr == "auto" and inputs.sizes.examples <= 2 * config.batch_size:
+        message = f"train.lr=auto needs more than two batches of examples, and there are {inputs.sizes.examples}"
+        yield error("config", message, "leave train.lr out")
     yield from _likely_mistakes(inputs.config)
 
 
@@ -72,7 +78,7 @@ def usual_lr(config: Config) -> float:
 
 
 def _likely_mistakes(config: Config) -> Iterator[Finding]:
-    if config.train.lr > (1e-2 if config.lora.enabled else 1e-3):
+    if config.train.lr != "auto" and config.train.lr > (1e-2 if config.lora.enabled else 1e-3):
         message = f"train.lr={config.train.lr:g} is so high that training usually ruins the model"
         yield warning("config", message, f"start from train.lr={usual_lr(config):g}")
     if not config.lora.enabled and config.lora != LoraSettings(enabled=False):

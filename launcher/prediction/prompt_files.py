@@ -140,9 +140,8 @@ class PromptFile:
             message = f"cannot tell which column of {name} is the prompt; its columns are {listed(columns)}"
             raise refuse("data_columns", message, "name it with data.prompt=COLUMN") from None
         assert layout.prompt
-        self.findings.append(
-            note("data_columns", f"{name} lacks the training's columns, so the prompt is {layout.prompt}")
-        )
+        why = f"{name} lacks the training's columns, so" if self._trained.record.data.columns else f"in {name},"
+        self.findings.append(note("data_columns", f"{why} the prompt is {layout.prompt}"))
         if settings.prompt and not layout.is_conversation:
             template = Field.parse("prompt", settings.prompt, list(fields), name)
             layout = replace(layout, prompt=Field(template.texts, layout.prompt.names * len(template.names)))

@@ -168,3 +168,25 @@ def _chart(
         x_ticks=[Mark(x(step), 0, _short(step)) for step in steps if step <= last],
         y_ticks=[Mark(0, y(level), _short(level)) for level in levels],
     )
+
+
+def rate_chart(losses: Sequence[Point], chosen: float | None) -> list[Chart]:
+    """Draws the trials' losses over the logarithm of their learning rates, with a mark at the chosen one."""
+    width, height = SMALL
+    rates = [rate for rate, _ in losses] + ([chosen] if chosen else [])
+    levels = ticks(min(loss for _, loss in losses), max(loss for _, loss in losses), 3)
+    x = _scale(math.log(min(rates) / 1.5), math.log(max(rates) * 1.5), LEFT, width - RIGHT)
+    y = _scale(levels[0], levels[-1], height - BOTTOM, TOP)
+    dots = [Mark(x(math.log(rate)), y(loss), f"lr {rate:.2g}: {loss:.4g}") for rate, loss in sorted(losses)]
+    return [
+        Chart(
+            title="Search for the learning rate",
+            caption="the trials' losses" + (f"; the run takes {chosen:g}" if chosen else ""),
+            width=width,
+            height=height,
+            lines=[Line(" ".join(f"{dot.x},{dot.y}" for dot in dots), "", dots)],
+            checkpoints=[Mark(x(math.log(chosen)), 0, f"chosen: {chosen:g}")] if chosen else [],
+            x_ticks=[Mark(x(math.log(rate)), 0, _short(rate)) for rate, _ in losses],
+            y_ticks=[Mark(0, y(level), _short(level)) for level in levels],
+        )
+    ]

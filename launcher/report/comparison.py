@@ -25,7 +25,8 @@ def with_settings(comparison: Comparison) -> Comparison:
     """Gives each run the `settings` in which the runs differ."""
     settings = [settings_of(RunFolder(Path(each["run"]))) for each in comparison["runs"]]
     keys = dict.fromkeys(key for each in settings for key in each if key not in OWN_TO_EACH_RUN)
-    differing = [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
+    of_runs = list(filter(None, settings))  # A model that was named without a run has none.
+    differing = [key for key in keys if any(each.get(key) != of_runs[0].get(key) for each in of_runs)]
     runs = [
         {"run": run["run"], "settings": {key: own.get(key) for key in differing}, **run}
         for run, own in zip(comparison["runs"], settings, strict=True)

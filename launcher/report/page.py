@@ -1,6 +1,7 @@
 """`report.html`: one page with no scripts and no requests, for any run, however it ended."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from ftlaunch.common.files import atomic_write
@@ -8,8 +9,8 @@ from ftlaunch.common.outputs import set_aside_if_users
 from ftlaunch.common.terminal import command_line, duration, print_findings
 from ftlaunch.config.tasks import figure_names
 from ftlaunch.failures.causes import CAUSES
-from ftlaunch.findings import note
-from ftlaunch.report.charts import Chart, chart
+from ftlaunch.findings import Refusal, note
+from ftlaunch.report.charts import Chart, chart, rate_chart
 from ftlaunch.report.curves import Curves, held_out
 from ftlaunch.report.html import render
 from ftlaunch.report.scores import entries, score_rows
@@ -18,6 +19,7 @@ from ftlaunch.run.evaluations import scorecards
 from ftlaunch.run.events import Event
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import History, history_of, settings_of, stored
+from ftlaunch.run.lr_search import read_search
 
 MOST_LISTED = 50
 REFRESH_SECONDS = 5
@@ -66,7 +68,7 @@ def report_page(run: RunFolder, *, reloads: bool = True) -> str:
         started=history.started,
         resume=command_line("ftlaunch", "resume", run.path),
         figures=list(_figures(status, history, curves, _loss_name(run))),
-        charts=list(_charts(history, curves)),
+        charts=[*_charts(history, curves), *_search_charts(run)],
         failures=[_explained(failure) for failure in history.failures[-MOST_LISTED:]],
         remarks=history.remarks[-MOST_LISTED:],
         samples=[sample for sample in stored(run.samples_file, list) if isinstance(sample, dict)],
@@ -120,6 +122,13 @@ def _charts(history: History, curves: Curves) -> Iterator[list[Chart]]:
     for name, (title, caption) in (of_rewards | SMALL_CHARTS).items():
         if len(points := curves[name]):
             yield chart(title, caption, points, [], history, wide=False)
+
+
+def _search_charts(run: RunFolder) -> Iterator[list[Chart]]:
+    with suppress(Refusal):  # A page is written whatever is damaged.
+        search = read_search(run)
+        if search and search.best:
+            yield rate_chart([(each.lr, each.loss) for each in search.trials if each.loss is not None], search.chosen)
 
 
 def _explained(failure: Event) -> Event:

@@ -63,7 +63,12 @@ def print_evaluation(result: dict[str, Any]) -> None:
     rows = [
         [name, *(f"{mean} ({ends})" if ends else mean for mean, ends in cells)] for name, cells in score_rows(result)
     ]
-    print_table(["", "original", "tuned"], rows)
+    if model := result.get("model"):
+        print_table(["", model], [row[:2] for row in rows])
+    else:
+        print_table(["", "original", "tuned"], rows)
+    if not result["rows"]:
+        return
     answers = f" with {result['turns']:,} answers" if result["turns"] not in (0, result["rows"]) else ""
     say(f"\n{result['rows']:,} rows{answers} of {result['data']}, with 95% intervals.")
     if result["seen"]:

@@ -7,6 +7,7 @@ from ftlaunch.data.batches import total_steps
 from ftlaunch.data.summary import DataSummary
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.planning.forecast import Forecast
+from ftlaunch.planning.lr_search import MOST_TRIALS, trial_steps
 from ftlaunch.planning.plan import ASSUMED_EXAMPLES, Plan
 from ftlaunch.report.progress import evaluation_figures
 from ftlaunch.run.folder import RunFolder
@@ -26,7 +27,11 @@ def show_plan(config: Config, shape: ModelShape, data: DataSummary | None, plan:
     if data:
         say_labelled("data", f"{data.description}; {data.train:,} to train on, {data.held_out}")
         steps = total_steps(config, data.train)
-        say_labelled("train", f"{steps:,} steps of {config.batch_size}, lr {config.train.lr:g}")
+        if config.train.lr == "auto":
+            lr = f"from up to {MOST_TRIALS} trials of {trial_steps(config, data.train, steps)} steps"
+        else:
+            lr = f"{config.train.lr:g}"
+        say_labelled("train", f"{steps:,} steps of {config.batch_size}, lr {lr}")
     how = [
         f"{plan.strategy} on {plan.device}" + (f" x {plan.processes}" if plan.processes > 1 else ""),
         plan.precision + (f" on {plan.quantization} weights" if plan.quantization != "none" else ""),

@@ -16,6 +16,7 @@ from ftlaunch.run.evaluations import scorecards, short_names
 from ftlaunch.run.events import is_number
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import stored
+from ftlaunch.run.lr_search import peak_lr
 from ftlaunch.run.result import Result, read_result
 
 Row = tuple[object, ...]
@@ -62,7 +63,7 @@ def model_card(run: RunFolder, result: Result, adapter_for: ModelFiles | None = 
         "RoPE scaling": ", ".join(f"{name} {value}" for name, value in config.model.rope_scaling.items()),
         "Steps": f"{result.step:,} of {config.batch_size} examples",
         "Weights": _which_weights(result),
-        "Learning rate": config.train.lr,
+        "Learning rate": peak_lr(run, config),
         "Seed": str(config.train.seed),
         "Precision": f"{plan.precision}, quantization {plan.quantization}",
         "Updates": plan.weights == "bf16" and "in bf16, with stochastic rounding",

@@ -60,6 +60,8 @@ class History:
     """Without the time in which nothing ran."""
     lost_seconds: float = 0.0
     attempts: int = 0
+    has_ended_trial: bool = False
+    """Whether the last attempt was a whole trial of `train.lr=auto`, so that the next one is no restart."""
 
     def __post_init__(self) -> None:
         self._is_behind = False
@@ -111,6 +113,7 @@ class History:
         elif kind in ("warning", "note", "refresh"):
             self.remarks.append(event)
             self._cause = "refresh" if kind == "refresh" else self._cause
+            self.has_ended_trial |= "trial_lr" in event
 
     def _add_failure(self, event: Event) -> None:
         self._cause = str(event.get("cause"))
@@ -119,13 +122,14 @@ class History:
         self.failures.append(event | {"cause": self._cause, "step": step, "lost_seconds": 0.0})
 
     def _add_attempt(self, event: Event) -> None:
-        if self.attempts and self.ending in (None, "failed"):
+        if self.attempts and self.ending in (None, "failed") and not self.has_ended_trial:
             self.restarts.append(self._cause or INTERRUPTED)
             if not self._cause:
                 message = "the run was ended from outside, with no chance to say so or to save"
                 self._add_failure({"time": event["time"], "cause": INTERRUPTED, "action": "retry", "message": message})
         self._cause = None
         self.ending = None
+        self.has_ended_trial = False
         self.step = event["from_step"]
         self.attempts = self.attempts + 1
         self.earlier_remarks = len(self.remarks)

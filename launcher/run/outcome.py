@@ -7,6 +7,9 @@ from pathlib import Path
 
 from ftlaunch.common.files import checksums
 from ftlaunch.common.secrets import redacted
+from ftlaunch.config.schema import ModelConfig
+from ftlaunch.data.readers.sources import training_settings
+from ftlaunch.data.store import MANIFEST
 from ftlaunch.findings import Refusal
 from ftlaunch.model.identity import Identity
 from ftlaunch.model.source import ModelFiles
@@ -14,7 +17,8 @@ from ftlaunch.run import checkpoints
 from ftlaunch.run.events import Event, is_number
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import History, history_of, stored
-from ftlaunch.run.result import Figures, Lineage, Remark, Result, Stage, read_result
+from ftlaunch.run.integrity import same_model
+from ftlaunch.run.result import PROMPT_KEYS, Figures, Lineage, Prompting, Remark, Result, Stage, read_result
 
 OF_THE_RESULT = ("not_learning", "overfitting", "worse_than_original", "harmed")
 """Warnings that the attempt which finishes a run gives about its result, at its last step."""
@@ -68,6 +72,19 @@ def _describe(run: RunFolder, history: History, step: int) -> Result:
         warnings=list(dict.fromkeys(lasting)),
         lineage=replace(origin, stages=[*origin.stages, stage]),
         code=stored(run.code_file),
+        prompting=prompting_of(run),
+    )
+
+
+def prompting_of(run: RunFolder) -> Prompting:
+    config = run.settings()
+    data = run.record().data
+    first_source = training_settings(config)[0]
+    return Prompting(
+        settings={key: value for key in PROMPT_KEYS if (value := getattr(first_source, key))},
+        columns=data.columns,
+        format=stored(run.data / MANIFEST).get("prompts", {}),
+        longest_answer=config.workload.generated_tokens or data.longest_labels,
     )
 
 
@@ -93,3 +110,14 @@ def lineage_of(files: ModelFiles) -> Lineage:
         return result.lineage
     stages = [Stage(recipe=f"the adapter {Path(files.adapter).name}")] if files.adapter else []
     return Lineage(base=files.name if files.revision else Path(files.name).name, revision=files.revision, stages=stages)
+
+
+def locate_as_trained(model: ModelConfig) -> ModelFiles:
+    """Finds a model's files. An adapter that ftlaunch made is put on the very model that it was trained on."""
+    from ftlaunch.model.files import locate_model  # The hub's client is slow to import.
+
+    files = locate_model(model)
+    if files.adapter and not files.revision and (result := result_in(Path(files.adapter))) and result.base:
+        base = same_model(replace(files, adapter=None), result.base, Path(files.adapter))
+        return replace(base, adapter=files.adapter)
+    return files

@@ -17,6 +17,7 @@ RECORDS = (
     "events.jsonl",
     "code.json",
     "lr_cuts.json",
+    "lr_search.json",
     "samples.json",
     "highlights.json",
     "report.html",

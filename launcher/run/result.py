@@ -5,6 +5,7 @@ It is shared with them, so it names files but never the folders that they are in
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -14,6 +15,11 @@ from ftlaunch.model.identity import Identity
 
 FORMAT = 1
 RESULT_FILE = "ftlaunch.json"
+PROMPT_KEYS = (
+    *("prompt", "response", "rejected", "system", "images", "columns", "prompt_with_input", "message_keys", "roles"),
+    "tokenize",
+)
+"""The keys under `data` that say how a row becomes a prompt. None of them names a file or code."""
 Figures = dict[str, float]
 
 
@@ -42,6 +48,22 @@ class Remark:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Prompting:
+    """How a model was asked in training, so that it is asked the same way without its run."""
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Those of `PROMPT_KEYS` that were set."""
+    columns: list[str] = field(default_factory=list)
+    format: dict[str, Any] = field(default_factory=dict)
+    """The `prompts` of the tokens' manifest."""
+    longest_answer: int = 0
+    labels: list[list[int]] = field(default_factory=list)
+    """In an export: the tokens of each label, if the answers are a closed set."""
+    schema: dict[str, Any] | None = None
+    """In an export: what the answers fit, if they are JSON."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result:
     format: int = FORMAT
     step: int
@@ -63,6 +85,7 @@ class Result:
     """Checksums of the other files as they were written, which tell them from what users add or edit."""
     base: Identity | None = None
     """Of the model that `adapter_config.json` names, unless a commit on the hub says which it is."""
+    prompting: Prompting | None = None
 
     @property
     def weights(self) -> str:

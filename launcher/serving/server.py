@@ -42,7 +42,7 @@ class Server:
     def __init__(self, trained: TrainedRun, api_key: str | None) -> None:
         self._answerer = Answerer(trained)
         self._api_key = api_key
-        self._model = str(trained.run.path)
+        self._model = trained.name
         self._started = int(time.time())
         self._has_lost_device = False
         config = uvicorn.Config(self._app(), log_level="warning", timeout_graceful_shutdown=SECONDS_TO_FINISH)

@@ -68,7 +68,7 @@ class Supervisor(ABC, Generic[P]):
 
     def _has_progressed(self) -> bool:
         """Returns whether the last attempt got further than any before it. The leader's answer counts."""
-        return self._history.highest_step > self._highest_step
+        return self._history.highest_step > self._highest_step or self._history.has_ended_trial
 
     def supervise(self) -> Exit:
         """Starts attempts until the run has finished, failed for good or been stopped, and records that end."""
@@ -117,7 +117,7 @@ class Supervisor(ABC, Generic[P]):
             if self.group.all_gather(bool, self._has_progressed())[0]:
                 earlier = []
             if reasons:
-                continue  # The workers saved, and asked for a fresh start: their memory was creeping up.
+                continue  # The workers asked for a fresh start: their memory was creeping up, or a trial is over.
 
             failure = first_cause(failures)
             decision = self._decide(failure, earlier)

@@ -167,5 +167,8 @@ def _why_nonfinite(inputs: PlannerInputs, plan: Plan, failure: Failure) -> tuple
         return remark, "download the model again, or try it without quantization"
     if plan.precision != "fp32":
         return f"{plan.precision} is the likely cause, and fp32 does not fit", "use a GPU with bf16, or more memory"
+    if lr == "auto":
+        remark = "it persists in fp32, so the chosen learning rate or these rows are the likely cause"
+        return remark, "start a new run with a fifth of that rate as train.lr, and look at the rows"
     remark = f"it persists in fp32, so the learning rate ({lr:g}) or these rows are the likely cause"
     return remark, f"start a new run with train.lr={min(lr / 5, 2e-4):g}, and look at the rows"

@@ -129,7 +129,7 @@ def _problem(key: str, name: str, value: Any, fields: dict[str, Any]) -> Finding
     return None
 
 
-def common_arguments(config: Config, plan: Plan, total_steps: int, scratch: str) -> dict[str, Any]:
+def common_arguments(config: Config, plan: Plan, lr: float, total_steps: int, scratch: str) -> dict[str, Any]:
     defaults = {
         "warmup_steps": min(MOST_WARMUP_STEPS, math.floor(WARMUP_SHARE * total_steps)),
         # Otherwise DDP regroups its buckets after a process's first step. Among three ranks or more, that changes the
@@ -140,7 +140,7 @@ def common_arguments(config: Config, plan: Plan, total_steps: int, scratch: str)
     owned = {
         "output_dir": scratch,
         "max_steps": total_steps,
-        "learning_rate": config.train.lr,
+        "learning_rate": lr,
         "seed": config.train.seed,
         "bf16": plan.precision == "bf16",
         "fp16": plan.precision == "fp16",
@@ -159,3 +159,9 @@ def common_arguments(config: Config, plan: Plan, total_steps: int, scratch: str)
         owned["warmup_steps"] = min(config.train.max_warmup, math.floor(warmup * total_steps if warmup < 1 else warmup))
     betas = {name: float(value) for name, value in config.all_trainer_args.items() if name.startswith("adam_beta")}
     return defaults | config.all_trainer_args | betas | owned  # torch refuses a beta that is a whole number.
+
+
+def shortened_schedule(warmup: float, total_steps: int, steps: int) -> dict[str, int]:
+    """Returns the arguments for a schedule of the same shape in so many steps. `warmup` is steps, or a share."""
+    share = warmup if warmup < 1 else min(1, warmup / total_steps)
+    return {"max_steps": steps, "warmup_steps": round(share * steps)}

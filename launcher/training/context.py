@@ -14,6 +14,7 @@ from ftlaunch.findings import Finding
 from ftlaunch.parallel.mesh import mesh_type
 from ftlaunch.processes.heartbeat import HeartbeatWriter
 from ftlaunch.run.job import Job
+from ftlaunch.run.lr_search import peak_lr
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class Context:
             has changed since.
         record: What the checks before training established: the model's shape, the vocabulary, the total steps.
         run: The run folder.
+        lr: The peak learning rate, as a number also under `train.lr=auto`.
         mesh: The ranks. `rank` is this one's number, `world` their count, and `device` this one's device.
         train_rows: The training split, as tokens.
         eval_rows: The held-out split, which may be empty.
@@ -46,6 +48,7 @@ class Context:
         self.device = self.mesh.device
         self.run = job.run
         self.record = self.run.record()
+        self.lr = peak_lr(self.run, self.config)
         self.planner_inputs = self.record.planner_inputs(self.config)
         self.train_rows = Examples(self.run.data, "train")
         self.eval_rows = Examples(self.run.data, "eval")

@@ -129,7 +129,7 @@ class TrainingLoop:
             raise refuse("diverged", divergence.message, divergence.fix)
 
         if context.rank == 0:
-            lr_cuts.add(Cut(good_step, divergence.safer_lr / context.config.train.lr))
+            lr_cuts.add(Cut(good_step, divergence.safer_lr / context.lr))
         remark = f"the learning rate is lowered to {divergence.safer_lr:g} after step {good_step}"
         context.event("failure", cause="diverged", action="retry", message=divergence.message, step=step, remark=remark)
         context.event("note", code="lower_lr", message=f"{remark}, because the run diverged", step=good_step)
