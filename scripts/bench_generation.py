@@ -17,12 +17,12 @@ from measuring import FTLAUNCH, events
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ftlaunch.common.system import free_port
+from ftlaunch.common.system import free_port, keep_freed_memory
 from ftlaunch.config.schema import Config
 from ftlaunch.generation.built_in import BuiltInGenerator
 from ftlaunch.generation.generator import Request, Sampling
 from ftlaunch.model.describe import describe_model
-from ftlaunch.model.files import locate_model
+from ftlaunch.model.files import fetch_weights, locate_model
 from ftlaunch.model.vocabulary import Vocabulary
 
 SEQUENCES = 32
@@ -45,7 +45,9 @@ class Desk(OrderDesk):
 
 def sampling(options: argparse.Namespace) -> None:
     """Four questions with eight answers each, as in GRPO. Each answer's length is fixed, and the same for both."""
-    folder = locate_model(Config().model).folder
+    files = locate_model(Config().model)
+    fetch_weights(files)
+    folder = files.folder
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     adapter = LoraConfig(r=16, target_modules="all-linear")
     model: Any = get_peft_model(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), adapter).eval()
@@ -53,6 +55,7 @@ def sampling(options: argparse.Namespace) -> None:
     chats = [[{"role": "user", "content": json.loads(line)["question"]}] for line in lines for _ in range(GROUP)]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     vocabulary = Vocabulary(model_rows=len(tokenizer), rows=len(tokenizer), pad_id=0, end_ids=[])
+    keep_freed_memory()  # As in a worker. Both ways gain from it.
     generator = BuiltInGenerator(model, describe_model(Config(), folder), vocabulary, SEQUENCES)
     generator.generate([Request(prompts[0])], Sampling(max_new_tokens=2))
 
@@ -115,9 +118,10 @@ def tools(options: argparse.Namespace) -> None:
 
 
 def _seconds(work: Any) -> float:
-    began = time.perf_counter()
+    """Returns the CPU's time, which a shared host disturbs less than the clock."""
+    began = time.process_time()
     work()
-    return time.perf_counter() - began
+    return time.process_time() - began
 
 
 if __name__ == "__main__":

@@ -17,9 +17,10 @@ from ftlaunch.common.patching import replaced
 from ftlaunch.compute.fused_lora import INT8_ROUNDING
 from ftlaunch.compute.fused_norms import proven_norm
 from ftlaunch.compute.proving import is_close, rounding_of
-from ftlaunch.generation.projections import Projections, is_projection
+from ftlaunch.generation.projections import Projections, is_projection, product
 from ftlaunch.generation.proofs import UNSUPPORTED
 from ftlaunch.generation.slot_attention import AttentionCall, RecordingPass, current_pass
+from ftlaunch.model import internals
 from ftlaunch.model.sites import GATED_PARTS, ROTARY_FUNCTION
 
 Forward = Callable[..., Any]
@@ -89,6 +90,7 @@ class LeanLayers:
     ) -> None:
         self._make_projections = make_projections
         self._makers: dict[Any, Callable[[MakeProjections], Forward]] = {}
+        self._head: Any = model.get_output_embeddings() if device.type == "cpu" else None
         self._norms = {module: form for module in model.modules() if (form := _lean_norm(module))}
         candidates: dict[Any, Callable[[MakeProjections], Forward]] = {
             call.module: partial(LeanAttention, call) for call in calls if _has_parts(call.module, ATTENTION_PARTS)
@@ -113,6 +115,8 @@ class LeanLayers:
     def installed(self) -> Iterator[None]:
         """Puts the lean forms in place, on the weights as they are now."""
         forms = self._norms | {module: make(self._make_projections) for module, make in self._makers.items()}
+        if internals.is_plain_linear(self._head) and self._head.weight.dtype == torch.float32:
+            forms[self._head] = partial(_head_on_cpu, self._head)
         with ExitStack() as stack:
             for module, form in forms.items():
                 stack.enter_context(replaced(module, "forward", form))
@@ -147,6 +151,11 @@ class LeanLayers:
         if any(each.dtype == torch.int8 for each in module.parameters()):
             rounding = max(rounding, ROUNDINGS * INT8_ROUNDING)
         return len(found) == len(wanted) and all(map(partial(is_close, rounding=rounding), found, wanted))
+
+
+def _head_on_cpu(head: Any, x: Tensor) -> Tensor:
+    logits = product(x.flatten(0, -2), head.weight).unflatten(0, x.shape[:-1])
+    return logits if head.bias is None else logits + head.bias
 
 
 def _has_parts(module: Any, projections: set[str]) -> bool:

@@ -14,6 +14,17 @@ from torch.nn.functional import linear
 from ftlaunch.compute.joined_weights import joined_weights
 from ftlaunch.model import internals
 
+FEW_ROWS = range(2, 5)
+
+
+def product(rows: Tensor, matrix: Tensor) -> Tensor:
+    """Returns `linear(rows, matrix)`. For a few rows, a CPU is up to twice as fast with the matrix on the left."""
+    return (matrix @ rows.T).T.contiguous() if _are_few(rows) else linear(rows, matrix)
+
+
+def _are_few(rows: Tensor) -> bool:
+    return rows.is_cpu and rows.dtype == torch.float32 and len(rows) in FEW_ROWS
+
 
 def is_projection(layer: Any) -> bool:
     """Says whether `Projections` can stand in for this layer."""
@@ -44,7 +55,7 @@ class Projections:
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]).to(self._dtype)
         if self._adapter is None:
-            parts = [linear(rows, matrix()) for matrix in self._matrices]
+            parts = [product(rows, matrix()) for matrix in self._matrices]
             output = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
             output = output if self._bias is None else output.add_(self._bias)
         else:
@@ -53,7 +64,10 @@ class Projections:
             output = linear(linear(rows, a), b, self._bias)
             columns = [output] if len(self._matrices) == 1 else output.split(self.widths, 1)
             for part, matrix in zip(columns, self._matrices, strict=True):
-                part.addmm_(rows, matrix().T)
+                if _are_few(rows):
+                    part += product(rows, matrix())
+                else:
+                    part.addmm_(rows, matrix().T)
         return output.view(*x.shape[:-1], -1)
 
 

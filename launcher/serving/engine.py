@@ -78,13 +78,16 @@ class Engine:
 
     def _deliver(self, answer: Answer) -> None:
         order = self._open[answer]
+        if answer.failure:  # Before its last token, after which nobody would listen.
+            _send(self._open.pop(answer), answer.failure)
+            return
         completion = answer.completion
         for place in range(order.delivered, len(completion.tokens)):
             likeliest = completion.top_log_probs[place] if completion.top_log_probs else {}
             _send(order, Token(completion.tokens[place], completion.log_probs[place], likeliest))
         order.delivered = len(completion.tokens)
         if answer.is_finished:
-            _send(self._open.pop(answer), answer.failure)
+            _send(self._open.pop(answer), None)
 
 
 def _send(order: _Order, delivery: Delivery) -> None:

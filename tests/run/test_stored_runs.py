@@ -23,7 +23,7 @@ def test_a_stored_run_opens_and_resumes_where_it_was_moved_to(stored):
     assert events(run, "attempt")[-1]["from_step"] == 4
     torch.testing.assert_close(weights(run), load_file(stored / "undisturbed.safetensors"), rtol=0, atol=1e-4)
     migrated = [json.loads((run / name).read_text()) for name in ("run.json", "plan.json")]
-    assert [each["format"] for each in migrated] == [3, 2]
+    assert [each["format"] for each in migrated] == [3, 3]
 
 
 @pytest.mark.parametrize("name", ["dpo", "grpo", "fsdp", "focal"])
@@ -73,6 +73,6 @@ def test_a_run_from_a_newer_version_is_refused(stored):
 
 def test_a_stored_plan_does_not_get_past_the_planners_rules(stored):
     words = ["recipe=grpo", f"model.name={stored / 'model'}", f"data.path={stored / 'rows.jsonl'}", "data.eval_size=0"]
-    words += ["strategy=fsdp", "hardware.processes=2", "hardware.device=cpu", "recovery.drill=disk_full@1"]
+    words += ["hardware.device=cpu", "recovery.drill=disk_full@1"]
     run = train(stored / "new", *words, "grpo.max_completion_length=2", expect=1)
-    assert "sharded weights to vLLM" in ftlaunch("resume", run, "trainer_args.use_vllm=true", expect=2).stderr
+    assert "needs a CUDA GPU" in ftlaunch("resume", run, "train.precision=fp16", expect=2).stderr

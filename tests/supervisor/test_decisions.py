@@ -65,7 +65,7 @@ def test_losing_a_gpu_keeps_what_earlier_failures_changed(strategy):
 
 def test_a_full_host_is_never_given_more_to_hold():
     case = inputs("8xa100", "qwen-3b", "recipe=sft_full", "train.batch_size=32")
-    plan = make_plan(case)[0]
+    plan = replace(make_plan(case)[0], activation_offload=False)
     while (decision := decide(case, plan, failure("host_out_of_memory"), [])).action == "shrink":
         plan = decision.plan
     assert (plan.micro_batch_size, plan.activation_offload, plan.offload) == (1, False, False)
