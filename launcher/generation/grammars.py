@@ -30,7 +30,12 @@ def json_rule(schema: Any) -> str:
     schema = {} if schema is True else schema
     if not isinstance(schema, dict):
         raise refuse("schema", "a JSON Schema must be an object", 'write it as {"type": "object", "properties": ...}')
-    return f"%json {json.dumps({'x-guidance': LAYOUT} | schema)}"
+    rule = f"%json {json.dumps({'x-guidance': LAYOUT} | schema)}"
+    trial = LLMatcher(LLTokenizer("byte"), grammar_of([rule]), log_level=0)
+    trial.compute_logit_bias()
+    if trial.is_error():  # As with a reference that leads only to itself.
+        raise refuse("schema", "no JSON fits this schema", "check its references and its limits")
+    return rule
 
 
 def literal_rule(text: str, tokenizer: Any) -> str:

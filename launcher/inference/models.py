@@ -11,6 +11,7 @@ import torch
 import transformers
 from transformers import AutoTokenizer
 
+from ftlaunch.common.system import keep_freed_memory
 from ftlaunch.common.terminal import command_line, print_findings
 from ftlaunch.config.schema import Config
 from ftlaunch.data.encoder import Encoder
@@ -68,6 +69,8 @@ def _note_fallback(message: str) -> None:
 
 def ready(model: Any, device: torch.device) -> Any:
     """Returns the model frozen, and on its device. On a CPU or CUDA GPUs, it was loaded into its place."""
+    if device.type == "cpu":
+        keep_freed_memory()  # Each token's logits then need no new pages.
     placed = model if device.type in ("cpu", "cuda") else model.to(device)
     return placed.eval().requires_grad_(False)
 

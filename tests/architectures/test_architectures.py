@@ -24,6 +24,7 @@ def test_it_trains_as_the_plain_model_does(tmp_path, family, model_type):
     try_model(tmp_path / "model", tmp_path)
 
 
+@pytest.mark.release
 def test_under_ddp_a_layer_that_is_never_called_gets_no_adapter(job, tiny, tmp_path):
     run = train(tmp_path / "run", *job, f"model.name={tiny('jamba', **JAMBA)}", "train.max_steps=2", *DDP)
     assert failures(run) == []

@@ -26,6 +26,7 @@ def test_device_kernel_image_is_invalid_when_fsdp_starts():
 
 
 @pytest.mark.filterwarnings("error:.*adapter keys")
+@pytest.mark.release
 def test_src_index_out_of_range_with_batches_above_one(tiny, tmp_path):
     model = tiny("gpt2", chat=False, pad=False, n_positions=64)
     data = write_rows(
@@ -98,6 +99,7 @@ def test_memory_creeps_up_then_unspecified_launch_failure(tiny, tmp_path):
     assert failures(run) == [("cuda_fault", "retry")]
 
 
+@pytest.mark.release
 def test_a_saved_and_reloaded_t5_answers_beside_its_original(tiny, tmp_path):
     """The report's error needs two devices: see `test_field_reports_on_gpus.py`."""
     model = tiny("t5", chat=False)

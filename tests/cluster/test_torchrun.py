@@ -113,6 +113,7 @@ def test_the_runs_of_a_sweep_each_find_both_nodes(job, tmp_path):
         finish(second)
 
 
+@pytest.mark.release
 def test_kubeflows_pods_train_together_and_their_replacements_continue(calm, words, tmp_path):
     def pods(expect):
         job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

@@ -137,6 +137,7 @@ def test_a_command_is_concealed_by_option_and_value(words, stored, monkeypatch):
     assert concealed_words(words) == (stored or words)
 
 
+@pytest.mark.release
 def test_a_commands_secrets_reach_it_and_nothing_else(tmp_path):
     options = ["--token", "first 0123456789", "--wandb_key=second'0123456789", "--eos_token=<|im_end|>"]
     code = "import sys; print(*sys.argv[1:], sep='\\n'); open('got', 'w').write(str(sys.argv[1:])); exit(sys.argv[2])"

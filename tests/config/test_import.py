@@ -307,6 +307,7 @@ VALUES = st.recursive(
 @pytest.mark.parametrize(("tool", "tree"), [("axolotl", AXOLOTL), ("llama-factory", FACTORY), ("trl", TRL)])
 @settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
+@pytest.mark.release(but_first=1)
 def test_no_value_gives_a_traceback(written, tool, tree, data):
     changes = data.draw(st.dictionaries(st.sampled_from(plain_keys(TOOLS[tool])), VALUES, min_size=1, max_size=3))
     imported = import_config(written(tree | changes), tool)
@@ -314,6 +315,7 @@ def test_no_value_gives_a_traceback(written, tool, tree, data):
 
 
 @pytest.mark.parametrize(("tool", "tree"), [("axolotl", AXOLOTL), ("llama-factory", FACTORY), ("trl", TRL)])
+@pytest.mark.release(but_first=1)
 def test_no_key_is_dropped_silently(written, tool, tree):
     for key in plain_keys(TOOLS[tool]):
         for value in (True, 3):

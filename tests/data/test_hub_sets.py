@@ -81,6 +81,7 @@ def test_a_set_that_another_program_fetched_is_found_offline_with_the_same_hash(
     assert read(hub, [], HF_HUB_OFFLINE="1") == [found]
 
 
+@pytest.mark.release
 def test_of_a_large_set_a_limit_fetches_only_some_files(hub):
     hub.commit("us/reviews", reviews("first", shards=8))
     hub.stated_size = 2**30

@@ -75,7 +75,7 @@ def trained_job(job, tmp_path_factory):
 
 
 @pytest.mark.parametrize("steps", [1, 4])
-@pytest.mark.release(but_first=1)
+@pytest.mark.release
 def test_a_spike_of_any_length_shows_without_held_out_rows(trained_job, tmp_path, steps):
     done = ftlaunch(*trained_job, "train.lr=0.1", "train.warmup=0", f"train.max_steps={steps}", f"run.dir={tmp_path}")
     assert "worse than the original: training loss" in done.stdout
@@ -100,6 +100,7 @@ def test_a_loss_without_a_gradient_is_stopped(job, tmp_path):
     assert "diverged in step 10" in done.stderr and "no weight has had a gradient since step 1" in done.stderr
 
 
+@pytest.mark.release
 def test_a_judge_that_is_down_is_named_and_costs_nothing_once_it_is_back(job, tmp_path):
     words = [*job, *GRPO, f"grpo.rewards=[{OWN_CODE}:judge_that_may_be_down]", "train.max_steps=13"]
     words += ["checkpoint.every_steps=2"]
@@ -111,6 +112,7 @@ def test_a_judge_that_is_down_is_named_and_costs_nothing_once_it_is_back(job, tm
     assert_same_weights(run, train(tmp_path / "calm", *words))
 
 
+@pytest.mark.release
 def test_a_reward_that_throws_dice_throws_the_same_after_a_crash(job, tmp_path):
     words = [*job, *GRPO, f"grpo.rewards=[{OWN_CODE}:dice]", "train.max_steps=4", "checkpoint.every_steps=2"]
     assert_same_weights(train(tmp_path / "run", *words, "recovery.drill=crash@4"), train(tmp_path / "calm", *words))

@@ -35,6 +35,7 @@ def test_a_wrong_result_changes_no_bit_of_the_run(words, calm, tmp_path, drill, 
     assert_same_weights(run, calm)
 
 
+@pytest.mark.release
 def test_among_ranks_the_faulty_one_is_named_and_a_diverging_replica_is_caught(words, tmp_path):
     words = [*words, "hardware.processes=2"]
     run = train(tmp_path / "run", *words, "recovery.drill=silent_corruption@5,diverging_replica@8")

@@ -26,6 +26,7 @@ def children():
             yield started
 
 
+@pytest.mark.release
 def test_doctor_proves_the_cpu_and_its_json_is_a_profile(tmp_path):
     (tmp_path / "flash_attn.py").write_text("raise ImportError('flash.so: undefined symbol: _ZN3c104cuda9SetDevice')")
     command = [sys.executable, "-X", "importtime", "-m", "ftlaunch", "doctor", "--json"]

@@ -30,6 +30,7 @@ def test_a_sweep_ends_by_naming_its_best(job, on_cpu, tmp_path):
     assert "needs two runs" in ftlaunch("compare", on_cpu, on_cpu, expect=2).stderr
 
 
+@pytest.mark.release
 def test_runs_are_scored_only_on_rows_that_none_trained_on(job, on_cpu, rows, tickets, tmp_path):
     other = train(tmp_path / "other", *job, "data.eval_size=8", "train.max_steps=1")
     result = ftlaunch_json("compare", on_cpu, other, cwd=tmp_path)

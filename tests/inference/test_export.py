@@ -75,6 +75,7 @@ def test_a_bf16_export_keeps_the_gain_of_a_gentle_adapter(adapter_run, base, tmp
     assert "of the tuning" in done.stdout and "warning" not in done.stderr
 
 
+@pytest.mark.release
 def test_the_check_sees_what_rounding_to_the_nearest_loses(adapter_run, base, tmp_path, monkeypatch):
     monkeypatch.setattr(merging, "round_stochastically", lambda weight, dtype, _name: weight.to(dtype))
     trained = TrainedRun.open(RunFolder(adapter_run), RunFolder(adapter_run).config())

@@ -90,7 +90,7 @@ def test_a_baseline_has_the_scores_of_a_runs_original(tiny, table, scores):
 
 @pytest.mark.release
 def test_a_model_has_not_seen_the_file_that_it_is_scored_on(tiny, table):
-    found = ftlaunch_json("eval", tiny(), f"data.eval_path={table}", "data.limit=10")
+    found = ftlaunch_json("eval", tiny(), f"data.eval_path={table}", "data.limit=10", *WORDING)
     assert (found["rows"], found["seen"], sorted(found["labels"])) == (10, 0, ["even", "odd"])
 
 

@@ -80,6 +80,7 @@ def test_q4_k_m(run, exported, tmp_path):
     assert "ends 8 by itself" in done.stdout and file.stat().st_size < 0.6 * exported.stat().st_size
 
 
+@pytest.mark.release
 def test_a_file_that_answers_otherwise_or_does_not_load_is_refused(run, exported, tmp_path):
     trained = TrainedRun.open(RunFolder(run), RunFolder(run).config())
     other = trained.load("original")

@@ -65,6 +65,7 @@ def test_tools_are_offered_from_a_file_or_a_flag(caller, tmp_path):
     assert "not a JSON list of tools" in ftlaunch("generate", caller, "Hi", "--tools=[1", expect=2).stderr
 
 
+@pytest.mark.release
 def test_a_template_and_the_system_message_are_those_of_training(job, tiny, tmp_path):
     """A model that is almost random answers differently to any other token."""
     rows = [{"a": f"What is {n}", "b": f"the {n} dog", "c": f"It is {n} " * 3} for n in range(8)]

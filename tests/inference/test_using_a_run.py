@@ -38,6 +38,7 @@ def run(request, job, tiny, tmp_path_factory):
     return train(folder / "run", *job, *words, f"model.name={tiny(**DECISIVE)}")
 
 
+@pytest.mark.release(but_first=1)
 def test_the_original_really_is_the_original(run, tiny):
     answers = ftlaunch_json("generate", run, "--compare", SHORT, input="Say 77\n")
     assert answers == {"prompt": "Say 77", "tuned": "<sure> yes", "original": plain_answer(tiny(**DECISIVE), "Say 77")}

@@ -66,6 +66,7 @@ def mirrored(on_cpu, tmp_path):
     return mirrored
 
 
+@pytest.mark.release
 def test_a_finished_run_comes_back_finished_without_a_run_dir_and_through_resume(job, on_cpu, tmp_path):
     words = [*job, "checkpoint.mirror=mirror"]
     assert "mirrored" in ftlaunch(*words, cwd=tmp_path).stdout
@@ -97,6 +98,7 @@ def test_each_run_of_a_sweep_has_a_mirror_of_its_own(job, tmp_path):
     assert [events(tmp_path / "mirror" / name, "end")[-1]["step"] for name in "01"] == [1, 2]
 
 
+@pytest.mark.release
 def test_a_sender_that_dies_at_any_point_leaves_one_whole_moment_of_the_run(mirrored, tmp_path):
     """The run is rolled back, and saves the same step again with other weights."""
     save(mirrored.run, 20, "diverged")

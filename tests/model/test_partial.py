@@ -14,7 +14,7 @@ from tests.driving import assert_same_to_rounding, assert_same_weights, ftlaunch
 
 
 @pytest.mark.parametrize(("architecture", "named"), [("llama", "lm_head"), ("gpt2", "wte")])
-@pytest.mark.release(but_first=1)
+@pytest.mark.release
 def test_tied_tables_stay_tied_through_a_restart_and_an_export(job, tiny, tmp_path, architecture, named):
     base = tiny(architecture, tie_word_embeddings=True)
     words = [*job, f"model.name={base}", f"lora.modules_to_save=[{named}]", "tokenizer.add_tokens=[Think]"]

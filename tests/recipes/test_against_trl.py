@@ -62,6 +62,7 @@ def assert_same_training(run, trainer):
     ("adapter", "options"),
     [(True, {}), (False, {"loss_type": "ipo", "beta": 0.5}), (True, {"use_weighting": True, "beta": 5})],
 )
+@pytest.mark.release(but_first=1)
 def test_dpo(job, tmp_path, adapter, options):
     import trl
 
@@ -93,6 +94,7 @@ def test_dpo(job, tmp_path, adapter, options):
         (False, {"beta": 0.5, "sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 0.5}),
     ],
 )
+@pytest.mark.release(but_first=2)
 def test_grpo(job, tmp_path, monkeypatch, adapter, options):
     """trl is given the completions that we sampled, and computes advantages, losses and updates by itself."""
     import trl
@@ -162,6 +164,7 @@ def test_grpo_with_tools(job, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("adapter", "beta", "temperature"), [(True, 1, 1), (False, 0, 2), (True, 0.3, 0.7)])
+@pytest.mark.release(but_first=2)
 def test_distillation(job, tiny, tmp_path, monkeypatch, adapter, beta, temperature):
     """trl's sampler is replaced by the answers that ours gave."""
     import trl

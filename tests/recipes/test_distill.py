@@ -74,6 +74,7 @@ def test_a_run_teaches_what_its_adapter_learned(words, on_cpu, tmp_path, quantiz
     assert before > 0.005 and after < 0.8 * before
 
 
+@pytest.mark.release
 def test_the_teacher_is_in_the_plan_and_in_the_runs_identity(words, tiny, tmp_path):
     teacher = shutil.copytree(tiny(**WIDER), tmp_path / "teacher")
     run = train(tmp_path / "run", *words, f"distill.teacher={teacher}", "train.max_steps=1")

@@ -70,7 +70,7 @@ def plain_losses(model, folder, pictures, column="chosen"):
 
 
 @pytest.mark.parametrize("architecture", VISION_MODELS)
-@pytest.mark.release(but_first=1)
+@pytest.mark.release
 def test_the_plain_loss_through_a_kill_and_under_ddp(image_job, vision, pictures, tmp_path, architecture):
     words = [*image_job(architecture), "train.micro_batch_size=5"]
     plain = train(tmp_path / "plain", *words)
@@ -134,6 +134,7 @@ def test_dpo_sees_the_images_and_its_result_is_used(image_job, vision, pictures,
     torch.testing.assert_close(plain_losses(merged, tmp_path / "merged", pictures)[0], sums, rtol=0, atol=1e-4)
 
 
+@pytest.mark.release
 def test_one_question_for_all_and_an_image_that_changes(job, vision, tmp_path):
     for number in range(4):
         picture(number).save(tmp_path / f"{number}.png")

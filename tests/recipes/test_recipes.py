@@ -42,7 +42,7 @@ def recipe(request, job, tiny, tmp_path_factory):
     return words, train(tmp_path_factory.mktemp("calm") / "run", *words, "data.eval_size=4")
 
 
-@pytest.mark.release(but_first=3)
+@pytest.mark.release(but_first=1)
 def test_killed_in_the_second_epoch_it_ends_bit_identical_and_evaluations_change_no_gradient(recipe, tmp_path):
     words, calm = recipe
     run = train(tmp_path / "run", *words, "checkpoint.every_steps=3", "train.eval_every=2", "recovery.drill=crash@8")
@@ -95,6 +95,7 @@ def test_each_architecture_trains_and_reloads(job, tiny, tmp_path, architecture)
     assert not torch.allclose(PeftModel.from_pretrained(base, run / "model")(**ids).logits, original)
 
 
+@pytest.mark.release
 def test_dpo_starts_from_an_earlier_run_which_is_its_reference(job, tmp_path):
     first = train(
         tmp_path / "first", *job, "lora.use_dora=true", "lora.use_rslora=true", "tokenizer.add_tokens=[<new>]"

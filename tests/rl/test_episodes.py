@@ -92,6 +92,7 @@ def test_the_models_tokens_stay_as_sampled_and_a_tools_output_stays_text(play):
 
 
 @pytest.mark.parametrize(("limit", "turns"), [("grpo.max_turns=2", 2), ("grpo.max_completion_length=100", 1)])
+@pytest.mark.release(but_first=1)
 def test_an_episode_ends_with_its_budget(play, limit, turns):
     (episode,) = play(Script([call("look_up", word="tea")] * 9), *LOOK_UP, limit).episodes
     assert (episode.turns, episode.is_cut_off, episode.is_sampled[-1]) == (turns, True, True)
@@ -107,6 +108,7 @@ def test_an_environment_is_reset_alike_for_a_group_and_gives_its_own_reward(play
 
 
 @pytest.mark.parametrize(("word", "trouble"), [("flaky", "the dictionary is down"), ("endless", "no answer in 1 s")])
+@pytest.mark.release(but_first=1)
 def test_a_tool_that_is_down_or_hangs_is_never_shown_to_the_model(play, word, trouble):
     troubles = []
     script = Script([call("look_up", word=word), "Done."])
@@ -116,6 +118,7 @@ def test_a_tool_that_is_down_or_hangs_is_never_shown_to_the_model(play, word, tr
     assert len(troubles) == 1 and troubles[0].startswith("the tool look_up") and trouble in troubles[0]
 
 
+@pytest.mark.release
 def test_a_call_that_keeps_failing_is_never_sampled_away(play):
     script = Script([call("look_up", word="down")])
     with pytest.raises(Refusal, match=r"ConnectionRefusedError.*rows.jsonl line 1"):

@@ -14,6 +14,7 @@ from tests.driving import events, ftlaunch_json, losses, started, train, wait_fo
 SMALL = ["train.max_steps=2", "grpo.num_generations=2", "grpo.max_completion_length=4", "hardware.device=cpu"]
 
 
+@pytest.mark.release
 def test_the_agents_demonstrations_and_its_episodes_offer_the_tool_alike(tiny, tmp_path):
     random.seed(0)
     demos = tmp_path / "demos.jsonl"

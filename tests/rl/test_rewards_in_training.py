@@ -77,6 +77,7 @@ def test_a_stop_during_an_outage_saves_at_once(grpo, tmp_path):
     assert saved_steps(run / "checkpoints") == [2]
 
 
+@pytest.mark.release
 def test_a_restart_asks_no_judge_again_and_the_mirror_has_the_episodes(grpo, tmp_path):
     words = [*grpo, rewards("counted"), "train.max_steps=7", "checkpoint.every_steps=2", "recovery.drill=crash@4"]
     run = train(

@@ -56,7 +56,6 @@ def test_a_reward_rises_through_kills_of_the_engine_and_the_worker(words, tmp_pa
     assert max(losses(run, "sampler_kl")) < 1e-8
 
 
-@pytest.mark.release(but_first=1)
 @pytest.mark.parametrize(
     "how",
     [
@@ -65,6 +64,7 @@ def test_a_reward_rises_through_kills_of_the_engine_and_the_worker(words, tmp_pa
         ["tokenizer.add_tokens=[plus]", "generation.engine=auto", "trainer_args.use_vllm=true"],
     ],
 )
+@pytest.mark.release
 def test_the_engine_has_each_steps_weights(words, tmp_path, how):
     run = train(tmp_path / "run", *words, "train.lr=3e-2", *how)
     assert all(0 <= gap < 1e-8 for gap in losses(run, "sampler_kl"))

@@ -274,6 +274,7 @@ def test_everything_describes_the_kept_weights_of_a_sweep_that_was_stopped(job, 
     assert events(run, "end")[-1]["step"] > last and (run / f"model-step-{last:06d}").exists()
 
 
+@pytest.mark.release
 def test_a_chain_of_runs_names_its_stages_and_its_result_stands_on_the_first_model(job, tiny, tmp_path):
     first = train(tmp_path / "sft", *job, "train.max_steps=3", "tokenizer.add_tokens=[<new>]", "lora.use_rslora=true")
     words = [*job, "train.max_steps=2", "train.lr=0.02", "lora.r=4"]

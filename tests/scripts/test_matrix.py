@@ -71,6 +71,7 @@ def assert_same_in_all_three_ways(tmp_path, command, kills):
 
 
 @pytest.mark.parametrize("case", KILLS)
+@pytest.mark.release(but_first=3)
 def test_a_script_ends_as_it_does_alone(tiny, tmp_path, case):
     if case == "lightning":
         pytest.importorskip("lightning")
@@ -78,6 +79,7 @@ def test_a_script_ends_as_it_does_alone(tiny, tmp_path, case):
     assert_same_in_all_three_ways(tmp_path, [*MATRIX, case, model], KILLS[case])
 
 
+@pytest.mark.release
 def test_processes_in_turn_each_have_their_own_training_though_the_shell_hides_a_death(tiny, tmp_path):
     command = [*MATRIX, "stage", tiny(), "one", ";", *MATRIX, "stage", "one", "two", ";"]
     assert_same_in_all_three_ways(tmp_path, [*command, *MATRIX, "stage", tiny(), "three"], "7 12")
@@ -99,6 +101,7 @@ def test_a_training_that_is_not_recognized_again_is_no_progress(tiny, tmp_path):
     assert failures(tmp_path / "run") == [("crash", "retry"), ("crash", "stop")]
 
 
+@pytest.mark.release
 def test_after_a_lost_disk_the_mirror_brings_back_the_run_and_the_best_model(tiny, tmp_path):
     command = [*MATRIX, "best_model", tiny()]
     truth = alone(tmp_path / "alone", command)

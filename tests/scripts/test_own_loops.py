@@ -36,6 +36,7 @@ def loop(tmp_path):
 @pytest.mark.parametrize(
     ("form", "words"), [(USUAL, []), ("T{step} L={loss}", [r"run.progress=T(?P<step>\d+) L=(?P<loss>\S+)"])]
 )
+@pytest.mark.release(but_first=1)
 def test_a_loop_that_resumes_by_itself_finishes_through_five_cuda_faults(loop, tmp_path, form, words):
     done = loop(form, "60 / (step + 30)", *words, FAULTS="1")
     run = tmp_path / "run"
@@ -56,6 +57,7 @@ def test_without_steps_only_a_long_attempt_is_progress(loop, tmp_path):
 
 
 @pytest.mark.parametrize("first", [7, 60])
+@pytest.mark.release
 def test_a_loop_that_prints_nan_fails_and_fails_again_from_its_own_checkpoint(loop, tmp_path, first):
     loss = f"'nan' if step >= {first} else 1"
     assert f"step {first}/60 loss nan" in loop(USUAL, loss, expect=1).stderr
@@ -76,6 +78,7 @@ def test_a_pattern_that_cannot_work_is_refused(loop, pattern):
 
 
 @pytest.mark.parametrize("edited", ["all.sh", "main.py", "helper.py"])
+@pytest.mark.release(but_first=1)
 def test_an_edited_script_is_not_finished_already(tmp_path, edited):
     (tmp_path / "all.sh").write_text(f"{sys.executable} main.py\n")
     (tmp_path / "main.py").write_text("import helper\n")

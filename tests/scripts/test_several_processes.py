@@ -49,6 +49,7 @@ def test_two_nodes_restart_together(tiny, tmp_path):
     assert updates(tmp_path / "nodes") == updates(truth) + 2
 
 
+@pytest.mark.release
 def test_nodes_that_would_each_train_alone_are_refused(tiny, tmp_path):
     output = on_two_nodes(tmp_path / "nodes", [*torchrun("--standalone", "--nnodes=1"), "sft", tiny()], expect=2)
     assert "the job has 2 nodes" in output

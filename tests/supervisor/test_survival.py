@@ -84,6 +84,7 @@ def test_a_killed_supervisor_takes_its_workers_and_frees_the_folder(calm, comman
     assert_same_weights(run, calm)
 
 
+@pytest.mark.release
 def test_a_supervisor_killed_in_mid_save(calm, command, run):
     with started(*command) as process:
         wait_for_step(run, 4, process)
@@ -142,6 +143,7 @@ def test_a_second_interrupt_stops_at_once(command, run):
     assert events(run, "end")[-1]["step"] == 3
 
 
+@pytest.mark.release
 def test_faults_in_backward_in_saving_and_a_one_off_nan(calm, command, run):
     ftlaunch(*command, "recovery.drill=crash@2,cuda_fault@7,nonfinite@8,crash_in_save@9,unknown@11")
     assert [cause for cause, _ in failures(run)] == ["crash", "cuda_fault", "nonfinite", "crash", "unknown"]
@@ -211,6 +213,7 @@ def test_a_nan_that_comes_back_raises_the_precision(job, run):
     assert [event["remark"] for event in events(run, "failure")] == ["", "now in fp32"]
 
 
+@pytest.mark.release
 def test_a_write_that_fails_loses_nothing_that_was_saved(calm, command, run):
     with started(*command) as process:
         resource.prlimit(wait_for_step(run, 4, process)[0], resource.RLIMIT_FSIZE, (100_000, 100_000))

@@ -71,11 +71,11 @@ def test_the_run_is_the_one_that_the_chosen_rate_gives(found, auto_job, tmp_path
 @pytest.mark.release
 def test_the_search_survives_the_death_of_a_worker_and_of_the_supervisor(found, auto_job, tmp_path):
     run = tmp_path / "run"
-    process = started(*auto_job, f"run.dir={run}")
-    os.kill(wait_for(lambda: events(run, "attempt")[1:], process)[-1]["pids"][0], signal.SIGKILL)
-    wait_for(lambda: failures(run) and len(events(run, "attempt")) > 3, process)
-    process.kill()
-    finish(process, expect=-signal.SIGKILL)
+    with started(*auto_job, f"run.dir={run}") as process:
+        os.kill(wait_for(lambda: events(run, "attempt")[1:], process)[-1]["pids"][0], signal.SIGKILL)
+        wait_for(lambda: failures(run) and len(events(run, "attempt")) > 3, process)
+        process.kill()
+        finish(process, expect=-signal.SIGKILL)
     ftlaunch("resume", run)
     assert search_of(run) == search_of(found)
     assert_same_weights(run, found)

@@ -55,6 +55,7 @@ def test_files_written_in_pieces_are_plain_safetensors(tmp_path, monkeypatch, co
     assert torch.equal(rows, tensors["transposed"][1:3])
 
 
+@pytest.mark.release
 def test_background_saves_survive_a_crash_in_mid_write_and_a_stop(job, on_cpu, tmp_path):
     run = tmp_path / "run"
     words = [*job, SLOW_DISK, "checkpoint.every_steps=3", f"run.dir={run}"]

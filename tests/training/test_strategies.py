@@ -29,6 +29,7 @@ def single(job, tmp_path_factory):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.release(but_first=1)
 def test_two_processes_equal_one(single, job, tmp_path, strategy):
     run = train(
         tmp_path / "run", *job, WATCHED, f"strategy={strategy}", "hardware.processes=2", "train.micro_batch_size=1"
@@ -56,6 +57,7 @@ def test_killing_one_rank_ends_bit_identical(job, tmp_path, strategy, recipe):
     assert_same_weights(run, calm)
 
 
+@pytest.mark.release
 def test_a_checkpoint_resumes_on_another_number_of_processes(job, tmp_path):
     words = [*job, *FULL, "checkpoint.every_steps=1", "recovery.drill=precision@4,precision@7"]
     calm = train(tmp_path / "calm", *job, *FULL)
