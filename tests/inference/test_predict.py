@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from ftlaunch.api import Run
+from ftlaunch import Run
 from ftlaunch.common.outputs import Output
 from ftlaunch.data.prompts import encode_prompt
 from ftlaunch.inference.models import TrainedRun
