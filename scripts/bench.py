@@ -145,7 +145,7 @@ class Bench:
             scratch=scratch,
             steps=self.options.steps,
             batch=config.batch_size,
-            lr=config.train.lr,
+            lr=float(config.train.lr),
             on_cpu=plan.device == "cpu",
             tuning=None if tool == "trl-defaults" else replace(tuning, precision=plan.precision, **changes),
             grpo={"max_completion_length": COMPLETION_TOKENS} if self.work == "grpo" else {},

@@ -29,6 +29,9 @@ class Run:
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", RunFolder.open(self.path).path)
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
     @property
     def model(self) -> Path:
         return RunFolder(self.path).model

@@ -1,5 +1,6 @@
 """Turns the keywords of `train` into settings, and its tables and code into files."""
 
+import os
 from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
@@ -21,9 +22,10 @@ def flat_settings(tree: Mapping[str, Any], prefix: str = "") -> list[Setting]:
     for name, value in tree.items():
         key = prefix + name
         is_group = isinstance(value, Mapping) and value and key != "grpo.environment"
-        settings += (
-            flat_settings(value, f"{key}.") if is_group else [(key, str(value) if isinstance(value, Path) else value)]
-        )
+        if is_group:
+            settings += flat_settings(value, f"{key}.")
+        else:
+            settings.append((key, str(value) if isinstance(value, Path) else value))
     return settings
 
 
@@ -54,8 +56,8 @@ def as_setting(key: str, value: Any, run_folder: str | None) -> Any:
             return {inner: visit(inner, part) for inner, part in each.items()}
         if isinstance(each, list | tuple):
             return [visit("", part) for part in each]
-        if isinstance(each, Run | Path):
-            return str(each.path if isinstance(each, Run) else each)
+        if isinstance(each, os.PathLike):  # A `Run` is one too.
+            return os.fspath(each)
         if isinstance(each, str | int | float | None):
             return each
         if hasattr(each, "item") and not hasattr(each, "__len__"):  # One of numpy's numbers

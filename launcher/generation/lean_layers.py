@@ -154,7 +154,7 @@ class LeanLayers:
 
 
 def _head_on_cpu(head: Any, x: Tensor) -> Tensor:
-    logits = product(x.flatten(0, -2), head.weight).unflatten(0, x.shape[:-1])
+    logits: Tensor = product(x.flatten(0, -2), head.weight).unflatten(0, x.shape[:-1])
     return logits if head.bias is None else logits + head.bias
 
 

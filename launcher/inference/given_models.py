@@ -99,17 +99,18 @@ def folder_for(name: str, overrides: Sequence[str], like: RunFolder | None = Non
     model = load_config([("model.name", name), *(word for word in overrides if word.startswith("model."))]).model
     files = locate_as_trained(model)
     own = result_in(Path(files.adapter or files.folder))
-    config = _config(model, files, own and own.prompting, overrides, like)
+    prompting = own.prompting if own else None
+    config = _config(model, files, prompting, overrides, like)
     shape = describe_model(config, files.folder)
     if shape.stored_quantization in ("4bit", "8bit"):
-        config = replace(config, model=replace(config.model, quantization=shape.stored_quantization))
+        stored = replace(config.model, quantization="4bit" if shape.stored_quantization == "4bit" else "8bit")
+        config = replace(config, model=stored)
 
     has_data = bool(config.data.path or config.data.sources or like)
     known, _ = rows_known_to_model(files)
     prepared = config if has_data else replace(config, data=DataConfig())
     tokenizer_folder = locate_tokenizer(config, files)
     tokenizer, vocabulary, data, _ = prepare_tokenizer_and_data(prepared, tokenizer_folder, shape, earlier=known)
-    prompting = own.prompting if own else None
     if not has_data:
         longest = prompting.longest_answer if prompting else 0
         data = replace(data, columns=prompting.columns if prompting else [], longest_labels=longest, has_tools=False)
