@@ -14,7 +14,7 @@ ON_CPU := -n 3 --dist loadfile --no-loadscope-reorder -m "not (gpu or simulator 
 OR_SKIP = || { status=$$?; [ $$status -eq 77 ] && echo "skipped" || exit $$status; }
 
 .PHONY: install demo test lint typecheck pytest test-release test-lowest test-gpu test-sim test-slurm test-windows
-.PHONY: test-architectures gpu-report model-step bench gauntlet gauntlet-rl docs
+.PHONY: test-architectures gpu-report model-step bench gauntlet gauntlet-rl docs site
 
 install: $(READY)
 
@@ -95,3 +95,6 @@ gauntlet: $(READY)
 
 docs: $(READY)
 	$(BIN)/python scripts/write_docs.py
+
+site: $(READY)
+	$(BIN)/mkdocs build --strict

@@ -16,8 +16,8 @@ from ftlaunch.run.protection import check_outside_runs
 
 def main(argv: list[str]) -> int:
     parser = Parser("export", __doc__)
-    parser.add_argument("run", metavar="RUN")
-    parser.add_argument("folder", metavar="FOLDER", type=Path)
+    parser.add_argument("run", metavar="RUN", help="a run's folder")
+    parser.add_argument("folder", metavar="FOLDER", type=Path, help="where the model goes")
     parser.add_argument("--overwrite", action="store_true", help="replace the model in FOLDER; its other files stay")
     parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], help="default: the precision of training")
     parser.add_argument(

@@ -32,10 +32,10 @@ def main(argv: list[str]) -> int:
         "--max-new-tokens", type=int, help="default: four times the longest answer in training, at least 256"
     )
     parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, takes the likeliest token")
-    parser.add_argument("--top-p", type=float, default=1.0)
-    parser.add_argument("--top-k", type=int, default=0)
-    parser.add_argument("--repetition-penalty", type=float, default=1.0)
-    parser.add_argument("--seed", type=int)
+    parser.add_argument("--top-p", type=float, default=1.0, help="sample within this share of the probability")
+    parser.add_argument("--top-k", type=int, default=0, help="sample among this many tokens")
+    parser.add_argument("--repetition-penalty", type=float, default=1.0, help="above 1, repeats are less likely")
+    parser.add_argument("--seed", type=int, help="makes sampling repeatable")
     arguments = parser.parse(argv)
     if arguments.prompt and (arguments.file or arguments.chat) and "=" in arguments.prompt:
         arguments.overrides = [arguments.prompt, *arguments.overrides]

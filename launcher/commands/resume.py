@@ -15,7 +15,7 @@ from ftlaunch.run.folder import RunFolder
 
 def main(argv: list[str]) -> int:
     parser = Parser("resume", __doc__)
-    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("run", metavar="RUN", help="a run's folder")
     parser.add_overrides()
     arguments = parser.parse(argv)
     if not (config := config_from_mirror(arguments.run, arguments.overrides)):

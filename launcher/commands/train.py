@@ -21,10 +21,11 @@ def main(argv: list[str]) -> int:
     parser = Parser("", __doc__, help=False)
     parser.add_config()
     parser.add_argument("--help", "-h", action="store_true")
-    parser.add_argument("--version", action="store_true")
-    parser.add_argument("--cfg", "-c", choices=["job", "all"])
-    parser.add_argument("--resolve", action="store_true")  # `--cfg` always resolves; Hydra's users add it by habit.
-    parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--version", action="store_true", help="print the version")
+    parser.add_argument("--cfg", "-c", choices=["job", "all"], help="print the config and stop")
+    # `--cfg` always resolves; Hydra's users add this by habit.
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--multirun", "-m", action="store_true", help="a run for each combination of listed values")
     arguments = parser.parse(argv)
     if arguments.version:
         say(f"ftlaunch {importlib.metadata.version('ftlaunch')}")

@@ -1,1 +1,1 @@
-"""The code of the packaged RL examples, written as a user would write it."""
+"""The code and the data of the packaged examples, written as a user would write them."""
