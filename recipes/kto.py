@@ -89,7 +89,7 @@ class KtoRecipe(PreferenceRecipe):
         examples = self.context.train_rows
         items = []
         limit = length_limit(context.config, context.record.shape).tokens
-        for place in range(context.rank, len(rows), context.world):
+        for place in range(context.mesh.data_rank, len(rows), context.mesh.data_world):
             own = examples[rows[place]]
             other = examples[rows[place - 1]]
             prompt = own.input_ids[: own.labels.count(IGNORE_INDEX)]

@@ -6,11 +6,11 @@ from contextlib import redirect_stdout
 from ftlaunch.commands.options import Parser, config_from
 from ftlaunch.common.terminal import print_findings, print_json, say, say_labelled, say_waiting
 from ftlaunch.config.paths import with_absolute_paths
-from ftlaunch.findings import Exit, refuse
-from ftlaunch.hardware.profile import read_profile
+from ftlaunch.findings import Exit, note, refuse
+from ftlaunch.hardware.profile import on_nodes, read_profile
 from ftlaunch.launch.inspection import Inspector, examine_machine, plan_after, planner_inputs, standby_for
 from ftlaunch.launch.measuring import measure
-from ftlaunch.planning.forecast import forecast
+from ftlaunch.planning.forecast import assumed_examples, forecast
 from ftlaunch.report.summary import show_forecast, show_plan
 from ftlaunch.run.folder import plan_json
 
@@ -32,6 +32,11 @@ def main(argv: list[str]) -> int:
     with standby_for(config) as children:
         inspector = Inspector(children, config)
         machine, checked = examine_machine(children, config)
+        if config.hardware.profile:
+            machine = on_nodes(machine, config.slurm.nodes)
+        elif config.slurm.nodes > 1:
+            message = f"this is a plan for this machine, and not for the job's {config.slurm.nodes} nodes"
+            checked.append(note("profile", message, "name one of those in hardware.profile, as in 8xh100"))
         inspection = inspector.finish(None if config.hardware.profile else machine)
         checked += inspection.findings
         inputs = planner_inputs(config, machine, inspection, checked)
@@ -46,6 +51,6 @@ def main(argv: list[str]) -> int:
     else:
         print_findings(findings)
         show_plan(inputs.config, inputs.shape, inspection.data, plan)
-        show_forecast(expected, has_data=inspection.data is not None)
+        show_forecast(expected, assumed=None if inspection.data else assumed_examples(inputs.config))
         say("".join(f"\n- {reason}" for reason in plan.reasons))
     return Exit.DONE

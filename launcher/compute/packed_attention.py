@@ -7,6 +7,7 @@ Anything else gathers them side by side, padded.
 import inspect
 import logging
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -30,21 +31,36 @@ log = logging.getLogger(__name__)
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
     packing: Packing | None = options.pop("packing", None)
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
-    window = options.get("sliding_window")
     if packing is None:
         is_sampling = query.is_cpu and query.shape[2] == 1 and not options.get("dropout")
         if is_sampling and (mask is None or mask.dtype == torch.bool):
-            return one_token_attention(query, key, value, mask, scale), None
+            return one_token_attention(query, key, value, mask, _scale(query, options)), None
         return lean_sdpa(module, query, key, value, mask, **options)
     states = query.squeeze(0), key.squeeze(0), value.squeeze(0)
+    attention = partial(_over_row, module, packing, options)
+    now = current_pass.get()
+    if now and now.part:
+        return now.part.attend(attention, *states)[None], None
+    return attention(*states)[None], None
+
+
+def _scale(query: Tensor, options: Any) -> float:
+    return float(options.get("scaling") or query.shape[-1] ** -0.5)
+
+
+def _over_row(module: Any, packing: Packing, options: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """From (heads, tokens, width), with fewer heads for grouped keys, to (tokens, heads, width)."""
+    scale = _scale(query, options)
+    window = options.get("sliding_window")
     if packing.attention == "blocks" and not options.get("dropout"):
-        return block_attention(*states, packing.blocks(window), scale)[None], None
-    if packing.attention == "varlen" and not options.get("dropout") and _suits_flash(query, value):
-        with attending():
-            return _varlen(*states, packing, window, scale)[None], None
+        return block_attention(query, key, value, packing.blocks(window), scale)
     with attending():
-        return _side_by_side(module, *states, packing, options)[None], None
+        if packing.attention == "varlen" and not options.get("dropout") and _suits_flash(query, value):
+            return _varlen(query, key, value, packing, window, scale)
+        # SDPA's wrapper reads these two of a module. A rank's share of the heads may have smaller groups.
+        is_causal = getattr(module, "is_causal", True)
+        heads = SimpleNamespace(num_key_value_groups=len(query) // len(key), is_causal=is_causal)
+        return _side_by_side(heads, query, key, value, packing, options)
 
 
 def _suits_flash(query: Tensor, value: Tensor) -> bool:

@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ftlaunch.compute.context_parallel import RowPart
+
 
 @dataclass(frozen=True)
 class Pass:
@@ -21,6 +23,8 @@ class Pass:
     """Each token's dropout mask, by the number of tokens that a layer gets: all, or the needed ones."""
     tile_tokens: int = 0
     """How many tokens a feed-forward block takes at a time; 0 for all."""
+    part: RowPart | None = None
+    """Under context parallelism, the part of the packed row that this rank computes."""
 
 
 current_pass: ContextVar[Pass | None] = ContextVar("current_pass", default=None)

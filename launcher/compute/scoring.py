@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
+from ftlaunch.compute.context_parallel import RowPart
 from ftlaunch.compute.divergence import PerToken, in_place_of_head
 from ftlaunch.compute.dropout import mask_offsets
 from ftlaunch.compute.fused_head import head_log_probs, head_proves_itself
@@ -108,6 +109,8 @@ class Scorer:
     """How many tokens a fused feed-forward block takes at a time; 0 for all."""
     wide_head: bool = False
     """The fused head takes large chunks."""
+    context_group: Any = None
+    """The process group of the ranks that share each packed row. All of them must ask for the same scores."""
 
     def __post_init__(self) -> None:
         self._forward = self.model.forward
@@ -152,14 +155,23 @@ class Scorer:
                 values = values[:, : inputs["input_ids"].shape[1]] if name in TOKEN_TYPES else values
                 inputs[name] = values if isinstance(values, Tensor) else self._upload(values)
 
+        labelled = np.flatnonzero(wanted)
+        tokens = targets[wanted]
+        if now.part:
+            is_own = now.part.holds(places)
+            labelled = labelled[is_own]
+            tokens = np.append(tokens[is_own], 0)  # The filler's score is dropped below.
+            places = now.part.own_places(places)
         with inside(now):
-            values = self._at_places(inputs, self._upload(places), self._upload(targets[wanted]))
+            values = self._at_places(inputs, self._upload(places), self._upload(tokens))
         zeros = torch.zeros(wanted.shape, device=self.device)
-        labelled = self._upload(np.flatnonzero(wanted))
+        indices = self._upload(labelled)
         spread = {
-            name: zeros.flatten().index_copy(0, labelled, value.to(zeros)).view_as(zeros)
+            name: zeros.flatten().index_copy(0, indices, value[: len(indices)].to(zeros)).view_as(zeros)
             for name, value in values.items()
         }
+        if now.part:
+            spread = {name: now.part.join(value) for name, value in spread.items()}
         unasked = dict.fromkeys(("entropy", "mean_log_probs", "log_sum_sq_probs", "mean_logits"), zeros)
         return Scores(**(unasked | spread), is_top1=zeros.bool())
 
@@ -169,7 +181,7 @@ class Scorer:
     def _causal_inputs(
         self, input_ids: Tokens, mask: Tokens, wanted: Any, packed: bool
     ) -> tuple[dict[str, Any], Tokens, Pass]:
-        """Returns the model's inputs, and the places among them that predict a label."""
+        """Returns the model's inputs, and the places in the rows that predict a label. See `Pass.part`."""
         sequences: list[Tokens] = []
         columns = []
         for ids, is_real, is_wanted in zip(input_ids, mask, wanted, strict=True):
@@ -178,11 +190,18 @@ class Scorer:
             # What follows the last prediction changes nothing.
             sequences.append(ids[real][: columns[-1].max(initial=0) + 1])
         inputs: dict[str, Any] = {}
+        part = None
         if packed:
             attention = self.attention or ("blocks" if self.device.type == "cpu" else "side by side")
             packing = inputs["packing"] = Packing(sequences, self.device, attention)
-            rows = packing.tokens[None]
-            inputs["position_ids"] = self._upload(packing.positions[None])
+            tokens = packing.tokens
+            positions = packing.positions
+            if self.context_group:
+                part = RowPart(self.context_group, len(tokens))
+                tokens = part.cut(tokens, filler=tokens[0])
+                positions = part.cut(positions, filler=positions.max())
+            rows = tokens[None]
+            inputs["position_ids"] = self._upload(positions[None])
             places = np.concatenate([row[own] for row, own in zip(packing.places, columns, strict=True)])
         else:
             rows = _padded(sequences, 0)
@@ -192,16 +211,18 @@ class Scorer:
         inputs["input_ids"] = self._upload(rows)
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
 
-        needed = np.unique(places) if self.trims_last_layer and packed and len(places) else None
+        own_places = part.own_places(places) if part else places
+        needed = np.unique(own_places) if self.trims_last_layer and packed and len(own_places) else None
         if needed is not None and len(needed) > MOST_NEEDED_SHARE * rows.size:
             needed = None
         offsets = {}
         if self.dropout_seed is not None and self.model.training:
             each = [mask_offsets(sequence, self.dropout_seed) for sequence in sequences]
             flat = packing.in_row(each) if packed else _padded(each, 0).flatten()
+            flat = part.cut(flat, filler=0) if part else flat
             offsets = {len(some): self._upload(some) for some in [flat] + ([] if needed is None else [flat[needed]])}
         on_device = None if needed is None else self._upload(needed)
-        return inputs, places, Pass(packed, rows.size, on_device, offsets, self.tile_tokens)
+        return inputs, places, Pass(packed, rows.size, on_device, offsets, self.tile_tokens, part)
 
     def _at_places(self, inputs: dict[str, Any], places: Tensor, targets: Tensor) -> dict[str, Tensor]:
         if gives_scores(self.model):
@@ -293,15 +314,20 @@ class Scorer:
             return None
         return self._changes_nothing("trims_last_layer")
 
-    def _changes_nothing(self, switch: str) -> bool:
+    @torch.no_grad()
+    def try_sharing(self, group: Any) -> bool:
+        """Shares packed rows among a group of ranks if that changes no score. All of them must call it."""
+        return self._changes_nothing("context_group", on=group, off=None)
+
+    def _changes_nothing(self, switch: str, on: Any = True, off: Any = False) -> bool:
         """Turns a field on, and leaves it so if a sample's scores stay the same."""
         before = self._sample_beside([5, 6, 7, 8], unlabelled=2)
-        setattr(self, switch, True)
+        setattr(self, switch, on)
         try:
             is_same = self._is_same(self._sample_beside([5, 6, 7, 8], unlabelled=2), before)
         except (TypeError, ValueError, IndexError, AttributeError):
             is_same = False
-        setattr(self, switch, is_same)
+        setattr(self, switch, on if is_same else off)
         return is_same
 
     def _sample_beside(self, neighbour: list[int], unlabelled: int = 0) -> Tensor:

@@ -229,12 +229,18 @@ class GenerationConfig:
 @dataclass(frozen=True, kw_only=True)
 class HardwareConfig:
     processes: int | Auto = setting("auto", "worker processes on this node", min=1)
-    profile: str | None = setting(None, "for `plan`: a machine such as `h100`, or a file from `doctor --json`")
+    profile: str | None = setting(None, "for `plan`: a name such as `h100` or `4x8xh100`, or `doctor --json`'s file")
     price_per_hour: float | None = setting(None, "of the whole machine, for the cost in the plan", min=0)
     device: Literal["auto", "cpu"] = setting("auto", "`cpu` ignores this machine's GPUs")
     threads: int | Auto = setting("auto", "CPU threads per worker", min=1)
     offload: bool | Auto = setting("auto", "keep FSDP's shards in host memory; auto: when nothing else fits")
     host_memory_gib: float | None = setting(None, "host memory that this node's workers may use", above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelConfig:
+    context: int | Auto = setting("auto", "ranks that share each example; auto: when the longest needs it", min=1)
+    replicas: int | Auto = setting("auto", "copies of FSDP's sharded model; auto: one for each node, if it fits", min=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -323,6 +329,7 @@ class Config:
     generation: GenerationConfig = field(default_factory=GenerationConfig)
     trainer_args: dict[str, Any] = setting({}, "other fields of the transformers or trl training config")
     hardware: HardwareConfig = field(default_factory=HardwareConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
     run: RunConfig = field(default_factory=RunConfig)

@@ -39,7 +39,9 @@ class WeightCheck(StepHook):
     def check_weights(self) -> None:
         self._check_frozen()
         if self.context.world > 1:
-            self._check_replicas()
+            self._check_replicas(dict(self._trained(are_sharded=False)), shard=0)
+        if self.context.plan.replicas > 1:
+            self._check_replicas(dict(self._trained(are_sharded=True)), self.context.rank % self.context.plan.shards)
 
     def _check_frozen(self) -> None:
         before = self._marks
@@ -50,10 +52,10 @@ class WeightCheck(StepHook):
             suspects = [bool(each) for each in by_rank]
             raise_corruption(self.context, suspects, f"the frozen weight {names[0]} has changed in memory")
 
-    def _check_replicas(self) -> None:
-        """Compares each rank with those on the same kind of device. Another kind rounds the update differently."""
+    def _check_replicas(self, named: Mapping[str, Tensor], shard: int) -> None:
+        """Compares the ranks that have this shard, on one kind of device. Another kind rounds updates differently."""
         context = self.context
-        by_rank = context.all_gather((_kind_of(context.device), checksums(dict(self._replicated()))))
+        by_rank = context.all_gather(((_kind_of(context.device), shard), checksums(named)))
         for kind in dict.fromkeys(kind for kind, _ in by_rank):
             alike = {rank: sums for rank, (its_kind, sums) in enumerate(by_rank) if its_kind == kind}
             differing = [name for name in alike[min(alike)] if len({sums.get(name) for sums in alike.values()}) > 1]
@@ -75,13 +77,14 @@ class WeightCheck(StepHook):
         sums = checksums({name: tensors.local(weight) for name, weight in frozen.items()})
         return {name: _Mark(internals.write_stamp(weight), sums[name]) for name, weight in frozen.items()}
 
-    def _replicated(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields the trainable weights of which every rank has a copy, and their optimizer state."""
+    def _trained(self, are_sharded: bool) -> Iterator[tuple[str, Tensor]]:
+        """Yields this rank's shards of trainable weights and of their optimizer state; or those that it has whole."""
         for name, weight in tensors.trainable(self.recipe.model).items():
-            if not isinstance(weight, DTensor):
-                yield name, weight
-                state = self.recipe.optimizer.state.get(weight, {})
-                yield from ((f"{name}'s {key}", value) for key, value in state.items() if type(value) is Tensor)
+            if isinstance(weight, DTensor) == are_sharded:
+                yield name, tensors.local(weight)
+                for key, value in self.recipe.optimizer.state.get(weight, {}).items():
+                    if type(value) in (Tensor, DTensor):
+                        yield f"{name}'s {key}", tensors.local(value)
 
 
 def _frozen_weights(model: torch.nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:

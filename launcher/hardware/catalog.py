@@ -7,6 +7,8 @@ from ftlaunch.hardware.builds import PUBLISHED, has_cubin
 from ftlaunch.hardware.machine import Gpu, Machine, TorchBuild
 
 PCIE_GB_PER_SECOND = 12
+USUAL_GPUS_IN_NODE = 8
+MOST_GPUS_IN_NODE = 16
 TAKEN_GIB = 0.5
 """What the driver keeps of an idle GPU."""
 
@@ -23,6 +25,8 @@ class Card:
     memory_gb_per_second: float
     link_gb_per_second: float = PCIE_GB_PER_SECOND
     """To another GPU, in one direction."""
+    network_gb_per_second: float | None = None
+    """Of the adapter that each such GPU has in its maker's own servers."""
 
 
 CARDS = {
@@ -38,12 +42,12 @@ CARDS = {
     "a40": Card("A40", "8.6", 44.4, 150, 37.4, 696),
     "a6000": Card("RTX A6000", "8.6", 47.4, 155, 38.7, 768),
     "l40s": Card("L40S", "8.9", 44.4, 362, 91.6, 864),
-    "a100-40gb": Card("A100", "8.0", 39.4, 312, 19.5, 1555, 300),
-    "a100-80gb": Card("A100", "8.0", 79.2, 312, 19.5, 2039, 300),
-    "h100": Card("H100", "9.0", 79.2, 989, 67, 3350, 450),
+    "a100-40gb": Card("A100", "8.0", 39.4, 312, 19.5, 1555, 300, 25),
+    "a100-80gb": Card("A100", "8.0", 79.2, 312, 19.5, 2039, 300, 25),
+    "h100": Card("H100", "9.0", 79.2, 989, 67, 3350, 450, 50),
     "h100-pcie": Card("H100 PCIe", "9.0", 79.2, 756, 51, 2000),
-    "h200": Card("H200", "9.0", 139.8, 989, 67, 4800, 450),
-    "b200": Card("B200", "10.0", 178.0, 2250, 75, 7700, 900),
+    "h200": Card("H200", "9.0", 139.8, 989, 67, 4800, 450, 50),
+    "b200": Card("B200", "10.0", 178.0, 2250, 75, 7700, 900, 50),
 }
 
 
@@ -59,12 +63,18 @@ def card_of(gpu: Gpu) -> Card | None:
 
 
 def machine_named(name: str) -> Machine | None:
-    """A usual Linux machine with such GPUs, as in `h100` or `2xrtx4090`."""
-    match = re.fullmatch(r"(?:([1-9]\d?)x)?(.+)", name.lower())
-    if not match or match[2] not in CARDS:
+    """A usual Linux machine with such GPUs, as in `h100` or `2xrtx4090`; or several, as in `4x8xh100` or `32xh100`."""
+    match = re.fullmatch(r"(?:(?:([1-9]\d{0,2})x)?([1-9]\d{0,3})x)?(.+)", name.lower())
+    if not match or match[3] not in CARDS:
         return None
-    count = int(match[1] or 1)
-    card = CARDS[match[2]]
+    nodes = int(match[1] or 1)
+    count = int(match[2] or 1)
+    if not match[1] and count % USUAL_GPUS_IN_NODE == 0:
+        nodes = count // USUAL_GPUS_IN_NODE
+        count = USUAL_GPUS_IN_NODE
+    if count > MOST_GPUS_IN_NODE:
+        return None
+    card = CARDS[match[3]]
     builds = (
         TorchBuild(version="2.13.0", cuda=cuda, arch_list=[f"sm_{code}" for code in codes["x86_64"]], nccl=True)
         for cuda, codes in reversed(PUBLISHED.items())
@@ -73,6 +83,8 @@ def machine_named(name: str) -> Machine | None:
     has_peer_copies = count > 1 and not re.fullmatch(r"RTX \d+", card.name)  # GeForce cards have none.
     return Machine(
         os="linux",
+        nodes=nodes,
+        network_gb_per_second=card.network_gb_per_second and count * card.network_gb_per_second,
         host_memory_gib=count * max(32, round(2 * card.memory_gib)),
         cores=count * 8,
         driver_cuda=max(PUBLISHED),

@@ -13,6 +13,7 @@ import psutil
 
 from ftlaunch.common.cgroup import find_cgroup, memory_cgroup
 from ftlaunch.hardware.machine import Machine, TorchBuild
+from ftlaunch.hardware.network import network_gb_per_second
 
 
 def gib(size: int) -> float:
@@ -77,6 +78,7 @@ def read_host() -> Machine:
         host_free_gib=gib(available_memory()),
         shared_memory_gib=_free_gib("/dev/shm") if sys.platform == "linux" else None,
         disk_free_gib=_free_gib("."),
+        network_gb_per_second=network_gb_per_second(),
         cores=usable_cores(),
         torch=TorchBuild(version=importlib.metadata.version("torch")),
     )

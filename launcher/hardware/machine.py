@@ -36,6 +36,8 @@ class Machine:
     """Of macOS."""
     processor: Literal["x86_64", "aarch64"] = "x86_64"
     nodes: int = 1
+    network_gb_per_second: float | None = None
+    """From one node to others, over all of its adapters."""
     host_memory_gib: float
     """Host memory within the cgroup's limit."""
     host_free_gib: float | None = None

@@ -4,13 +4,14 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from ftlaunch.common.serialization import read_json, type_adapter
 from ftlaunch.findings import Refusal, did_you_mean, error, refuse
-from ftlaunch.hardware.catalog import CARDS, machine_named
+from ftlaunch.hardware.catalog import CARDS, MOST_GPUS_IN_NODE, machine_named
 from ftlaunch.hardware.machine import FORMAT, Machine
 
 FIX = "write one on that machine with `ftlaunch doctor --json > machine.json`"
@@ -20,9 +21,12 @@ def read_profile(path: str) -> Machine:
     file = Path(path).expanduser()
     if not file.is_file() and (named := machine_named(path)):
         return named
-    if not file.exists() and (name := re.fullmatch(r"(\d+x)?([\w -]+)", path)):
-        known = f"name one of {', '.join(CARDS)}, with a count as in 8xh100; or {FIX}"
+    if not file.exists() and (name := re.fullmatch(r"((?:\d+x){1,2})?([\w -]+)", path)):
+        known = f"name one of {', '.join(CARDS)}, with a count as in 8xh100 or 4x8xh100; or {FIX}"
         count = name[1] or ""
+        if name[2].lower() in CARDS:
+            fix = f"name nodes of 1 to {MOST_GPUS_IN_NODE} GPUs, as in 4x8x{name[2]}"
+            raise refuse("profile", f"hardware.profile: no machine has the counts of {path}", fix)
         sizes = [count + card for card in CARDS if card.startswith(f"{name[2].lower()}-")]
         fix = f"name {' or '.join(sizes)}" if sizes else did_you_mean(name[2], CARDS, known, form=count + "{}")
         raise refuse("profile", f"hardware.profile: {path} is neither a built-in machine nor a file", fix)
@@ -47,13 +51,21 @@ def read_profile(path: str) -> Machine:
     return machine
 
 
+def on_nodes(machine: Machine, nodes: int) -> Machine:
+    """Returns a profile's machine as the job's nodes, if the job asks for several."""
+    if nodes > 1 and machine.nodes not in (1, nodes):
+        message = f"hardware.profile has {machine.nodes} nodes, and the job asks for {nodes}"
+        raise refuse("profile", message, "name one node in hardware.profile, as in 8xh100")
+    return replace(machine, nodes=max(machine.nodes, nodes))
+
+
 def _key_of(location: Sequence[str | int]) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
 
 
 def _wrong_values(machine: Machine) -> Iterator[str]:
     for name, value in vars(machine).items():
-        must_be_positive = name in ("nodes", "cores", "host_memory_gib")
+        must_be_positive = name in ("nodes", "network_gb_per_second", "cores", "host_memory_gib")
         if type(value) in (int, float) and (not 0 <= value < math.inf or (must_be_positive and not value)):
             yield f"{name} cannot be {value}"
     for name, version in (("driver_cuda", machine.driver_cuda), ("torch.cuda", machine.torch.cuda)):

@@ -84,7 +84,9 @@ def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None) -> In
         vocabulary = run.record().vocabulary
         data = replace(run.record().data, folder=str(run.data))
     elif config.hardware.profile and not (config.tokenizer.name or has_tokenizer(files.tokenizer_folder)):
-        checks.findings.append(note("tokenizer", "with no tokenizer, every example is taken to fill data.max_length"))
+        unread = "the data is not read, and " if config.data.path or config.data.sources else ""
+        message = f"with no tokenizer, {unread}every example is taken to fill data.max_length"
+        checks.findings.append(note("tokenizer", message))
     elif prepared := checks.attempt(lambda: _prepare(config, files, described, run)):
         tokenizer, vocabulary, data, findings = prepared
         checks.findings += findings

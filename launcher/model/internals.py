@@ -199,11 +199,9 @@ def write_stamp(weight: torch.Tensor) -> tuple[int, int]:
     return own.data_ptr(), own._version
 
 
-def gradient_sync(trainer: Any, model: Any, enabled: bool) -> AbstractContextManager[Any]:
-    """Lets ranks average their gradients in this pass, or not. FSDP's shards are always reduced, to stay small."""
-    trainer.accelerator.sync_gradients = enabled
-    is_ddp = isinstance(model, torch.nn.parallel.DistributedDataParallel)
-    return model.no_sync() if is_ddp and not enabled else nullcontext()
+def without_averaging(trainer: Any) -> AbstractContextManager[Any]:
+    """Turns off the hooks with which the Trainer averages an adapter's gradients beside FSDP, each as it comes."""
+    return replaced(trainer.accelerator.gradient_state, "sync_gradients", False)
 
 
 def prepare_trainer(trainer: Any) -> None:

@@ -1,7 +1,7 @@
 """The tensors of a checkpoint: trainable weights and optimizer state, as safetensors. No pickle is ever read.
 
 Rank 0 writes what every rank holds alike. Under FSDP each rank also writes its shards, which are consecutive rows,
-so a checkpoint loads on any number of processes.
+so a checkpoint loads on any number of processes. Replicas of the shards divide that work among them.
 """
 
 import re
@@ -64,8 +64,17 @@ def share_of_rank(model: Any, optimizer: Any, rank: int) -> tuple[dict[str, Tens
 
     names = _optimized_names(model, optimizer)
     collect("optimizer", {names[number]: state for number, state in optimizer.state_dict()["state"].items()})
-    mine = {name: local(each.detach()) for name, each in tensors.items() if rank == 0 or isinstance(each, DTensor)}
-    return mine, scalars
+    largest_first = sorted(tensors, key=lambda name: (-tensors[name].numel(), name))
+    mine = [name for number, name in enumerate(largest_first) if _is_writer(rank, tensors[name], number)]
+    return {name: local(tensors[name].detach()) for name in mine}, scalars
+
+
+def _is_writer(rank: int, tensor: Tensor, number: int) -> bool:
+    """Says whether a rank writes its part of the tensor with this number. Replicas take turns."""
+    if not isinstance(tensor, DTensor):
+        return rank == 0
+    shards = tensor.device_mesh.shape[-1]
+    return rank // shards == number % (tensor.device_mesh.size() // shards)
 
 
 @torch.no_grad()
@@ -73,7 +82,7 @@ def read_tensors(folder: Path, model: Any, optimizer: Any = None, scalars: Tree 
     """Loads a checkpoint into the model's trainable weights, and into the optimizer if there is one."""
     weights = trainable(model)
     files = [stored_tensors(path) for path in sorted(folder.glob("rank-*.safetensors"))]
-    stored = {key: [file[key] for file in files if key in file] for key in files[0]}
+    stored = {key: [file[key] for file in files if key in file] for key in set().union(*files)}
     shapes = {key.removeprefix("model/"): _shape(parts) for key, parts in stored.items() if key.startswith("model/")}
     if others := shapes.items() ^ {name: tuple(weight.shape) for name, weight in weights.items()}.items():
         raise ValueError(f"{folder} does not hold this model's weights: see {min(others)[0]}")
@@ -113,7 +122,8 @@ def _fill(tensor: Tensor, parts: list[StoredTensor]) -> Tensor:
     own = torch.atleast_1d(local(tensor))
     start = 0
     if isinstance(tensor, DTensor):
-        start = tensor.device_mesh.get_local_rank() * -(-len(tensor) // tensor.device_mesh.size())
+        mesh = tensor.device_mesh  # Its last dimension is that of the shards.
+        start = mesh.get_local_rank(mesh.ndim - 1) * -(-len(tensor) // mesh.shape[-1])
     rows = own.contiguous()
     for part in parts:
         count = part.shape[0] if part.shape else 1

@@ -49,6 +49,13 @@ def connect(plan: Plan, device: torch.device) -> None:
         raise refuse("communication", message, "set NCCL_P2P_DISABLE=1, and run `ftlaunch doctor` on each node")
 
 
+def context_group(plan: Plan) -> Any:
+    """The group of neighbouring ranks with which this one shares its examples; None if it has them alone."""
+    if plan.context_parallel == 1:
+        return None
+    return dist.new_subgroups(plan.context_parallel, timeout=COLLECTIVE_TIMEOUT)[0]
+
+
 def host_group(plan: Plan, device: torch.device) -> Any:
     """A gloo group beside NCCL's. None where gloo cannot connect, as when a node's name resolves to its loopback."""
     if plan.backend != "nccl":

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from ftlaunch.model.experts import fused_experts
 from ftlaunch.model.layers import is_inside, linear_layers, text_blocks
 from ftlaunch.model.streaming import mark_loaded
+from ftlaunch.planning.plan import Plan
 
 STORAGE = torch.float32
 """The type that packed bytes go by: torch 2.11 shards only floats, and peft rounds a new adapter to this type."""
@@ -41,10 +42,10 @@ class ShardedLinear4bit(nn.Linear):
 
 
 class FrozenShards:
-    def __init__(self, empty: Any, whole: Iterable[str], device: torch.device, on_host: bool) -> None:
+    def __init__(self, empty: Any, whole: Iterable[str], device: torch.device, plan: Plan) -> None:
         """`empty` is the model on the meta device, and `whole` are modules that must not be sharded."""
         self._device = device
-        self._on_host = on_host
+        self._plan = plan
         self._blocks = text_blocks(empty)
         names = [*(f"{name}.weight" for name, _ in linear_layers(empty)), *fused_experts(empty)]
         self._names = {name for name in names if is_inside(name, self._blocks) and not is_inside(name, whole)}
@@ -67,16 +68,17 @@ class FrozenShards:
                 module.quant_state = weight.quant_state
             values = values.flatten().view(STORAGE)[:, None]
         self._shapes[f"{path}.{leaf}"] = values.shape
-        own = _own_rows(values).to("cpu" if self._on_host else self._device, copy=True)
+        own = self._own_rows(values).to("cpu" if self._plan.offload else self._device, copy=True)
         setattr(module, leaf, nn.Parameter(own, requires_grad=False))
         mark_loaded(module)
 
     def shard(self, model: Any) -> None:
         """Hands the loaded model to FSDP, a block at a time."""
-        mesh = init_device_mesh(self._device.type, (dist.get_world_size(),))
+        plan = self._plan
+        mesh = init_device_mesh(self._device.type, (plan.replicas, plan.shards), mesh_dim_names=("replicas", "shards"))
         options: dict[str, Any] = {
-            "mesh": mesh,
-            "offload_policy": CPUOffloadPolicy() if self._on_host else OffloadPolicy(),
+            "mesh": mesh["shards"],  # Frozen weights have no gradient for the replicas to average.
+            "offload_policy": CPUOffloadPolicy() if plan.offload else OffloadPolicy(),
         }
         model.requires_grad_(False)
         for path in self._blocks:
@@ -86,7 +88,7 @@ class FrozenShards:
         fully_shard(
             model, ignored_params={each for each in model.parameters() if type(each) is nn.Parameter}, **options
         )
-        # With this the Trainer averages the adapter's gradients, and does not wrap the model in DDP.
+        # With this the Trainer makes the adapter the same on all ranks, and does not wrap the model in DDP.
         model._is_distributed_loading_by_transformers = True
 
     def _widen(self, model: Any, name: str) -> nn.Parameter:
@@ -97,11 +99,10 @@ class FrozenShards:
             model.set_submodule(path, module := ShardedLinear4bit(module))
         own = getattr(module, leaf)
         whole = nn.Parameter(own.new_empty(self._shapes[name], device=self._device), requires_grad=False)
-        _own_rows(whole).copy_(own)
+        self._own_rows(whole).copy_(own)
         setattr(module, leaf, whole)
         return whole
 
-
-def _own_rows(whole: Tensor) -> Tensor:
-    count = math.ceil(len(whole) / dist.get_world_size())
-    return whole[dist.get_rank() * count :][:count]
+    def _own_rows(self, whole: Tensor) -> Tensor:
+        count = math.ceil(len(whole) / self._plan.shards)
+        return whole[dist.get_rank() % self._plan.shards * count :][:count]

@@ -25,7 +25,7 @@ def load_for_training(
     shards = None
     if plan.strategy == "fsdp" and config.lora.enabled:
         empty = empty_model_for(config, folder)
-        shards = FrozenShards(empty, saved_modules(empty, config), device, plan.offload)
+        shards = FrozenShards(empty, saved_modules(empty, config), device, plan)
         placement["on_weight"] = shards.keep_own_rows
     elif plan.strategy == "fsdp":
         placement = {"distributed_config": _sharding(folder, config, plan, trainable)}
@@ -52,7 +52,8 @@ def _sharding(folder: str, config: Config, plan: Plan, trainable: bool) -> Any:
     blocks = text_blocks(empty_model_for(config, folder))
     patterns = [re.sub(r"\.\d+(?=\.|$)", ".*", name) for name in blocks]
     return DistributedConfig(
-        fsdp_size=plan.processes,
+        fsdp_size=plan.shards,
+        dp_replicate_size=plan.replicas,
         fsdp_plan=dict.fromkeys(patterns, "free_full_weight"),
         fsdp_cpu_offload=plan.offload,
         fsdp_mixed_precision=trainable and plan.precision == "bf16",

@@ -15,6 +15,7 @@ from ftlaunch.planning.planner import SATURATING_TOKENS, fits, make_plan
 from ftlaunch.planning.speed import step_seconds
 
 RENTABLE = ("rtx4090", "l40s", "a100-80gb", "h200")
+RENTABLE_NODES = ("2x8xh100", "4x8xh100", "8x8xh100")
 SHORTEST = 256
 WORTHWHILE_GAIN = 1.5
 FEWEST_STEPS = 100
@@ -66,6 +67,8 @@ def _leaner_settings(inputs: PlannerInputs) -> Iterator[Change]:
         "train.weights": config.train.weights,
         "hardware.offload": config.hardware.offload,
         "hardware.processes": config.hardware.processes,
+        "parallel.context": config.parallel.context,
+        "parallel.replicas": config.parallel.replicas,
     }
     yield from ({key: "auto"} for key, value in pinned.items() if value != "auto")
     if not config.lora.enabled:
@@ -124,7 +127,17 @@ def _machines_that_fit(inputs: PlannerInputs) -> list[str]:
             if plan and not plan.offload:
                 found[name] = sum(gpu.memory_gib for gpu in machine.gpus)
                 break
-    return sorted(found, key=found.__getitem__)[:2]
+    return sorted(found, key=found.__getitem__)[:2] or _nodes_that_fit(replace(inputs, config=config))
+
+
+def _nodes_that_fit(inputs: PlannerInputs) -> list[str]:
+    for name in RENTABLE_NODES:
+        machine = machine_named(name)
+        assert machine
+        plan = _plan_if_it_fits(replace(inputs, machine=machine, given_processes=None))
+        if plan and not plan.offload:
+            return [name]
+    return []
 
 
 def check_batch(inputs: PlannerInputs, plan: Plan) -> list[Finding]:

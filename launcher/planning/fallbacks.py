@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+from ftlaunch.config.schema import ParallelConfig
 from ftlaunch.hardware.compatibility import supports_bf16
 from ftlaunch.planning.activations import with_checkpoints
+from ftlaunch.planning.layouts import larger_contexts
 from ftlaunch.planning.plan import Plan, PlannerInputs, Precision, with_weights_of
 from ftlaunch.planning.planner import fits, make_plan, with_memory
 from ftlaunch.planning.rules import check_strategy
@@ -35,9 +37,15 @@ def shrink(
         change = "attention computed again"
     elif plan.device != "cuda" or cause == "host_out_of_memory":  # The rest only relieves a GPU, at the host's cost.
         return None
+    elif plan.replicas > 1 and inputs.config.parallel.replicas == "auto":
+        smaller = replace(plan, replicas=1)
+        change = "one copy of the weights, sharded over all nodes"
     elif plan.gradient_checkpointing and not plan.activation_offload:
         smaller = replace(plan, activation_offload=True)
         change = "activations in host memory"
+    elif context := _next_context(inputs, plan):
+        smaller = replace(plan, context_parallel=context)
+        change = f"{context} ranks to an example"
     elif plan.strategy == inputs.config.strategy or any(check_strategy(inputs, "fsdp", plan.processes)):
         return None
     elif plan.strategy == "ddp":
@@ -49,6 +57,12 @@ def shrink(
     else:
         return None
     return _changed(inputs, replace(smaller, wide_head=False), change, "running out of memory")
+
+
+def _next_context(inputs: PlannerInputs, plan: Plan) -> int | None:
+    """Returns the next larger number of this plan's ranks that can share an example."""
+    larger = (each for each in larger_contexts(inputs) if each > plan.context_parallel)
+    return next((each for each in larger if plan.processes % each == 0), None)
 
 
 def raise_precision(inputs: PlannerInputs, plan: Plan) -> tuple[Plan, str] | None:
@@ -72,7 +86,10 @@ def plan_again(inputs: PlannerInputs, before: Plan) -> Plan:
     train = replace(config.train, precision=before.precision, gradient_checkpointing=checkpointing)
     can_shard = before.strategy == "fsdp" and len(inputs.machine.gpus) * inputs.machine.nodes > 1
     hardware = replace(config.hardware, offload=True) if can_shard and before.offload else config.hardware
-    pinned = replace(config, strategy="fsdp" if can_shard else config.strategy, train=train, hardware=hardware)
+    strategy = "fsdp" if can_shard else config.strategy
+    # The ranks that are left may not divide as those before did.
+    parallel = ParallelConfig(context=1 if config.parallel.context == 1 else "auto")
+    pinned = replace(config, strategy=strategy, train=train, hardware=hardware, parallel=parallel)
     plan = make_plan(replace(inputs, config=pinned))[0]
     plan = replace(
         plan,

@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ftlaunch.config.schema import Config
 from ftlaunch.data.batches import steps_between_evaluations, total_steps
 from ftlaunch.planning import speed
 from ftlaunch.planning.memory import GIB
-from ftlaunch.planning.plan import Plan, PlannerInputs
+from ftlaunch.planning.plan import ASSUMED_EXAMPLES, Plan, PlannerInputs
 from ftlaunch.planning.saving import SLOW_DISK_BYTES_PER_SECOND, checkpoint_gib, disk_gib
 
 STARTING_SECONDS = 12
@@ -63,10 +64,15 @@ def forecast(inputs: PlannerInputs, plan: Plan, measured: Times | None = None) -
     )
 
 
+def assumed_examples(config: Config) -> int:
+    """Returns how many examples a forecast without data covers."""
+    return config.train.max_steps * config.batch_size if config.train.max_steps else ASSUMED_EXAMPLES
+
+
 def _estimated(inputs: PlannerInputs, plan: Plan) -> Times:
     config = inputs.config
     shape = inputs.shape
-    held_out = math.ceil(inputs.sizes.held_out / plan.processes)
+    held_out = math.ceil(inputs.sizes.held_out / plan.data_parallel)
     step = speed.step_seconds(inputs, plan)
     passes = 1 + config.task_spec.needs_reference(config.trainer_args)
     scoring = passes * speed.forward_seconds(inputs, plan, held_out)

@@ -71,7 +71,7 @@ def host_gib(inputs: PlannerInputs) -> float:
 
 
 def share_of_batch(inputs: PlannerInputs, plan: Plan) -> int:
-    return math.ceil(inputs.config.batch_size / plan.processes)
+    return math.ceil(inputs.config.batch_size / plan.data_parallel)
 
 
 def estimate(inputs: PlannerInputs, plan: Plan) -> Estimate:
@@ -93,12 +93,12 @@ def estimate(inputs: PlannerInputs, plan: Plan) -> Estimate:
         weights = weights / devices
         training = training / devices
         working = working / devices + logits
-    resident = 0 if plan.offload else 1 / plan.processes
+    resident = 0 if plan.offload else 1 / plan.shards
     if plan.strategy == "fsdp" and config.lora.enabled:
         sharded = frozen_shard_bytes(shape, plan)
         weights += sharded * (resident - 1 + GATHERED_LAYERS / max(1, shape.layers))
     elif plan.strategy == "fsdp":
-        loading = weights / plan.processes  # Shards pass through the device even on their way to the host.
+        loading = weights / plan.shards  # Shards pass through the device even on their way to the host.
         layer = (shape.parameters - shape.embedding_parameters) / max(1, shape.layers)
         gathered = GATHERED_LAYERS * layer + shape.embedding_parameters
         training = training * resident + gathered * 4
@@ -150,14 +150,20 @@ def frozen_shard_bytes(shape: ModelShape, plan: Plan) -> float:
 def offloaded_bytes(inputs: PlannerInputs, plan: Plan) -> float:
     """What FSDP keeps in host memory if it offloads, over all ranks."""
     if inputs.config.lora.enabled:
-        return frozen_shard_bytes(inputs.shape, plan)
-    whole = estimate(inputs, replace(plan, strategy="single", processes=1))
-    return whole.weights + whole.gradients_and_optimizer
+        return plan.replicas * frozen_shard_bytes(inputs.shape, plan)
+    whole = estimate(inputs, replace(plan, strategy="single", processes=1, replicas=1))
+    return plan.replicas * (whole.weights + whole.gradients_and_optimizer)
 
 
 def tokens_per_pass(inputs: PlannerInputs, plan: Plan) -> int:
+    """On one rank."""
     longest = inputs.sizes.longest
-    return max(longest, min(plan.token_budget, plan.micro_batch_size * longest))
+    return math.ceil(max(longest, min(plan.token_budget, plan.micro_batch_size * longest)) / plan.context_parallel)
+
+
+def key_heads(shape: ModelShape, plan: Plan) -> int:
+    """Over the ranks that share an example. Those that have queries for the same key head each get a copy."""
+    return math.lcm(shape.kv_heads, plan.context_parallel)
 
 
 def _has_fp32_states(inputs: PlannerInputs, plan: Plan) -> bool:
@@ -222,7 +228,7 @@ def _flash_workspace(inputs: PlannerInputs, plan: Plan) -> float:
     if not kernels.VARLEN.is_planned(inputs, plan):
         return 0
     shape = inputs.shape
-    copies = shape.heads + MULTIPROCESSORS * plan.deterministic
+    copies = shape.heads / plan.context_parallel + MULTIPROCESSORS * plan.deterministic
     return 4 * shape.head_dim * copies * min(inputs.sizes.longest, MOST_QUERIES)
 
 
@@ -265,6 +271,8 @@ def _saved_by_layer(inputs: PlannerInputs, plan: Plan) -> float:
     if shape.expert_parameters:
         feed_forward = _saved_by_experts(inputs, plan)
     saved = norms + plan.width * (_saved_by_attention(inputs, plan) + feed_forward)
+    if plan.context_parallel > 1:  # Attention's output is kept before the ranks exchange it, and after.
+        saved += plan.width * shape.heads * shape.head_dim
     # MPS trains through SDPA's plain form, which keeps all scores too.
     if plan.attention == "eager" or plan.device == "mps" or (shape.dropout and plan.device == "cpu"):
         saved += shape.heads * inputs.sizes.longest * (4 + plan.width * (2 if shape.dropout else 0.5))
@@ -292,7 +300,7 @@ def _saved_by_attention(inputs: PlannerInputs, plan: Plan) -> float:
     shape = inputs.shape
     used = kernels.kernels_of(inputs, plan)
     queries = shape.heads * shape.head_dim
-    keys = shape.kv_heads * shape.head_dim
+    keys = key_heads(shape, plan) * shape.head_dim
     if kernels.BLOCKS in used:
         kept = min(inputs.sizes.longest, MOST_KEPT_KEYS)
         return 2 * queries + 2 * keys + shape.heads * kept * (kept + BLOCK_QUERIES) / 2 / inputs.sizes.longest

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ftlaunch.config.schema import Config
 from ftlaunch.data.summary import DataSummary
@@ -14,6 +14,15 @@ ASSUMED_EXAMPLES = 1000
 Precision = Literal["bf16", "fp16", "fp32"]
 Weights = Literal["fp32", "bf16"]
 Strategy = Literal["single", "ddp", "fsdp", "device_map"]
+
+
+class Layout(NamedTuple):
+    """The fields of a plan that say how its ranks are arranged."""
+
+    strategy: Strategy
+    processes: int
+    context_parallel: int = 1
+    replicas: int = 1
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,10 @@ class Plan:
     strategy: Strategy
     processes: int
     """Over all nodes."""
+    context_parallel: int = 1
+    """How many neighbouring ranks share each example."""
+    replicas: int = 1
+    """Under FSDP, the copies of the sharded weights. Each lies on neighbouring ranks."""
     device: Literal["cuda", "mps", "cpu"]
     precision: Precision
     weights: Weights = "fp32"
@@ -55,7 +68,7 @@ class Plan:
     packing: bool = False
     micro_batch_size: int = 1
     token_budget: int = 1
-    """Most tokens in one forward pass; a longer example goes alone."""
+    """Most tokens in one forward pass, over the ranks that share it; a longer example goes alone."""
     gradient_checkpointing: bool = False
     keeps_attention: bool = False
     """The checkpoints are selective: they also keep attention's output."""
@@ -82,6 +95,25 @@ class Plan:
     environment: dict[str, str] = field(default_factory=dict)
     memory: Memory = Memory()
     reasons: list[str] = field(default_factory=list)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.strategy, self.processes, self.context_parallel, self.replicas)
+
+    @property
+    def data_parallel(self) -> int:
+        """Into how many shares a batch is dealt."""
+        return self.processes // self.context_parallel
+
+    @property
+    def shards(self) -> int:
+        """Under FSDP, over how many ranks one copy of the weights is spread."""
+        return self.processes // self.replicas
+
+    @property
+    def has_joint_passes(self) -> bool:
+        """Whether ranks wait for each other inside a pass. One that runs out of memory there cannot try again."""
+        return self.strategy == "fsdp" or self.context_parallel > 1
 
     @property
     def can_resize_weights(self) -> bool:

@@ -3,25 +3,29 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
+from itertools import groupby, product
 
 from ftlaunch.findings import Finding, Refusal, error, has_errors, refuse, warning
 from ftlaunch.hardware.environment import allocator_environment
 from ftlaunch.planning import choices, kernels
 from ftlaunch.planning.activations import host_has_room, with_each_saving
 from ftlaunch.planning.engine import check_engine, engine_candidates, no_room_for_engine
+from ftlaunch.planning.layouts import check_layout, first_context, larger_contexts, layouts
 from ftlaunch.planning.memory import GIB, estimate, host_gib, offloaded_bytes, share_of_batch
-from ftlaunch.planning.plan import EnginePlan, Memory, Plan, PlannerInputs, Strategy, Weights
-from ftlaunch.planning.reasons import reasons_for
-from ftlaunch.planning.rules import check_settings, check_strategy, requested_processes, why_not_bf16_weights
+from ftlaunch.planning.plan import EnginePlan, Layout, Memory, Plan, PlannerInputs, Weights
+from ftlaunch.planning.reasons import idle_ranks, reasons_for
+from ftlaunch.planning.rules import check_settings, why_not_bf16_weights
 from ftlaunch.planning.saving import host_gib_with_copy
-from ftlaunch.planning.speed import extra_passes
+from ftlaunch.planning.speed import extra_passes, step_seconds
 
 # Tokens per pass beyond which a device gets no faster.
 SATURATING_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 1280}
 HEADROOM = 0.95
 IDLE_SHARE = 0.5
 """A GPU with less free memory than this share of the freest one's counts as busy."""
+CONTEXT_HANDICAP = 1.25
+OFFLOAD_HANDICAP = 1.5
+"""Plans are compared as if context parallelism, and activations in host memory, made a step so many times as long."""
 NARROWEST_THREADED = 128
 """Below this hidden size, a matrix product is over before a second thread has woken."""
 
@@ -68,21 +72,21 @@ def _plan_on_all_gpus(inputs: PlannerInputs) -> tuple[Plan, list[Finding]]:
 
 def _plan_training(inputs: PlannerInputs, engine: EnginePlan | None) -> tuple[Plan, list[Finding]]:
     findings = list(check_settings(inputs))
-    layouts = [
-        (layout, [*check_strategy(inputs, *layout), *_check_sharing(inputs, engine, *layout)])
-        for layout in _layouts(inputs)
-    ]
-    allowed = [layout for layout, objections in layouts if not objections]
+    objections = {
+        layout: [*check_layout(inputs, layout), *_check_sharing(inputs, engine, layout)]
+        for layout in layouts(inputs, first_context(inputs))
+    }
+    allowed = [layout for layout in objections if not objections[layout]]
     if not allowed:
-        findings += layouts[0][1]
+        findings += next(iter(objections.values()))
     if has_errors(findings):
         raise Refusal(*findings)
 
-    candidates = []
-    for plan in _candidates(inputs, allowed, engine):
-        candidates.append(plan)
-        if fits(plan):
-            break
+    candidates = list(_until_one_fits(_candidates(inputs, allowed, engine)))
+    if _may_gain_from_context(inputs, candidates[-1]):
+        candidates += _candidates_with_context(inputs)
+    if fitting := list(filter(fits, candidates)):
+        plan = min(fitting, key=lambda each: _cost(inputs, each))
     else:
         plan = min(candidates, key=lambda each: each.memory.estimate_gib)
         if not _may_fit(inputs, plan):
@@ -96,14 +100,45 @@ def _plan_training(inputs: PlannerInputs, engine: EnginePlan | None) -> tuple[Pl
     if inputs.machine.peer_to_peer == "broken" and inputs.config.hardware.profile:  # A probe warns by itself.
         message = "direct copies between these GPUs are corrupt, so peer-to-peer is off and training is slower"
         findings.append(warning("peer_to_peer", message, "turn off IOMMU and ACS in the BIOS, or update the driver"))
+    if inputs.machine.nodes > 1:  # Elsewhere it is only among the reasons.
+        findings += idle_ranks(inputs, plan)
     return replace(plan, reasons=reasons_for(inputs, plan, candidates[0])), findings
 
 
-def _check_sharing(
-    inputs: PlannerInputs, engine: EnginePlan | None, strategy: Strategy, processes: int
-) -> Iterator[Finding]:
+def _until_one_fits(plans: Iterator[Plan]) -> Iterator[Plan]:
+    for plan in plans:
+        yield plan
+        if fits(plan):
+            return
+
+
+def _may_gain_from_context(inputs: PlannerInputs, plan: Plan) -> bool:
+    """Whether a plan in which no ranks share an example is short of memory, or has too few examples for its GPUs."""
+    has_settled = plan.weights == "bf16" and inputs.config.train.weights == "auto"
+    is_short = plan.activation_offload or plan.offload or plan.strategy == "device_map" or has_settled
+    return is_short or not fits(plan) or inputs.config.batch_size < len(inputs.machine.gpus) * inputs.machine.nodes
+
+
+def _candidates_with_context(inputs: PlannerInputs) -> Iterator[Plan]:
+    """Yields, for each number of ranks to an example and each strategy, the plans up to the first that fits."""
+    for context in larger_contexts(inputs):
+        allowed = (layout for layout in layouts(inputs, context) if not any(check_layout(inputs, layout)))
+        for _, alike in groupby(allowed, key=lambda layout: layout.strategy):
+            yield from _until_one_fits(_candidates(inputs, list(alike), engine=None))
+
+
+def _cost(inputs: PlannerInputs, plan: Plan) -> tuple[bool, bool, float]:
+    """Orders plans that fit: fp32 weights come first, then shards on the GPUs, and then the shorter step."""
+    seconds = step_seconds(inputs, plan)
+    seconds *= CONTEXT_HANDICAP if plan.context_parallel > 1 else 1
+    seconds *= OFFLOAD_HANDICAP if plan.activation_offload else 1
+    return plan.weights == "bf16", plan.offload, seconds
+
+
+def _check_sharing(inputs: PlannerInputs, engine: EnginePlan | None, layout: Layout) -> Iterator[Finding]:
     """Engines that share the trainer's GPUs need whole groups of its ranks."""
-    if engine and engine.is_shared and (strategy == "device_map" or processes // inputs.machine.nodes % engine.gpus):
+    per_node = layout.processes // inputs.machine.nodes
+    if engine and engine.is_shared and (layout.strategy == "device_map" or per_node % engine.gpus):
         yield no_room_for_engine(inputs)
 
 
@@ -124,7 +159,7 @@ def _may_fit(inputs: PlannerInputs, plan: Plan) -> bool:
 
 def faster_candidates(inputs: PlannerInputs, plan: Plan) -> list[Plan]:
     """Returns faster plans for the same workers, which were passed over but may fit. The fastest comes first."""
-    if plan.strategy == "fsdp":  # If one of its ranks ran out of memory in a trial, the others would wait for ever.
+    if plan.has_joint_passes:  # If one of its ranks ran out of memory in a trial, the others would wait for ever.
         return []
     hopeful = []
     savings = ("gradient_checkpointing", "keeps_attention", "activation_offload", "tiled_feed_forward", "wide_head")
@@ -139,7 +174,7 @@ def faster_candidates(inputs: PlannerInputs, plan: Plan) -> list[Plan]:
 
 def still_holds(inputs: PlannerInputs, plan: Plan) -> bool:
     """Whether a stored plan passes today's rules, and fits beside whatever has taken the GPUs' memory since."""
-    objections = [*check_settings(inputs), *check_strategy(inputs, plan.strategy, plan.processes)]
+    objections = [*check_settings(inputs), *check_layout(inputs, plan.layout)]
     now = with_memory(inputs, plan)
     measured = plan.memory.measured_gib
     has_room = fits(now) if measured is None else measured <= now.memory.available_gib
@@ -160,36 +195,21 @@ def with_memory(inputs: PlannerInputs, plan: Plan) -> Plan:
     return replace(plan, background_saves=has_room)
 
 
-def _layouts(inputs: PlannerInputs) -> list[tuple[Strategy, int]]:
-    """Strategies with their numbers of processes, fastest first."""
+def _candidates(inputs: PlannerInputs, allowed: list[Layout], engine: EnginePlan | None) -> Iterator[Plan]:
     config = inputs.config
-    machine = inputs.machine
-    requested = requested_processes(inputs)
-    most = (requested or max(1, len(machine.gpus))) * machine.nodes
-    busy = most
-    if not requested and machine.nodes == 1:
-        is_even = config.workload.has_only_full_batches
-        busy = max(n for n in range(1, min(most, config.batch_size) + 1) if not is_even or config.batch_size % n == 0)
-    fewest = (requested or 1) * machine.nodes
-    if config.strategy != "auto":
-        return [(config.strategy, {"ddp": busy, "fsdp": most}.get(config.strategy, fewest))]
-    if config.hardware.offload is True:
-        return [("fsdp", most)]
-    return [("ddp" if busy > 1 else "single", busy), ("fsdp", most), ("device_map", fewest)]
-
-
-def _candidates(
-    inputs: PlannerInputs, layouts: list[tuple[Strategy, int]], engine: EnginePlan | None
-) -> Iterator[Plan]:
-    config = inputs.config
-    variants = [(*layout, config.hardware.offload is True) for layout in layouts]
+    variants = [(layout, config.hardware.offload is True) for layout in allowed]
     if config.hardware.offload == "auto" and inputs.machine.device == "cuda":
-        variants += [(*layout, True) for layout in layouts if layout[0] == "fsdp"]
-    for weights, (strategy, processes, offload) in product(_weight_types(inputs), variants):
-        base = replace(_base_plan(inputs, strategy, processes), weights=weights, engine=engine)
+        variants += [(layout, True) for layout in allowed if layout.strategy == "fsdp"]
+    for weights, (layout, offload) in product(_weight_types(inputs), variants):
+        # Replicas are the first thing to give up for memory: before anything goes to the host.
+        has_spare_replicas = layout.replicas > 1 and config.parallel.replicas == "auto"
+        if has_spare_replicas and offload:
+            continue
+        base = replace(_base_plan(inputs, layout), weights=weights, engine=engine)
         on_host = offloaded_bytes(inputs, base) / inputs.machine.nodes / GIB if offload else 0
         if on_host <= host_gib(inputs):
-            yield from _sized(inputs, replace(base, offload=offload), on_host)
+            sized = _sized(inputs, replace(base, offload=offload), on_host)
+            yield from (plan for plan in sized if not (has_spare_replicas and plan.activation_offload))
         elif config.hardware.offload is True:
             message = (
                 f"the shards need {on_host:.1f} GiB of each host's memory, and {host_gib(inputs):.1f} GiB are free"
@@ -212,7 +232,8 @@ def _sized(inputs: PlannerInputs, base: Plan, host_taken_gib: float = 0) -> Iter
                 yield with_memory(inputs, sized)
 
 
-def _base_plan(inputs: PlannerInputs, strategy: Strategy, processes: int) -> Plan:
+def _base_plan(inputs: PlannerInputs, layout: Layout) -> Plan:
+    processes = layout.processes
     config = inputs.config
     machine = inputs.machine
     precision, _ = choices.choose_precision(inputs)
@@ -226,15 +247,17 @@ def _base_plan(inputs: PlannerInputs, strategy: Strategy, processes: int) -> Pla
         is_worth_threads = inputs.shape.hidden >= NARROWEST_THREADED
         threads = max(1, machine.cores * machine.nodes // processes) if is_worth_threads else 1
     return Plan(
-        strategy=strategy,
+        strategy=layout.strategy,
         processes=processes,
+        context_parallel=layout.context_parallel,
+        replicas=layout.replicas,
         device=machine.device,
         precision=precision,
         quantization=config.model.quantization,
         attention=attention,
         packing=packing,
         deterministic=config.train.deterministic is not False,
-        gpus=len(machine.gpus) if strategy == "device_map" else 0,
+        gpus=len(machine.gpus) if layout.strategy == "device_map" else 0,
         backend=backend,
         environment=environment,
         threads=threads,
@@ -248,7 +271,7 @@ def _micro_batches(inputs: PlannerInputs, plan: Plan) -> Iterator[tuple[int, int
     most = min(share_of_batch(inputs, plan), 10**9 if wanted == "auto" else wanted)
     budget = most * sizes.longest
     if wanted == "auto":
-        budget = min(budget, SATURATING_TOKENS[plan.device])
+        budget = min(budget, SATURATING_TOKENS[plan.device] * plan.context_parallel)
     while True:
         yield min(most, math.ceil(budget / sizes.typical)), budget
         if budget <= sizes.longest:

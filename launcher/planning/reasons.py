@@ -1,28 +1,33 @@
 """Says why a plan is as it is, in a sentence for each choice."""
 
+from collections.abc import Iterator
+
 from ftlaunch.compute.limits import TILE_TOKENS
+from ftlaunch.findings import Finding, warning
 from ftlaunch.planning import choices
 from ftlaunch.planning.engine import engine_reason
 from ftlaunch.planning.kernels import kernels_of
+from ftlaunch.planning.layouts import why_not_context
 from ftlaunch.planning.memory import GIB, estimate, generation_batch, host_gib, offloaded_activation_bytes, weight_bytes
 from ftlaunch.planning.plan import Plan, PlannerInputs
 from ftlaunch.planning.rules import requested_processes
 from ftlaunch.planning.saving import checkpoint_gib, episodes_gib, host_gib_with_copy
+from ftlaunch.planning.speed import network_gb_per_second
 
 STRATEGY_REASONS = {
     "single": "One process, which holds the whole model.",
     "ddp": "DDP: each of {processes} processes holds the whole model and takes a share of the batch.",
-    "fsdp": "FSDP: the weights are sharded over {processes} processes.",
+    "fsdp": "FSDP: the weights are sharded over {shards} processes.",
     "device_map": "device_map: one process spreads the layers over the GPUs, which work in turn.",
 }
 
 
 def reasons_for(inputs: PlannerInputs, plan: Plan, fastest: Plan) -> list[str]:
-    reasons = [STRATEGY_REASONS[plan.strategy].format(processes=plan.processes)]
-    if plan.strategy != fastest.strategy:
-        reasons.append(f"Not {fastest.strategy}: the whole model does not fit in {fastest.memory.available_gib} GiB.")
-    if plan.strategy == "ddp" and plan.processes < len(inputs.machine.gpus) and not requested_processes(inputs):
-        reasons.append(f"Some GPUs stay idle: a batch of {inputs.config.batch_size} has no even share for them.")
+    reasons = [STRATEGY_REASONS[plan.strategy].format(processes=plan.processes, shards=plan.shards)]
+    if plan.strategy != fastest.strategy and plan.strategy != "ddp":
+        how = "does not fit" if plan.context_parallel == 1 else "leaves too little room"
+        reasons.append(f"Not {fastest.strategy}: the whole model {how} in {fastest.memory.available_gib} GiB.")
+    reasons += _layout_reasons(inputs, plan)
     reasons.append(choices.choose_precision(inputs)[1])
     reasons.append(_weights(inputs, plan))
     reasons.append(choices.choose_attention(inputs, plan.precision)[2])
@@ -56,6 +61,46 @@ def reasons_for(inputs: PlannerInputs, plan: Plan, fastest: Plan) -> list[str]:
         f"runtime {parts.runtime / GIB:.1f} GiB."
     )
     return reasons
+
+
+def _layout_reasons(inputs: PlannerInputs, plan: Plan) -> Iterator[str]:
+    config = inputs.config
+    machine = inputs.machine
+    if machine.nodes > 1:
+        how = "has" if machine.network_gb_per_second else "is taken to have"
+        yield (
+            f"Each of {machine.nodes} nodes runs {plan.processes // machine.nodes} process(es), "
+            f"and {how} {8 * network_gb_per_second(inputs):,g} Gbit/s to the others."
+        )
+    if plan.replicas > 1:
+        yield f"Hybrid sharding: there are {plan.replicas} replicas of those shards, which exchange only gradients."
+    if plan.strategy == "fsdp" and plan.shards > plan.processes // machine.nodes > 1:
+        why = "as asked" if config.parallel.replicas != "auto" else "because one node has too little room for them"
+        yield f"The shards of one copy span several nodes, {why}."
+    if plan.context_parallel > 1:
+        why = "as parallel.context asks"
+        if config.parallel.context == "auto":
+            why = "because the longest needs more memory than one has"
+            if config.batch_size < plan.processes:
+                why = f"because a batch of {config.batch_size} has none for some of them"
+        yield f"Context parallelism: {plan.context_parallel} ranks share each example, {why}."
+    is_one_on_purpose = plan.strategy == "device_map" or config.strategy == "single"
+    if plan.processes < len(machine.gpus) and not (is_one_on_purpose or requested_processes(inputs)):
+        yield f"Some GPUs stay idle: a batch of {config.batch_size} has no even share for them."
+    for finding in idle_ranks(inputs, plan):
+        yield f"{finding.message}: {finding.fix}."
+
+
+def idle_ranks(inputs: PlannerInputs, plan: Plan) -> list[Finding]:
+    """Warns of ranks that get no example in any step."""
+    batch = inputs.config.batch_size
+    if batch >= plan.data_parallel:
+        return []
+    message = f"{plan.processes - batch * plan.context_parallel} of {plan.processes} ranks get no example"
+    message += f" from a batch of {batch}"
+    if inputs.config.parallel.context == "auto" and plan.device == "cuda":
+        message += f", and more cannot share one ({why_not_context(inputs) or 'it would gain too little'})"
+    return [warning("idle_ranks", message, f"use train.batch_size={plan.data_parallel}, or a multiple of it")]
 
 
 def _sampling_reasons(inputs: PlannerInputs, plan: Plan) -> list[str]:

@@ -9,6 +9,7 @@ from ftlaunch.planning.memory import (
     cache_bytes_per_token,
     generation_batch,
     kept_by_checkpoint,
+    key_heads,
     share_of_batch,
     trainable_parameters,
     weight_bytes,
@@ -23,7 +24,8 @@ LAUNCH_SECONDS = 0.8e-3
 """The host's time for one layer's forward pass. A GPU that is done sooner waits."""
 GRAPH_SECONDS = 0.08e-3
 """The least for one layer of a decoding step that is replayed as a CUDA graph."""
-NETWORK_BYTES_PER_SECOND = 10e9
+NETWORK_GB_PER_SECOND = 12.5
+"""Of a node whose profile does not say: 100 Gbit/s."""
 OPTIMIZER_BYTES = 40
 """Read and written for each trained weight, with clipping."""
 PADDING = 1.3
@@ -38,6 +40,7 @@ class Rates:
     flops: float
     memory_bytes: float
     link_bytes: float
+    """To another device of the same node."""
     doubt: float
     """The factor by which a time may be off, either way."""
 
@@ -56,9 +59,25 @@ def rates_of(inputs: PlannerInputs, plan: Plan) -> Rates:
     return Rates(
         flops=SHARE_OF_PEAK * 1e12 * (card.fp32_tflops if plan.precision == "fp32" else card.tflops),
         memory_bytes=SHARE_OF_PEAK * 1e9 * card.memory_gb_per_second,
-        link_bytes=SHARE_OF_PEAK * (link if machine.nodes == 1 else min(link, NETWORK_BYTES_PER_SECOND)),
+        link_bytes=SHARE_OF_PEAK * link,
         doubt=1.7 if listed else 4,
     )
+
+
+def network_gb_per_second(inputs: PlannerInputs) -> float:
+    return inputs.machine.network_gb_per_second or NETWORK_GB_PER_SECOND
+
+
+def _link_bytes(inputs: PlannerInputs, plan: Plan, ranks: int, *, is_shared: bool = False) -> float:
+    """Returns the rate of a collective among so many neighbouring ranks.
+
+    A ring leaves each node once. With `is_shared`, all ranks of a node send across the network at the same time.
+    """
+    link = rates_of(inputs, plan).link_bytes
+    per_node = plan.processes // inputs.machine.nodes
+    if per_node % ranks == 0:
+        return link
+    return min(link, SHARE_OF_PEAK * 1e9 * network_gb_per_second(inputs) / (per_node if is_shared else 1))
 
 
 def step_seconds(inputs: PlannerInputs, plan: Plan) -> float:
@@ -72,10 +91,17 @@ def step_seconds(inputs: PlannerInputs, plan: Plan) -> float:
     work += config.task_spec.needs_reference(config.trainer_args)
     work += inputs.teacher.parameters / shape.parameters if inputs.teacher else 0
     is_sharded = plan.strategy == "fsdp" and not config.lora.enabled
-    updating = OPTIMIZER_BYTES * trained / (plan.processes if is_sharded else 1)
+    updating = OPTIMIZER_BYTES * trained / (plan.shards if is_sharded else 1)
     updating /= 4 * CORE_BYTES_PER_SECOND if plan.offload and is_sharded else rates.memory_bytes
-    reducing = 8 * trained * (1 - 1 / plan.processes) / rates.link_bytes / 2  # Half of it hides behind computing.
+    reducing = _reducing_seconds(inputs, plan, trained) / 2  # Half of it hides behind computing.
     return work * forward_seconds(inputs, plan, examples) + _sampling(inputs, plan, examples) + updating + reducing
+
+
+def _reducing_seconds(inputs: PlannerInputs, plan: Plan, trained: int) -> float:
+    """For averaging the gradients: among the ranks of a replica, and then each shard among the replicas."""
+    within = 8 * trained * (1 - 1 / plan.shards) / _link_bytes(inputs, plan, plan.shards)
+    across = 8 * trained / plan.shards * (1 - 1 / plan.replicas)
+    return within + across / _link_bytes(inputs, plan, plan.processes, is_shared=True)
 
 
 def _layer_flops(inputs: PlannerInputs) -> tuple[float, float, float]:
@@ -114,6 +140,7 @@ def forward_seconds(inputs: PlannerInputs, plan: Plan, examples: int) -> float:
     rates = rates_of(inputs, plan)
     passes = math.ceil(examples / plan.micro_batch_size)
     tokens = examples * sizes.typical * (1 if plan.packing or plan.micro_batch_size == 1 else PADDING)
+    tokens /= plan.context_parallel
     layers = shape.layers * (0.6 if shape.encoder_decoder else 1)
     queries = shape.heads * shape.head_dim
     keys = shape.kv_heads * shape.head_dim
@@ -127,9 +154,17 @@ def forward_seconds(inputs: PlannerInputs, plan: Plan, examples: int) -> float:
     patches = tokens * tower.patches_per_token / (1 if inputs.config.train.vision == "all" else 2)  # Frozen: one way.
     flops += 2 * patches * tower.layers * tower.hidden * (6 * tower.hidden + 2 * tower.intermediate)
     moved += passes * plan.width * shape.parameters * (1 if plan.quantization == "none" else 2.25)
-    device = flops / rates.flops + moved / rates.memory_bytes
+    device = flops / rates.flops + moved / rates.memory_bytes + tokens * _exchanging_seconds(inputs, plan)
     gathering = passes * _gathering_seconds(inputs, plan) if plan.strategy == "fsdp" else 0
     return max(device, passes * shape.layers * LAUNCH_SECONDS, gathering)
+
+
+def _exchanging_seconds(inputs: PlannerInputs, plan: Plan) -> float:
+    """For the ranks that share an example to exchange one token's states around each attention. Nothing hides it."""
+    shape = inputs.shape
+    ranks = plan.context_parallel
+    states = 2 * (shape.heads + key_heads(shape, plan)) * shape.head_dim * plan.width * shape.layers
+    return states * (1 - 1 / ranks) / _link_bytes(inputs, plan, ranks, is_shared=True)
 
 
 def token_seconds(inputs: PlannerInputs, plan: Plan, sequences: int = 1) -> float:
@@ -151,10 +186,10 @@ def token_seconds(inputs: PlannerInputs, plan: Plan, sequences: int = 1) -> floa
 
 def _gathering_seconds(inputs: PlannerInputs, plan: Plan) -> float:
     """For FSDP to bring all weights to one rank, once."""
-    link = rates_of(inputs, plan).link_bytes
+    link = _link_bytes(inputs, plan, plan.shards)
     if plan.offload:
-        link = min(link, PCIE_GB_PER_SECOND * 1e9 * plan.processes)
-    return weight_bytes(inputs.shape, plan.quantization, plan.width) * (1 - 1 / plan.processes) / link
+        link = min(link, PCIE_GB_PER_SECOND * 1e9 * plan.shards)
+    return weight_bytes(inputs.shape, plan.quantization, plan.width) * (1 - 1 / plan.shards) / link
 
 
 def _sampling(inputs: PlannerInputs, plan: Plan, completions: int) -> float:

@@ -7,7 +7,7 @@ from ftlaunch.data.batches import total_steps
 from ftlaunch.data.summary import DataSummary
 from ftlaunch.model.shape import ModelShape
 from ftlaunch.planning.forecast import Forecast
-from ftlaunch.planning.plan import ASSUMED_EXAMPLES, Plan
+from ftlaunch.planning.plan import Plan
 from ftlaunch.report.progress import evaluation_figures
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import history_of, stored
@@ -29,6 +29,8 @@ def show_plan(config: Config, shape: ModelShape, data: DataSummary | None, plan:
         say_labelled("train", f"{steps:,} steps of {config.batch_size}, lr {config.train.lr:g}")
     how = [
         f"{plan.strategy} on {plan.device}" + (f" x {plan.processes}" if plan.processes > 1 else ""),
+        *[f"{plan.replicas} replicas"] * (plan.replicas > 1),
+        *[f"{plan.context_parallel} ranks to an example"] * (plan.context_parallel > 1),
         plan.precision + (f" on {plan.quantization} weights" if plan.quantization != "none" else ""),
         f"micro-batch {plan.micro_batch_size}" + (", gradient checkpointing" if plan.gradient_checkpointing else ""),
         *["sampling with vLLM"] * bool(plan.engine),
@@ -37,11 +39,11 @@ def show_plan(config: Config, shape: ModelShape, data: DataSummary | None, plan:
     say_labelled("plan", ", ".join(how))
 
 
-def show_forecast(expected: Forecast, has_data: bool = True) -> None:
+def show_forecast(expected: Forecast, assumed: int | None = None) -> None:
     low, high = (duration(float(f"{seconds:.2g}")) for seconds in (expected.low, expected.high))
     facts = [f"{low} to {high}, {'from a few timed steps' if expected.basis == 'measured' else 'estimated'}"]
-    if not has_data:
-        facts[0] += f" for {ASSUMED_EXAMPLES:,} examples of the greatest length"
+    if assumed:
+        facts[0] += f" for {assumed:,} examples of the greatest length"
     if expected.price_per_hour is not None:
         facts.append(f"costs {expected.cost(expected.low):,.2f} to {expected.cost(expected.high):,.2f}")
     say_labelled("time", "; ".join([*facts, f"up to {max(0.1, expected.disk_gib):,.1f} GiB of disk"]))

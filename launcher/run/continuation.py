@@ -8,7 +8,7 @@ import xxhash
 
 from ftlaunch.common.serialization import to_json
 from ftlaunch.config.keys import flatten
-from ftlaunch.config.schema import TRAINER_NAMES, Config
+from ftlaunch.config.schema import TRAINER_NAMES, Config, ParallelConfig
 from ftlaunch.config.storing import comparable
 from ftlaunch.data.summary import DataSummary
 from ftlaunch.findings import Finding, Refusal, error, refuse, warning
@@ -28,7 +28,7 @@ PLANNING_KEYS = (
 )
 EXECUTION_KEYS = (
     *PLANNING_KEYS,
-    *("checkpoint.", "recovery.", "run.", "slurm.", "track.", "notify.", "hub.", "eval."),
+    *("parallel.", "checkpoint.", "recovery.", "run.", "slurm.", "track.", "notify.", "hub.", "eval."),
     *("train.max_steps", "train.epochs", "train.eval_every", "train.keep_best", "train.patience"),
     *("train.deterministic", "model.trust_remote_code", "generation."),
     *("grpo.reward_seconds", "grpo.tool_seconds", "grpo.outage_seconds", "grpo.parallel_episodes"),
@@ -167,6 +167,8 @@ def plan_key(config: Config, machine: Machine, given_processes: int | None) -> s
     for name in ("deterministic", "compile"):  # Stored runs hold this key, which has these only where they are set.
         if (value := getattr(config.train, name)) != "auto":
             settings[f"train.{name}"] = value
+    if config.parallel != ParallelConfig():
+        settings["parallel"] = config.parallel
     if config.uses_vllm:
         settings["generation"] = config.generation
     gpus = [(gpu.name, gpu.memory_gib) for gpu in machine.gpus]

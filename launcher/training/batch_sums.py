@@ -23,5 +23,5 @@ def sum_over_batch(recipe: Recipe, items: Sequence[Item], measure: Callable[[lis
         for _ in range(passes - len(micro_batches)):
             measure([spare_item(recipe, items).value])
     internals.reshard(recipe.model)
-    everyone = context.all_gather([each.tolist() for each in sums])
+    everyone = context.mesh.of_each_share(context.all_gather([each.tolist() for each in sums]))
     return torch.tensor([each for of_rank in everyone for each in of_rank], dtype=torch.float64).sum(0)

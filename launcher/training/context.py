@@ -64,7 +64,7 @@ class Context:
 
     def local_rows(self, examples: Examples, rows: Iterable[int]) -> list[int]:
         """Returns this rank's share of `rows`. They are dealt out by length, so that ranks finish together."""
-        return sorted(rows, key=lambda row: -examples.lengths[row])[self.rank :: self.world]
+        return sorted(rows, key=lambda row: -examples.lengths[row])[self.mesh.data_rank :: self.mesh.data_world]
 
     def all_gather(self, value: T) -> list[T]:
         """Returns every rank's value, in order of rank. Every rank must call it."""

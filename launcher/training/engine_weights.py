@@ -25,16 +25,8 @@ def write_weights(context: Context, model: Any, folder: Path) -> None:
         if context.rank == 0:
             write_adapter(model, folder)
         return
-    weights = context.mesh.gather_weights(model)
-    if context.rank == 0:
-        dtype = DTYPES[context.plan.precision]
-        weights = weights or model.state_dict(keep_vars=True)
-        cast = {}  # By identity, so that tied weights stay one tensor.
-        for weight in weights.values():
-            context.heartbeat.beat()
-            cast[id(weight)] = weight.detach().to("cpu", dtype if weight.is_floating_point() else None)
-        with context.heartbeat.waiting():
-            model.save_pretrained(folder, state_dict={name: cast[id(weight)] for name, weight in weights.items()})
+    with context.heartbeat.waiting():
+        context.mesh.save_model(model, folder if context.rank == 0 else None, DTYPES[context.plan.precision])
 
 
 def write_adapter(model: Any, folder: Path) -> None:

@@ -19,6 +19,7 @@ from ftlaunch.data.batches import rows_of_step, seed_of, steps_per_epoch
 from ftlaunch.data.store import Examples
 from ftlaunch.failures.causes import CAUSES, NonFiniteError
 from ftlaunch.failures.diagnosis import diagnose_exception
+from ftlaunch.findings import refuse
 from ftlaunch.model import internals
 from ftlaunch.model.loading import free_memory
 from ftlaunch.planning.fallbacks import shrink
@@ -83,7 +84,7 @@ class StepRunner:
         set_seed(seed_of(context.config.train.seed))
         self.trainer.model_wrapped.eval()
         totals = Sums()
-        size = EVAL_BATCH * context.world
+        size = EVAL_BATCH * context.mesh.data_world
         for start in range(0, len(rows), size):
             between_batches()
             items = self.recipe.items(examples, context.local_rows(examples, rows[start : start + size]))
@@ -101,7 +102,7 @@ class StepRunner:
         context = self.context
         recipe = self.recipe
         model = self.trainer.model_wrapped
-        set_seed(seed_of(context.config.train.seed, step, context.rank))
+        set_seed(seed_of(context.config.train.seed, step, context.mesh.data_rank))
         if recipe.scorer.dropout_seed is not None:
             recipe.scorer.dropout_seed = seed_of(context.config.train.seed, step)
         if not (model.training and recipe.scorer.model.training):
@@ -152,8 +153,10 @@ class StepRunner:
         recipe = self.recipe
         micro_batches = recipe.micro_batches(items) if step else recipe.evaluation_batches(items)
         weight = sum(item.weight for item in items)
-        weights, counts = zip(*context.all_gather((weight, len(micro_batches))), strict=True)
-        passes = context.mesh.forward_passes(counts, has_backward=bool(step))
+        lengths = [[item.tokens for item in micro_batch] for micro_batch in micro_batches]
+        weights, lengths_by_rank = zip(*context.all_gather((weight, lengths)), strict=True)
+        _require_same_shares(lengths_by_rank, context.plan.context_parallel)
+        passes = context.mesh.forward_passes(list(map(len, lengths_by_rank)), has_backward=bool(step))
 
         sums = Sums(weight=weight, tokens=sum(item.tokens for item in items))
         total = torch.zeros((), device=context.device)
@@ -165,20 +168,21 @@ class StepRunner:
             values = [item.value for item in chosen]
             context.heartbeat.micro_batch_size = len(values)
             context.heartbeat.beat()
-            with internals.gradient_sync(self.trainer, model, enabled=number == passes - 1):
-                if step:
-                    micro_batch = MicroBatch(step, number, sum(item.tokens for item in chosen), is_replay)
+            if step:
+                micro_batch = MicroBatch(step, number, sum(item.tokens for item in chosen), is_replay)
+                with context.mesh.accumulating(self.trainer, is_last=number == passes - 1):
                     # Ranks average their gradients, and the mean is over the global batch.
                     loss = self._train_on(model, values, micro_batch, is_spare, context.world / sum(weights))
-                else:
-                    with torch.no_grad(), self.trainer.accelerator.autocast():
-                        loss = recipe.evaluate(model, values)
+            else:
+                with torch.no_grad(), self.trainer.accelerator.autocast():
+                    loss = recipe.evaluate(model, values)
             if not is_spare:
                 total += loss.detach().to(context.device)
                 sums = recipe.sums
 
         totals = Sums()
-        for of_rank in context.all_gather(_as_numbers({**sums, "loss": total}, context.device)):
+        by_rank = context.all_gather(_as_numbers({**sums, "loss": total}, context.device))
+        for of_rank in context.mesh.of_each_share(by_rank):
             totals.add(of_rank)
         return totals
 
@@ -243,6 +247,13 @@ class StepRunner:
         args = self.trainer.args
         options = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
         self.trainer.optimizer_cls_and_kwargs = RoundedAdamW, options | {"seed": args.seed}
+
+
+def _require_same_shares(lengths_by_rank: Sequence[list[list[int]]], context_parallel: int) -> None:
+    """Refuses a recipe that gives different examples to ranks which are to compute them together."""
+    if any(own != lengths_by_rank[rank - rank % context_parallel] for rank, own in enumerate(lengths_by_rank)):
+        message = "the recipe gives different examples to ranks that share them under parallel.context"
+        raise refuse("config", message, "deal out the rows with `context.local_rows`, or set parallel.context=1")
 
 
 def _as_numbers(sums: dict[str, Any], device: torch.device) -> dict[str, float]:

@@ -7,6 +7,7 @@ import torch
 
 from ftlaunch.compute.dropout import seed_dropout
 from ftlaunch.compute.scoring import Scorer
+from ftlaunch.findings import refuse, warning
 from ftlaunch.model import internals
 from ftlaunch.model.loading import DTYPES
 from ftlaunch.planning.kernels import COMPILED, Kernel, kernels_of
@@ -25,7 +26,26 @@ def fast_scorer(context: Context, model: Any) -> Scorer:
             verdicts = install(kernel, scorer)
         if not ((verdicts and all(verdicts)) or is_reference):
             context.event("note", code="kernel", message=_fallback(kernel, verdicts))
+    if context.mesh.context_group:
+        _share_rows(context, scorer)
     return scorer
+
+
+def _share_rows(context: Context, scorer: Scorer) -> None:
+    """Turns on context parallelism, if the model gives the same scores with it on every rank."""
+    is_packed = all(context.all_gather(scorer.packed))
+    with context.heartbeat.waiting():
+        is_proven = is_packed and scorer.try_sharing(context.mesh.context_group)
+    internals.reshard(scorer.model)
+    if all(context.all_gather(is_proven)):
+        return
+    scorer.context_group = None
+    message = f"this {context.record.shape.model_type} model gives other scores when ranks share an example"
+    fix = "set parallel.context=1"
+    if context.config.parallel.context != "auto":
+        raise refuse("model", message, fix)
+    finding = warning("context_parallel", f"{message}, so each of them computes all of it", fix)
+    context.warn(0, finding)
 
 
 def plain_scorer(model: Any, plan: Plan, device: torch.device) -> Scorer:

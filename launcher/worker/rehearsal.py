@@ -47,7 +47,7 @@ def _first_that_fits(recipe: Recipe) -> tuple[Plan, float]:
             return faster, peak
     while True:
         leaner = _leaner_in_place(recipe, plan)
-        can_retry = leaner is not None and context.mesh.rank_can_act_alone
+        can_retry = leaner is not None and not plan.has_joint_passes
         peak = max(context.all_gather(_peak_gib(recipe, plan, can_retry)))
         # A run that is under way keeps a plan that works at all: another one would round differently.
         if not leaner or peak <= most_gib or (context.job.from_step and peak < np.inf):
@@ -76,7 +76,7 @@ def _leaner_in_place(recipe: Recipe, plan: Plan) -> Plan | None:
     if not smaller:
         return None
     leaner, _ = smaller
-    return leaner if (leaner.strategy, leaner.offload) == (plan.strategy, plan.offload) else None
+    return leaner if (leaner.layout, leaner.offload) == (plan.layout, plan.offload) else None
 
 
 def _passes_of(plan: Plan) -> str:

@@ -33,8 +33,9 @@ def write_model(context: Context, model: Any) -> None:
     context.heartbeat.beat(Phase.SAVING)
     internals.reshard(model)
     tensors.require_finite(dict(tensors.trainable(model)))
-    weights = None if is_adapter else context.mesh.gather_weights(model)
     if context.rank != 0:
+        if not is_adapter:
+            context.mesh.save_model(model, None)
         return
     result = describe_result(run, history_of(run))
     with atomic_directory(run.model) as staging:
@@ -46,7 +47,7 @@ def write_model(context: Context, model: Any) -> None:
                 write_json(staging / ROPE_FILE, context.config.model.rope_scaling)
         else:
             model.config.use_cache = True
-            model.save_pretrained(staging, state_dict=weights)
+            context.mesh.save_model(model, staging)
         copy_into(run.tokenizer, staging)
         save_chat_template(staging, context.config, run.data, context.record.data.template_steps)
         if not context.config.task_spec.gives_scores:

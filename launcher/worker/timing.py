@@ -55,7 +55,7 @@ def _evaluation_seconds(runner: StepRunner) -> float:
     if not len(examples):
         return 0
     runner.context.heartbeat.beat(Phase.EVALUATING)
-    some = list(range(0, len(examples), max(1, len(examples) // (EVALUATED_ROWS * runner.context.world))))
+    some = list(range(0, len(examples), max(1, len(examples) // (EVALUATED_ROWS * runner.context.mesh.data_world))))
     seconds = _timed(partial(runner.evaluate_rows, examples, some))
     return seconds * float(examples.lengths.sum() / examples.lengths[some].sum())
 

@@ -118,16 +118,17 @@ def _random_model(job: Job, plan: Plan, is_trained: bool) -> Any:
     return model
 
 
-def our_trainer(job: Job, plan: Plan) -> Callable[[int], None]:
+def our_trainer(job: Job, plan: Plan, context_group: Any = None) -> Callable[[int], None]:
     """Builds the model with the plan's kernels, and returns a function that makes a step on so many examples."""
     config = job.inputs.config
     use_lean_attention()
     model = _random_model(job, plan, is_trained=not config.lora.enabled)
     model = add_adapter(model.requires_grad_(False), config, []) if config.lora.enabled else model
-    scorer = plain_scorer(model, plan, torch.device("cuda", 0))
+    scorer = plain_scorer(model, plan, torch.device("cuda", torch.cuda.current_device()))
     for kernel in kernels_of(job.inputs, plan):
         if kernel is not COMPILED and set(install(kernel, scorer)) != {True}:
             raise RuntimeError(f"the model does not use {kernel.name}")
+    scorer.context_group = context_group
     use_memory_savings(scorer, plan)
     weights = [weight for weight in model.train().parameters() if weight.requires_grad]
     adamw: Any = partial(RoundedAdamW, seed=0) if plan.weights == "bf16" else partial(torch.optim.AdamW, fused=True)

@@ -26,7 +26,7 @@ OTHER_TRACKER = Differs("only TensorBoard, wandb and MLflow are logged to", ours
 WANDB_VARIABLES = Differs("wandb takes this from its WANDB_* variables, and names a run after its folder")
 NF4 = "4 bits are NF4, with double quantization"
 STREAMING = Differs("the data is fetched and checked whole; data.limit takes a part")
-OTHER_PARALLELISM = Differs("there is only data parallelism and FSDP, so the plan may find no fit", unless=(1,))
+OTHER_PARALLELISM = Differs("the plan has only FSDP and parallel.context, so it may find no fit", unless=(1,))
 
 
 def model_named(key: str, adapter_key: str = "") -> Read:

@@ -213,6 +213,23 @@ ncclResult_t ncclAllGather(const void *source, void *target, size_t count, ncclD
   return result;
 }
 
+ncclResult_t ncclAlltoAll(const void *source, void *target, size_t count, ncclDataType_t type, ncclComm_t comm,
+                          cudaStream_t stream) {
+  ncclResult_t result = begin(comm, __func__, count, type);
+  size_t bytes = count * width_of(type);
+  for (int to = 0; !result && to < comm->ranks; to++) {
+    for (size_t start = 0; start < bytes; start += SLOT_BYTES) {
+      size_t size = bytes - start < SLOT_BYTES ? bytes - start : SLOT_BYTES;
+      memcpy(comm->shared->slots[comm->rank], source + to * bytes + start, size);
+      barrier(comm);
+      for (int from = 0; to == comm->rank && from < comm->ranks; from++)
+        memcpy(target + from * bytes + start, comm->shared->slots[from], size);
+      barrier(comm);
+    }
+  }
+  return result;
+}
+
 ncclResult_t ncclBroadcast(const void *source, void *target, size_t count, ncclDataType_t type, int root,
                            ncclComm_t comm, cudaStream_t stream) {
   ncclResult_t result = begin(comm, __func__, count, type);
