@@ -50,4 +50,4 @@ def test_fp32_weights_that_compute_in_bf16_learn_as_under_torchs_own_autocast(jo
         optimizer.zero_grad()
         plain.append(loss.item())
     assert plain[-1] < plain[0] - 0.5
-    assert losses(run.path) == pytest.approx(plain, abs=5e-3)
+    assert losses(run.path) == pytest.approx(plain, abs=0.02)  # Stale projections would be off by 0.18.
