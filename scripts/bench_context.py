@@ -64,7 +64,7 @@ def main(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", default="narrow", help="one of random_model.py's")
-    parser.add_argument("--tokens", type=int, default=512, help="in each example")
+    parser.add_argument("--tokens", type=int, default=256, help="in each example")
     parser.add_argument("--batch", type=int, default=32, help="examples in the pass")
-    parser.add_argument("--contexts", type=int, nargs="+", default=[1, 2, 4, 8], help="each needs so many GPUs")
+    parser.add_argument("--contexts", type=int, nargs="+", default=[1, 2, 4], help="each needs so many GPUs")
     main(parser.parse_args())

@@ -11,7 +11,7 @@ SHARED_BY_TWO = ["hardware.processes=2", "parallel.context=2"]
 
 @pytest.mark.gpu(count=2)
 @pytest.mark.parametrize("how", [["strategy=ddp"], ["strategy=fsdp", *FULL], ["strategy=fsdp", "recipe=dpo"]], ids=str)
-@pytest.mark.release(but_first=1)
+@pytest.mark.release
 def test_two_gpus_that_share_examples_learn_as_one_and_survive_a_crash(gpu_job, tmp_path, how):
     words = [*gpu_job, *how, "train.max_steps=5", "train.gradient_checkpointing=true"]
     run = train(tmp_path / "run", *words, *SHARED_BY_TWO, "recovery.drill=crash@5")
