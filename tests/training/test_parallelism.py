@@ -77,6 +77,12 @@ def test_each_layout_equals_one_process(trained, ranks, recipe):
     assert_learns_as_one_process(trained(*recipe, *ranks, "train.micro_batch_size=1"), trained(*recipe))
 
 
+@pytest.mark.release
+def test_eight_ranks_share_an_example(trained, tiny):
+    words = (*FULL, f"model.name={tiny(num_attention_heads=8)}", "train.max_steps=2")
+    assert_learns_as_one_process(trained(*words, *layout("fsdp", 8, context=8)), trained(*words))
+
+
 @pytest.mark.parametrize(("ranks", "recipe"), LAYOUTS, ids=named)
 @pytest.mark.release
 def test_each_layout_survives_a_kill_to_the_bit(trained, job, tmp_path, ranks, recipe):
