@@ -36,6 +36,7 @@ nav:
       - evaluation.md
   - Machines and failures:
       - hardware.md
+      - parallelism.md
       - clusters.md
       - recovery.md
       - saving.md

@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ftlaunch.config.schema import Config
 from ftlaunch.data.batches import steps_between_evaluations, total_steps
 from ftlaunch.planning import speed
 from ftlaunch.planning.lr_search import USUAL_TRIALS, trial_steps
 from ftlaunch.planning.memory import GIB
-from ftlaunch.planning.plan import Plan, PlannerInputs
+from ftlaunch.planning.plan import ASSUMED_EXAMPLES, Plan, PlannerInputs
 from ftlaunch.planning.saving import SLOW_DISK_BYTES_PER_SECOND, checkpoint_gib, disk_gib
 
 STARTING_SECONDS = 12
@@ -73,9 +74,14 @@ def _loading_seconds(inputs: PlannerInputs) -> float:
     return inputs.shape.parameters * inputs.shape.stored_bytes / LOADING_BYTES_PER_SECOND
 
 
+def assumed_examples(config: Config) -> int:
+    """Returns how many examples a forecast without data covers."""
+    return config.train.max_steps * config.batch_size if config.train.max_steps else ASSUMED_EXAMPLES
+
+
 def _estimated(inputs: PlannerInputs, plan: Plan) -> Times:
     config = inputs.config
-    held_out = math.ceil(inputs.sizes.held_out / plan.processes)
+    held_out = math.ceil(inputs.sizes.held_out / plan.data_parallel)
     step = speed.step_seconds(inputs, plan)
     passes = 1 + config.task_spec.needs_reference(config.trainer_args)
     scoring = passes * speed.forward_seconds(inputs, plan, held_out)
