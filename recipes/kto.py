@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 
 from ftlaunch.config.schema import Config
@@ -43,7 +42,7 @@ class KtoRecipe(PreferenceRecipe):
     def check(cls, config: Config, data: Path) -> list[Finding]:
         examples = Examples(data, "train")
         options = config.trainer_args
-        good = np.count_nonzero(examples.chosen_lengths)
+        good = examples.chosen_count
         bad = len(examples) - good
         message = f"{good:,} answers are marked good and {bad:,} bad"
         if not (good and bad):

@@ -27,7 +27,8 @@ class OrpoRecipe(PreferenceRecipe):
     is_pure = True
 
     def items(self, examples: Examples, rows: list[int], batch: list[int] | None = None) -> list[Item]:
-        tokens = float(examples.chosen_lengths[batch or slice(None)].mean()) - 1
+        lengths = examples.chosen_lengths
+        tokens = (float(lengths[batch].mean()) if batch else lengths.sum() / len(lengths)) - 1
         return [Item((examples[row], tokens), int(examples.lengths[row]), weight=1) for row in rows]
 
     def local_batch(self, step: int, rows: list[int]) -> list[Item]:

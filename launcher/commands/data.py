@@ -49,7 +49,9 @@ def main(argv: list[str]) -> int:
             _dump(summary, file)
     train = Examples(summary.folder, "train")
     if arguments.json:
-        bins = [{"from": low, "to": high, "examples": count} for low, high, count in histogram(train.lengths)]
+        bins = [
+            {"from": low, "to": high, "examples": count} for low, high, count in histogram(np.asarray(train.lengths))
+        ]
         terminal.print_json(terminal.findings_json(findings) | asdict(summary) | {"histogram": bins})
         return Exit.DONE
     if arguments.dump != "-":
@@ -124,7 +126,7 @@ def _print_summary(summary: DataSummary, train: Examples) -> None:
     counts = f"{summary.train:,} to train on, {summary.held_out}, {summary.skipped:,} skipped, {summary.cut:,} cut"
     terminal.say_labelled("examples", counts)
     terminal.say_labelled("tokens", f"{int(train.lengths.sum()):,} in an epoch, {summary.mean_length:,.0f} per example")
-    bins = histogram(train.lengths)
+    bins = histogram(np.asarray(train.lengths))
     most = max(count for _, _, count in bins)
     block = "█" if terminal.out.encoding.startswith("utf") else "#"
     rows = [[f"{low:,}-{high:,}", f"{count:,}", block * -(-count * BAR_WIDTH // most)] for low, high, count in bins]

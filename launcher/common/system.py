@@ -27,6 +27,7 @@ PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
+_SEEKING = threading.Lock()
 
 
 def has_nvidia_driver() -> bool:
@@ -148,6 +149,20 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def open_descriptor(path: Path) -> int:
+    """Opens a file for `read_at`."""
+    return os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+
+
+def read_at(descriptor: int, start: int, count: int) -> bytes:
+    """Reads from a place in a file, whatever other threads and forks read meanwhile."""
+    if sys.platform != "win32":
+        return os.pread(descriptor, count, start)
+    with _SEEKING:
+        os.lseek(descriptor, start, os.SEEK_SET)
+        return os.read(descriptor, count)
 
 
 def rename(source: Path, target: Path) -> Path:

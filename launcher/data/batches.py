@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ftlaunch.config.schema import Config
+from ftlaunch.data.order import examples_at, order_for
+from ftlaunch.data.summary import Order
 
 SMALL_DATA = 1000
 # Packed examples are padded inside attention alone, if at all, so they may overshoot the budget there.
@@ -34,22 +34,20 @@ def steps_between_evaluations(config: Config, examples: int, steps: int) -> int 
     return max(1, math.ceil(round(every * steps, 6))) if every < 1 else int(every)
 
 
-@lru_cache(maxsize=2)
-def _epoch_order(seed: int, epoch: int, examples: int) -> NDArray[np.int64]:
-    # RandomState's stream is frozen across numpy versions, so a run keeps its order through an upgrade.
-    return np.random.RandomState([seed, epoch]).permutation(examples)
+def rows_of_step(config: Config, examples: int, step: int, order: Order | None = None) -> list[int]:
+    """The examples of a step, counted from 1. An epoch's last batch may be short; GRPO's runs on into the next.
 
-
-def rows_of_step(config: Config, examples: int, step: int) -> list[int]:
-    """The examples of a step, counted from 1. An epoch's last batch may be short; GRPO's runs on into the next."""
+    `order` is that of the run's record. Without it, it is the one that a new run would get.
+    """
+    order = order or order_for(examples)
     size = config.rows_per_batch
     seed = config.train.seed
     batch = (step - 1) // config.workload.steps_per_batch
     if config.workload.has_only_full_batches:
         places = (divmod(position, examples) for position in range(batch * size, (batch + 1) * size))
-        return [int(_epoch_order(seed, epoch, examples)[place]) for epoch, place in places]
+        return [examples_at(order, seed, epoch, examples, [place])[0] for epoch, place in places]
     epoch, place = divmod(batch, math.ceil(examples / size))
-    return [int(row) for row in _epoch_order(seed, epoch, examples)[place * size : (place + 1) * size]]
+    return examples_at(order, seed, epoch, examples, range(examples)[place * size : (place + 1) * size])
 
 
 def seed_of(*numbers: int) -> int:

@@ -1,12 +1,13 @@
 """Tokenizes the chosen rows and writes them to the store."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ftlaunch.data.chat.saving import Sample, write_samples
 from ftlaunch.data.encoder import Encoder
@@ -14,12 +15,14 @@ from ftlaunch.data.images import stamps
 from ftlaunch.data.images.files import is_path
 from ftlaunch.data.images.placing import readable
 from ftlaunch.data.images.processor import ImageProcessor
+from ftlaunch.data.progress import Progress
 from ftlaunch.data.rows import BadRow
 from ftlaunch.data.scan import File
 from ftlaunch.data.selection import RowNumbers
 from ftlaunch.data.splitting import HELD_OUT
-from ftlaunch.data.store import SPLITS, Chunk, Row, Split, SplitWriter
-from ftlaunch.data.tally import Event, Tally
+from ftlaunch.data.store import SPLITS, Row, Split
+from ftlaunch.data.store_writer import Chunk, Measures, SplitWriter, write_by_length
+from ftlaunch.data.tally import Counts, Event, Tally
 from ftlaunch.data.workers import in_batches
 
 IMAGE_ROWS_PER_BATCH = 4
@@ -31,6 +34,7 @@ _Form = tuple[frozenset[str], bool, frozenset[str]]
 
 @dataclass
 class _Encoded:
+    rows: int
     chunks: dict[Split, Chunk]
     events: list[Event] = field(default_factory=list)
     samples: dict[_Form, Sample] = field(default_factory=dict)
@@ -38,13 +42,22 @@ class _Encoded:
     pixels_per_token: float = 0.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Written:
-    writers: dict[Split, SplitWriter]
-    steps: set[str]
-    """The steps of `adaptations.STEPS` that the rows needed."""
-    pixels_per_token: float
+    """What has been written so far."""
+
+    counts: Counts
+    measures: dict[Split, Measures] = field(default_factory=lambda: {split: Measures() for split in SPLITS})
+    rows: int = 0
+    """How many of the chosen rows have been tokenized."""
+    samples: dict[_Form, Sample] = field(default_factory=dict)
+    pixels_per_token: float = 0.0
     """The most pixel values that an example has for each of its tokens."""
+
+    @property
+    def steps(self) -> set[str]:
+        """The steps of `adaptations.STEPS` that the rows needed."""
+        return {step for needed, _, _ in self.samples for step in needed}
 
 
 def write_examples(
@@ -59,39 +72,46 @@ def write_examples(
 
     `uses` says for each row how often it is trained on, or that it is `HELD_OUT`.
     """
-    samples: dict[_Form, Sample] = {}
     work = partial(_encode, files, encoders, processor)
-    pixels_per_token = 0.0
-    with ExitStack() as stack:
-        with_margins = any(file.layout and file.layout.margin for file in files)
-        open_split = partial(SplitWriter, folder, with_images=bool(processor), with_margins=with_margins)
-        writers = {split: stack.enter_context(closing(open_split(split))) for split in SPLITS}
-        noted = stack.enter_context((folder / stamps.FILE).open("w", encoding="utf-8")) if processor else None
-        for encoded in in_batches(work, _chosen(files, uses), IMAGE_ROWS_PER_BATCH if processor else 0):
+    with_margins = any(file.layout and file.layout.margin for file in files)
+    with Progress(folder, "tokenize") as progress:
+        written: Written = progress.state or Written(tally.counts)
+        tally.counts = written.counts
+        open_split = partial(SplitWriter, progress, with_images=bool(processor), with_margins=with_margins)
+        writers = {split: open_split(split, written.measures[split]) for split in SPLITS}
+        noted = progress.open(stamps.FILE) if processor else None
+        for encoded in in_batches(work, _chosen(files, uses, written.rows), IMAGE_ROWS_PER_BATCH if processor else 0):
             if noted:
-                noted.writelines(encoded.stamps)
-            pixels_per_token = max(pixels_per_token, encoded.pixels_per_token)
+                noted.write("".join(encoded.stamps).encode())
             tally.add(encoded.events)
-            samples = encoded.samples | samples
             for split, chunk in encoded.chunks.items():
                 writers[split].write(chunk)
-    steps = {step for needed, _, _ in samples for step in needed}
-    write_samples(folder, list(samples.values()))
-    return Written(writers, steps, pixels_per_token)
+            written.rows += encoded.rows
+            written.samples = encoded.samples | written.samples
+            written.pixels_per_token = max(written.pixels_per_token, encoded.pixels_per_token)
+            progress.save_if_due(written)
+        progress.save(written)
+    write_samples(folder, list(written.samples.values()))
+    for split in SPLITS:
+        write_by_length(folder, split)
+    return written
 
 
-def _chosen(files: list[File], uses: RowNumbers) -> Iterator[_Chosen]:
+def _chosen(files: list[File], uses: RowNumbers, done: int) -> Iterator[_Chosen]:
+    """Yields the rows that are used, except for the first `done` of them."""
+    first = int(np.flatnonzero(uses)[done - 1]) + 1 if done else 0
     for file in files:
-        own = uses[file.span]
-        for use, (line, columns) in zip(own.tolist() if own.any() else (), file.records(), strict=False):
-            if use and not isinstance(columns, BadRow):
-                yield file.number, line, use, columns
+        own = uses[max(first, file.span.start) : file.span.stop]
+        if own.any():
+            for use, (line, columns) in zip(own.tolist(), file.records_from(first), strict=False):
+                if use and not isinstance(columns, BadRow):
+                    yield file.number, line, use, columns
 
 
 def _encode(
     files: list[File], encoders: list[Encoder], processor: ImageProcessor | None, rows: list[_Chosen]
 ) -> _Encoded:
-    result = _Encoded({split: Chunk(encoders[0].encoder_decoder) for split in SPLITS})
+    result = _Encoded(len(rows), {split: Chunk(encoders[0].encoder_decoder) for split in SPLITS})
     for encoder, own in groupby(rows, lambda row: encoders[row[0]]):
         _add_rows(result, files, encoder, processor, own)
     result.events.sort(key=lambda event: event[:2])

@@ -21,6 +21,7 @@ from ftlaunch.data.judgements import (
     verdict_of,
 )
 from ftlaunch.data.layout import Layout
+from ftlaunch.data.premade import ATTENTION_MASK, LOSS_MASKS
 from ftlaunch.data.rows import plain_name
 from ftlaunch.findings import Finding, Refusal, note, refuse, warning
 
@@ -44,6 +45,7 @@ REJECTED = (
     ("rejected_messages",),
 )
 TEXTS = (("text",), ("content", "document", "body"))
+TOKEN_IDS = "input_ids"
 CAPTIONS = (("caption", "description", "text"),)
 CONTEXTS = ("input", "context", "passage")
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
@@ -51,6 +53,7 @@ TOOLS = ("tools", "functions", "toolconfig", "tool_config")
 _MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
 _FLAGS = re.compile(r"(^|_)(weights?|loss|mask|train|correct|desirable|accepted)$")
 _KNOWN = {name for groups in (CONVERSATIONS, PROMPTS, RESPONSES, CHOSEN, TEXTS) for group in groups for name in group}
+_HEADERS = {*_KNOWN, TOKEN_IDS}
 
 Groups = tuple[tuple[str, ...], ...]
 
@@ -63,7 +66,7 @@ def header_score(settings: SourceConfig, cells: list[str]) -> int:
         return 3
     if wanted:
         return 3 if all(name in names or re.split(r"[.\[]", name)[0] in names for name in wanted) else 0
-    known = names & _KNOWN
+    known = names & _HEADERS
     return 2 if len(known) > 1 else int(any(len(name) > 1 for name in known))
 
 
@@ -118,6 +121,8 @@ class _Detector:
         return next((self.free[key] for key in requests if key not in answers and prompts <= {key}), None)
 
     def layout(self) -> Layout:
+        if self._holds_token_ids():
+            return self._token_ids()
         prompt, response, rejected, system = self._given()
         named_verdict = self._named_column("verdict")
         winner = self._winner(response, rejected)
@@ -183,6 +188,29 @@ class _Detector:
             verdict=verdict,
             winner=winner,
             images=self.images,
+            unused=tuple(self.free.values()),
+        )
+
+    def _holds_token_ids(self) -> bool:
+        """Beside text, ids are taken only if asked for: they may be another tokenizer's."""
+        if self.kind != "responses" or TOKEN_IDS not in self.free or self.settings.prompt:
+            return False
+        if self.settings.response:
+            return plain_name(self.settings.response) == TOKEN_IDS
+        has_turns = any(self.profiles[name].mostly("turns", "request") for name in self.free.values())
+        return not (self.free.keys() & _KNOWN or has_turns or self.images)
+
+    def _token_ids(self) -> Layout:
+        if self.settings.system:
+            message = f"{self.file} holds token ids, to which no system message can be added"
+            raise refuse("data_columns", message, "leave data.system out")
+        return Layout(
+            response=Field.column(self.free.pop(TOKEN_IDS)),
+            premade="tokens",
+            is_text=True,
+            labels=self.take(("labels",)),
+            attention_mask=self.take((ATTENTION_MASK,)),
+            loss_masks=tuple(self.free.pop(name) for name in LOSS_MASKS if name in self.free),
             unused=tuple(self.free.values()),
         )
 

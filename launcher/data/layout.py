@@ -47,6 +47,8 @@ class Layout:
     premade: Literal["tokens", "segments"] | None = None
     """What `response` holds in place of raw text."""
     labels: str | None = None
+    attention_mask: str | None = None
+    loss_masks: tuple[str, ...] = ()
     unused: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -71,7 +73,8 @@ class Layout:
         winner = self.winner.column if self.winner else None
         judgements = (winner, self.verdict, self.margin)
         named = (self.context, *judgements, self.system_column, self.history, self.tools, self.images, self.labels)
-        return [*(name for field in fields for name in field.names), *filter(None, named)]
+        masks = (self.attention_mask, *self.loss_masks)
+        return [*(name for field in fields for name in field.names), *filter(None, (*named, *masks))]
 
     def _described_answers(self) -> dict[str, Field | str | None]:
         if self.winner:
@@ -97,7 +100,10 @@ class Layout:
 
     def conversation(self, row: dict[str, Any], kind: ExampleKind) -> Conversation:
         if self.premade == "tokens" and self.response:
-            return from_tokens(self.response.value(row), cell(row, self.labels) if self.labels else None)
+            labels = cell(row, self.labels) if self.labels else None
+            attention_mask = cell(row, self.attention_mask) if self.attention_mask else None
+            loss_masks = [cell(row, name) for name in self.loss_masks]
+            return from_tokens(self.response.value(row), labels, attention_mask, loss_masks)
         if self.premade and self.response:
             return from_segments(self.response.value(row))
         if self.takes_text_as_is and not self.prompt and self.response and self.rejected:

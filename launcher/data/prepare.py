@@ -2,7 +2,9 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +19,14 @@ from ftlaunch.data.chat.adaptations import WRITTEN_AS_TEXT
 from ftlaunch.data.chat.saving import check_template, standalone_template
 from ftlaunch.data.chat.template import read_template
 from ftlaunch.data.encoder import Encoder
+from ftlaunch.data.fingerprint import fingerprint
 from ftlaunch.data.images import stamps
 from ftlaunch.data.images.placing import folder_of
 from ftlaunch.data.images.processor import ImageProcessor, copy_settings, load_processor, read_settings
 from ftlaunch.data.lengths import length_limit
+from ftlaunch.data.order import order_for
 from ftlaunch.data.prompts import prompt_format
+from ftlaunch.data.readers.reader import Reader
 from ftlaunch.data.readers.sources import Source, completed, find_source, training_settings
 from ftlaunch.data.row_keys import KnownRows
 from ftlaunch.data.scan import File, Scan
@@ -60,8 +65,12 @@ def prepare_data(
     return job.result()
 
 
-def hash_inputs(config: Config, commits: dict[str, str]) -> str:
-    """What `DataSummary.inputs` would be, without preparing anything, with hub data sets at these commits."""
+def stamps_if_unchanged(config: Config, known: DataSummary) -> str | None:
+    """Returns `DataSummary.stamps` as they are now, or None if the rows or the settings are not the known ones.
+
+    Files are read only if their stamps have changed. Hub data sets are taken at their known commits.
+    """
+    commits = known.commits
 
     def pinned(path: str | None) -> str | None:
         return f"{path.partition('@')[0]}@{commits[path]}" if path and path in commits else path
@@ -72,7 +81,9 @@ def hash_inputs(config: Config, commits: dict[str, str]) -> str:
     limit = data.limit if commits else None  # Only a pinned data set is read in part.
     data = replace(data, path=pinned(data.path), eval_path=pinned(data.eval_path), sources=sources, limit=limit)
     config = replace(config, data=data)
-    return _hash_inputs(config, *_sources_of_run(config))
+    found = _sources_of_run(config)
+    stamped = _hash_inputs(config, *found, Reader.stamp)
+    return stamped if stamped == known.stamps or _hash_inputs(config, *found) == known.inputs else None
 
 
 def has_other_images(config: Config, folder: Path) -> bool:
@@ -87,12 +98,17 @@ def _folders(sources: list[Source], held_out: list[Source]) -> list[Path]:
     return [folder_of(reader.path, source.settings.image_dir) for source in present for reader in source.readers]
 
 
-def _hash_inputs(config: Config, sources: list[Source], held_out: list[Source]) -> str:
+def _hash_inputs(
+    config: Config,
+    sources: list[Source],
+    held_out: list[Source],
+    identify: Callable[[Reader], object] = attrgetter("content_hash"),
+) -> str:
     """Hashes contents and the settings that are set, without paths. Stored runs hold it: never change what goes in."""
     parts: list[Any] = [read_template(config.tokenizer.chat_template or "")]
     for source in (*sources, *held_out):
         settings = {key: value for key, value in asdict(source.settings).items() if value and key not in _PLACES}
-        contents = [reader.content_hash for reader in source.readers] if source.settings.path else "the example"
+        contents = list(map(identify, source.readers)) if source.settings.path else "the example"
         if source.settings.transform:
             settings["transform"] = transform_checksums(source.settings.transform)
         parts.append([settings, contents, _is_among(source, held_out)])
@@ -185,11 +201,12 @@ class _Job:
 
     def result(self) -> tuple[DataSummary, list[Finding]]:
         folders = _folders(self.sources, self.eval_sources)
+        stamped = _hash_inputs(self.config, self.sources, self.eval_sources, Reader.stamp)  # Before any is read.
         folder = cache.cached(self._key(), self._build, lambda entry: not any(stamps.changed_stamps(entry, folders)))
         manifest = read_manifest(folder)
         sources = (*self.sources, *self.eval_sources)
         commits = {str(source.settings.path): source.commit for source in sources if source.commit}
-        summary = DataSummary(folder=str(folder), commits=commits, **manifest["summary"])
+        summary = DataSummary(folder=str(folder), commits=commits, stamps=stamped, **manifest["summary"])
         findings = [Finding(**each) for each in manifest["findings"]]
         return summary, findings + summary.seen_findings()
 
@@ -223,7 +240,7 @@ class _Job:
         encoder_decoder = self.shape.encoder_decoder
         limit = length_limit(config, self.shape)
         tally = Tally()
-        scan = Scan([*self.sources, *self.eval_sources], config, self.shape, tally)
+        scan = Scan([*self.sources, *self.eval_sources], config, self.shape, self.vocabulary.rows, tally, folder)
         findings = limit.findings + scan.findings + self._check_train_on() + self._check_images(scan)
         skip = config.data.on_bad_rows == "skip"
 
@@ -249,12 +266,12 @@ class _Job:
         )
         encoders = list(map(encoder_for, styles))
         encoder = next((each for each in encoders if not each.style.template), encoders[0])
-        skipped_before = tally.skipped
+        skipped_before = tally.counts.skipped
         processor = self._keep_processor(folder) if scan.images else None
         written = write_examples(folder, scan.files, split.uses, encoders, tally, processor)
-        encoded = int(np.count_nonzero(split.uses)) - (tally.skipped - skipped_before)
-        train = written.writers["train"]
-        held = written.writers["eval"]
+        encoded = int(np.count_nonzero(split.uses)) - (tally.counts.skipped - skipped_before)
+        train = written.measures["train"]
+        held = written.measures["eval"]
         main = train if self.sources else held
         if not main.count and not has_errors(tally.findings(skip=skip, limit=limit)):
             findings.append(error("data_empty", "no usable rows are left", "correct the rows that were left out"))
@@ -272,15 +289,16 @@ class _Job:
         described = [file for file in scan.files if not self.sources or _is_among(file.source, self.sources)]
         layouts = [file.layout for file in described if file.layout]
         summary = {
-            "fingerprint": digest_of([train.hash.hexdigest(), held.hash.hexdigest()]),
+            "fingerprint": fingerprint(folder),
             "inputs": _hash_inputs(config, self.sources, self.eval_sources) if self.sources else "",
             "train": train.count,
             "eval": held.count,
             "eval_rows": int(np.count_nonzero(split.uses == HELD_OUT)),
             "eval_seen": len(split.seen),
             "split": self.split.__name__,
-            "skipped": tally.skipped,
-            "cut": tally.cut,
+            "order": order_for(train.count),
+            "skipped": tally.counts.skipped,
+            "cut": tally.counts.cut,
             "longest": longest,
             "longest_labels": longest if task.learns_prompts else max(train.longest_labels, held.longest_labels),
             "has_labels": task.has_labels,
@@ -295,6 +313,7 @@ class _Job:
         contents = {
             "findings": [asdict(finding) for finding in checked(encoded)],
             "summary": summary,
+            "totals": {split: asdict(measures) for split, measures in written.measures.items()},
             "places": [f"{file.reader.name} {file.reader.unit}" for file in scan.files],
             "encoder_decoder": encoder_decoder,
             "own_template": own_template,

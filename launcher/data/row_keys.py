@@ -1,6 +1,7 @@
 """Hashes of what rows say, by which they are held out, and recognized in other files and later stages."""
 
 import json
+from array import array
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -28,6 +29,9 @@ def text_key(text: str, seed: int = 0) -> int:
 
 def keys_of(conversation: Conversation) -> tuple[int, int, int]:
     """Hashes a row's opening (its messages before any answer), its whole prompt, and all of it."""
+    if conversation.tokens:
+        key = xxhash.xxh3_64_intdigest(array("I", conversation.tokens[0]).tobytes()) or 1
+        return key, key, key
     history = list(map(_text, conversation.history)) if conversation.text is None else [conversation.text]
     roles = [message["role"] for message in conversation.history]
     first_answer = roles.index("assistant", roles.index("user")) if _has_exchange(roles) else len(history)

@@ -18,18 +18,21 @@ from ftlaunch.data.final_answer import final_answer
 from ftlaunch.data.images.placing import folder_of, images_column
 from ftlaunch.data.layout import Layout
 from ftlaunch.data.named_columns import named_layout
+from ftlaunch.data.premade import check_ids
+from ftlaunch.data.progress import FOLDER, Progress
 from ftlaunch.data.readers.reader import Reader
 from ftlaunch.data.readers.sources import Source
 from ftlaunch.data.row_keys import KEYS_PER_ROW, Keys, characters_in, keys_of
 from ftlaunch.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Record
 from ftlaunch.data.selection import RowNumbers
-from ftlaunch.data.tally import Event, Tally
+from ftlaunch.data.tally import Counts, Event, Tally
 from ftlaunch.data.transforms import transformed
 from ftlaunch.data.workers import in_batches
 from ftlaunch.findings import Finding, Refusal, error, warning
 from ftlaunch.model.shape import ModelShape
 
 MOST_WORDS_IN_AN_ANSWER = 20
+_KEYS_FILE = f"{FOLDER}/keys"
 _Row = tuple[int, int, dict[str, Any] | BadRow]
 """A file's number, a line, and its columns."""
 
@@ -59,16 +62,45 @@ class File:
         return transformed(self.reader.records(partial(header_score, settings)), settings.transform)
 
     def records(self) -> Iterator[Record]:
-        return islice(self.all_records(), self.rows.start, self.rows.stop)
+        return self.records_from(self.first_row)
+
+    def records_from(self, row: int) -> Iterator[Record]:
+        """Its rows from this one on, as numbered through all files. A file that lies before that is not opened."""
+        left = self.rows[max(0, row - self.first_row) :]
+        return islice(self.all_records(), left.start, left.stop) if left else iter(())
+
+
+@dataclass
+class _Surveyed:
+    """What reading a file once has shown."""
+
+    columns: dict[str, Column]
+    rows: int
+    unit: str
+    encoding: str | None
+    findings: list[Finding]
+
+
+@dataclass
+class _Checked:
+    """How far the check of all rows has got."""
+
+    counts: Counts
+    rows: int = 0
+    images: int = 0
 
 
 class Scan:
-    def __init__(self, sources: list[Source], config: Config, shape: ModelShape, tally: Tally) -> None:
+    """It keeps its progress in `folder`. `token_rows` is how many token ids the model has."""
+
+    def __init__(
+        self, sources: list[Source], config: Config, shape: ModelShape, token_rows: int, tally: Tally, folder: Path
+    ) -> None:
+        self._token_rows = token_rows
+        self._folder = folder
         self.kind = config.task_spec.examples
         self._config = config
         self._shape = shape
-        self.images = 0
-        """How many the good rows have."""
         self.files: list[File] = []
         self.findings: list[Finding] = []
         for source in sources:
@@ -79,21 +111,48 @@ class Scan:
             first_row = first_row + len(file.rows)
             tally.add_file(file.reader, len(file.rows))
 
-        keys = array("Q")
-        rows = ((file.number, *record) for file in self.files for record in file.records())
-        for found, events, images in in_batches(self._check, rows):
-            keys += found
-            self.images += images
-            tally.add(events)
-        if len(keys) != KEYS_PER_ROW * first_row:
+        checked = self._check_all(tally)
+        if checked.rows != first_row:
             raise Refusal(error("data_format", "the data changed while it was read", "launch again once it is written"))
-        self.keys: Keys = np.frombuffer(keys, np.uint64).reshape(-1, KEYS_PER_ROW)
+        self.images = checked.images
+        """How many the good rows have."""
+        self.keys: Keys = np.fromfile(folder / _KEYS_FILE, np.uint64).reshape(-1, KEYS_PER_ROW)
         """For each row, its `keys_of`, or zeros for a row that is left out."""
         self.openings, self.prompts, self.contents = self.keys.T
 
     def good_rows(self, source: Source) -> RowNumbers:
         files = [file for file in self.files if file.source is source]
         return np.concatenate([file.first_row + np.flatnonzero(self.contents[file.span]) for file in files])
+
+    def _check_all(self, tally: Tally) -> _Checked:
+        with Progress(self._folder, "check") as progress:
+            checked: _Checked = progress.state or _Checked(tally.counts)
+            tally.counts = checked.counts
+            keys = progress.open(_KEYS_FILE)
+            bare_layouts = [file.layout and file.layout.without_fixed_text() for file in self.files]
+            first = checked.rows
+            rows = ((file.number, *record) for file in self.files for record in file.records_from(first))
+            for found, events, images in in_batches(partial(self._check, bare_layouts), rows):
+                keys.write(found.tobytes())
+                tally.add(events)
+                checked.rows += len(found) // KEYS_PER_ROW
+                checked.images += images
+                progress.save_if_due(checked)
+            progress.save(checked)
+        return checked
+
+    def _survey(self, file: File) -> _Surveyed:
+        reader = file.reader
+        progress = Progress(self._folder, f"survey-{file.number}")
+        surveyed: _Surveyed | None = progress.state
+        if surveyed:
+            reader.unit = surveyed.unit
+            reader.encoding = surveyed.encoding
+            reader.findings = surveyed.findings
+        else:
+            surveyed = _Surveyed(*survey(file.all_records()), reader.unit, reader.encoding, reader.findings)
+            progress.save(surveyed)
+        return surveyed
 
     def _add(self, source: Source) -> None:
         self.findings += source.findings
@@ -118,8 +177,9 @@ class Scan:
 
     def _detect(self, file: File) -> None:
         name = file.reader.name
-        file.columns, count = survey(file.all_records())
-        if not count:
+        surveyed = self._survey(file)
+        file.columns = surveyed.columns
+        if not surveyed.rows:
             report = error if len(file.source.readers) == 1 else warning
             raise Refusal(report("data_empty", f"{name} has no rows", "check that it is the right file"))
         if file.columns:
@@ -133,7 +193,10 @@ class Scan:
             if all(other.layout != layout for other in self.files):
                 self.findings += findings
             file.layout = layout
-        file.rows = range(count)
+            for column in file.columns.values():
+                if column.name not in layout.unused:  # Thousands of files would each keep megabytes.
+                    column.samples.clear()
+        file.rows = range(surveyed.rows)
 
     def _layout(self, file: File) -> tuple[Layout, list[Finding]]:
         settings = file.source.settings
@@ -144,11 +207,10 @@ class Scan:
         images = images_column(settings.images, file.columns, name, self._shape.takes_images)
         return detect_layout(settings, file.columns, name, self.kind, images, takes_margin=takes_margin)
 
-    def _check(self, rows: list[_Row]) -> tuple["array[int]", list[Event], int]:
+    def _check(self, bare_layouts: list[Layout | None], rows: list[_Row]) -> tuple["array[int]", list[Event], int]:
         keys = array("Q")
         images = 0
         events: list[Event] = []
-        bare_layouts = [file.layout and file.layout.without_fixed_text() for file in self.files]
         for number, line, columns in rows:
             layout = bare_layouts[number]
             found = (0, 0, 0)
@@ -164,6 +226,8 @@ class Scan:
                 else:
                     conversation = layout.conversation(columns, self.kind)
                     _check_reference(conversation, self._config.reference_rewards)
+                    if conversation.tokens:
+                        check_ids(conversation.tokens[0], self._token_rows)
                     if characters_in(conversation) > MAX_ROW_CHARACTERS:
                         raise BadRow(TOO_LARGE)
                     found = keys_of(conversation)

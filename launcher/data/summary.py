@@ -1,11 +1,14 @@
 """What preparing the data found, in a form that travels between processes and is stored with the run."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from ftlaunch.findings import Finding, warning
 
 SEE_THE_DATA = "see the result with `ftlaunch data`"
 """A fix, or the end of one, which that command leaves out."""
+Order = Literal["table", "computed"]
+"""A table has an entry for every example. A computed order finds each place by itself, and takes no memory."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +19,8 @@ class DataSummary:
     """A hash of the examples' content and order: equal exactly when training would see the same thing."""
     inputs: str = ""
     """A hash of what the examples were made from. Unlike `fingerprint`, no change to ftlaunch can alter it."""
+    stamps: str = field(default="", compare=False)
+    """Like `inputs`, but of the files' sizes and times, which spares a later launch reading them."""
     commits: dict[str, str] = field(default_factory=dict)
     """For each hub data set, by its path in the config, the commit that was read."""
     train: int
@@ -26,6 +31,8 @@ class DataSummary:
     """The held-out rows whose prompts are trained on too, in this run or an earlier stage."""
     split: str = "split_rows"
     """Names the function that chose the held-out rows."""
+    order: Order = "table"
+    """How an epoch is shuffled."""
     skipped: int
     cut: int
     longest: int

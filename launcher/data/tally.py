@@ -103,28 +103,36 @@ REMARKS = {
 
 @dataclass
 class _Group:
-    reader: Reader
     first: BadRow | None
     count: int = 0
     lines: list[int] = field(default_factory=list)
     names: set[str] = field(default_factory=set)
 
-    def sentence(self, total: int, predicate: str) -> str:
+    def sentence(self, reader: Reader, total: int, predicate: str) -> str:
         verb, _, rest = predicate.partition(" ")
         if self.count > 1:
             verb = {"is": "are", "has": "have"}[verb]
-        where = f"{self.reader.unit}{'s' * (self.count > 1)} {', '.join(map(str, self.lines))}"
+        where = f"{reader.unit}{'s' * (self.count > 1)} {', '.join(map(str, self.lines))}"
         where += ", ..." if self.count > len(self.lines) else ""
         if self.first and self.first.detail:
             where += f"{'; the first' * (self.count > 1)}: {self.first.detail}"
-        return f"{self.count:,} of {total:,} rows in {self.reader.name} {verb} {rest} ({where})"
+        return f"{self.count:,} of {total:,} rows in {reader.name} {verb} {rest} ({where})"
+
+
+@dataclass
+class Counts:
+    skipped: int = 0
+    cut: int = 0
+    cut_answers: int = 0
+    groups: dict[tuple[int, str], _Group] = field(default_factory=dict)
+    """By a file's number and a problem or a remark."""
 
 
 class Tally:
     def __init__(self) -> None:
-        self.skipped = self.cut = self._cut_answers = 0
+        self.counts = Counts()
+        """A pass that goes on after a kill puts back those that it had saved."""
         self._files: list[tuple[Reader, int]] = []
-        self._groups: dict[tuple[int, str], _Group] = {}
 
     def add_file(self, reader: Reader, rows: int) -> None:
         self._files.append((reader, rows))
@@ -132,7 +140,7 @@ class Tally:
     def add(self, events: list[Event]) -> None:
         for file, line, event in events:
             if isinstance(event, BadRow):
-                self.skipped += 1
+                self.counts.skipped += 1
                 self._count(file, line, event.problem, event)
                 continue
             remarks = [remark.partition(":") for remark in sorted(event)]
@@ -140,14 +148,13 @@ class Tally:
             for key, _, name in remarks:
                 if len(groups[key].names) < _SHOWN_NAMES:
                     groups[key].names.add(name)
-            self.skipped += bool(groups.keys() & {"undesirable", "tie", "too_long", "too_short"})
-            self.cut += bool(groups.keys() & {"prompt_cut", "prompt_end_cut", "answer_cut", "text_cut"})
-            self._cut_answers += "answer_cut" in groups
+            self.counts.skipped += bool(groups.keys() & {"undesirable", "tie", "too_long", "too_short"})
+            self.counts.cut += bool(groups.keys() & {"prompt_cut", "prompt_end_cut", "answer_cut", "text_cut"})
+            self.counts.cut_answers += "answer_cut" in groups
 
     def _count(self, file: int, line: int, key: str, problem: BadRow | None) -> _Group:
-        group = self._groups.get((file, key)) or self._groups.setdefault(
-            (file, key), _Group(self._files[file][0], problem)
-        )
+        groups = self.counts.groups
+        group = groups.get((file, key)) or groups.setdefault((file, key), _Group(problem))
         group.count += 1
         if len(group.lines) < _SHOWN_LINES:
             group.lines.append(line)
@@ -156,22 +163,22 @@ class Tally:
     def findings(self, *, skip: bool, limit: LengthLimit, encoded: int = 0) -> list[Finding]:
         """Words the counts. `encoded` rows gave examples."""
         findings = []
-        for (file, key), group in self._groups.items():
+        for (file, key), group in self.counts.groups.items():
             if group.first is None:
                 report, code, predicate, fix = REMARKS[key]
                 message = group.sentence(
-                    self._files[file][1], predicate.format(limit=limit.tokens, names=", ".join(sorted(group.names)))
+                    *self._files[file], predicate.format(limit=limit.tokens, names=", ".join(sorted(group.names)))
                 )
                 fix = fix.format(longer=limit.advice)
-                if key == "answer_cut" and group.count > 1 and self._cut_answers >= encoded:
+                if key == "answer_cut" and group.count > 1 and self.counts.cut_answers >= encoded:
                     findings.append(error(code, f"no answer is left whole: {message}", fix))
                 else:
                     findings.append(report(code, message, fix))
             elif skip:
-                findings.append(warning("bad_rows", f"skipped: {group.sentence(self._files[file][1], key)}"))
+                findings.append(warning("bad_rows", f"skipped: {group.sentence(*self._files[file], key)}"))
             else:
                 fix = f"{group.first.fix}, or leave them out with data.on_bad_rows=skip"
-                findings.append(error("bad_rows", group.sentence(self._files[file][1], key), fix))
+                findings.append(error("bad_rows", group.sentence(*self._files[file], key), fix))
         if len(findings) > _SHOWN_FINDINGS:
             findings.sort(key=lambda finding: ("error", "warning", "note").index(finding.level))
             more = f"{len(findings) - _SHOWN_FINDINGS:,} more findings about rows are not shown"

@@ -4,7 +4,6 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ftlaunch.common.serialization import from_json
-from ftlaunch.data.batches import rows_of_step
 from ftlaunch.findings import Finding
 from ftlaunch.run.history import history_of
 from ftlaunch.run.learning import LossRange, judge_evaluations
@@ -71,6 +70,6 @@ class LearningWatch(StepHook):
         rows: list[int] = []
         step = 1
         while len(rows) < min(ROWS_TO_COMPARE, len(examples)):
-            rows += rows_of_step(self.context.config, len(examples), step)
+            rows += self.context.rows_of_step(step)
             step += 1
         return self.runner.evaluate_rows(examples, rows[:ROWS_TO_COMPARE])

@@ -5,7 +5,6 @@ import statistics
 
 from ftlaunch.common.terminal import command_line
 from ftlaunch.config.schema import Config
-from ftlaunch.data.batches import rows_of_step
 from ftlaunch.findings import Finding, warning
 from ftlaunch.guards.learning import STEPS_WITHOUT_GRADIENT, LearningWatch
 from ftlaunch.guards.rewards import RewardWatch
@@ -44,7 +43,7 @@ class LossWatch(LearningWatch):
     def _loss_now(self, steps: Losses) -> float:
         """Returns the mean loss that the present weights have on the rows of these earlier steps."""
         examples = self.context.train_rows
-        batches = [rows_of_step(self.context.config, len(examples), step) for step, _ in steps]
+        batches = [self.context.rows_of_step(step) for step, _ in steps]
         return statistics.fmean(self.runner.evaluate_rows(examples, rows)["loss"] for rows in batches)
 
     def _warn_if_flat(self, step: int) -> None:

@@ -9,7 +9,6 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ftlaunch.common.serialization import from_json
-from ftlaunch.data.batches import rows_of_step
 from ftlaunch.guards.corruption import raise_corruption
 from ftlaunch.training.context import Context
 from ftlaunch.training.hooks import Gradient, MicroBatch, Runner, StepHook
@@ -138,7 +137,7 @@ class Replays(StepHook):
 
     def _warn_of_spike(self, step: int, gradient: Gradient) -> None:
         examples = self.context.train_rows
-        rows = [examples.origin(row) for row in rows_of_step(self.context.config, len(examples), step)]
+        rows = [examples.origin(row) for row in self.context.rows_of_step(step)]
         message = (
             f"step {step} stands out (loss {gradient.loss:.3g}, gradient norm {gradient.norm:.3g}; lately at most "
             f"{max(self._recent.losses):.3g} and {max(self._recent.norms):.3g}), and a replay shows no hardware fault"

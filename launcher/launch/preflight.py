@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, Trainer
 from ftlaunch.common.user_code import load_object
 from ftlaunch.config.schema import Config, LoraSettings
 from ftlaunch.data.images.processor import copy_settings
-from ftlaunch.data.prepare import has_other_images, hash_inputs
+from ftlaunch.data.prepare import has_other_images, stamps_if_unchanged
 from ftlaunch.data.raw_text import prepare_tokenizer_and_data
 from ftlaunch.data.splitting import split_rows
 from ftlaunch.data.store import Examples
@@ -78,11 +78,10 @@ def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None) -> In
         return Inspection(findings=checks.findings)
 
     vocabulary = None
-    data = None
+    data = _own_tokens(run, config, checks) if run else None
     described = shape
-    if run and _keeps_its_tokens(run, config, checks):
+    if run and data:
         vocabulary = run.record().vocabulary
-        data = replace(run.record().data, folder=str(run.data))
     elif config.hardware.profile and not (config.tokenizer.name or has_tokenizer(files.tokenizer_folder)):
         checks.findings.append(note("tokenizer", "with no tokenizer, every example is taken to fill data.max_length"))
     elif prepared := checks.attempt(lambda: _prepare(config, files, described, run)):
@@ -152,6 +151,8 @@ def _prepare(
     tokenizer, vocabulary, data, findings = prepare_tokenizer_and_data(
         config, locate_tokenizer(config, files), shape, stored, earlier, split
     )
+    if run:
+        data = replace(data, order=run.record().data.order)
     return tokenizer, vocabulary, data, findings + notes if data.eval else findings
 
 
@@ -244,19 +245,20 @@ def _check_experts(config: Config, shape: ModelShape, model: Any) -> Iterator[Fi
         yield warning("experts", f"8 bits leave {experts} unquantized", "model.quantization=4bit quantizes them too")
 
 
-def _keeps_its_tokens(run: RunFolder, config: Config, checks: _Collector) -> bool:
-    """Whether the run's inputs are unchanged. Prepared again after an upgrade, they might give other tokens."""
+def _own_tokens(run: RunFolder, config: Config, checks: _Collector) -> DataSummary | None:
+    """The run's data, if its inputs are unchanged. Prepared again after an upgrade, they might give other tokens."""
+    kept = replace(run.record().data, folder=str(run.data))
     if damage := damaged_tokens(run):
         checks.findings.append(note("data_store", f"the run's tokens are damaged ({damage}), so they are made again"))
-        return False
+        return None
     try:
-        is_same = hash_inputs(config, run.record().data.commits) == run.record().data.inputs
-        return is_same and not has_other_images(config, run.data)
+        stamps = stamps_if_unchanged(config, kept)
+        return replace(kept, stamps=stamps) if stamps and not has_other_images(config, run.data) else None
     except Refusal as refusal:
         is_gone = config.data == run.settings().data and all(each.code == "data_missing" for each in refusal.findings)
         if is_gone:
             checks.findings.append(note("data_missing", f"{refusal}, so the run goes on with the tokens that it holds"))
-        return is_gone
+        return kept if is_gone else None
 
 
 def fetch(config: Config, model: ModelFiles) -> str:

@@ -1,10 +1,12 @@
 """Holds a run's tokens and starting weights to what its record says of them, wherever they are used."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from ftlaunch.common.files import checksums, first_difference
 from ftlaunch.common.serialization import from_json
 from ftlaunch.common.terminal import command_line
+from ftlaunch.data.checked_files import DAMAGE_MARK, SUMS
 from ftlaunch.data.store import read_manifest
 from ftlaunch.findings import Refusal, refuse
 from ftlaunch.model.identity import Identity, find_same, is_same
@@ -13,6 +15,7 @@ from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.history import stored
 
 BASE_IDENTITY = "identity.json"
+CHECKED_WHOLE_BYTES = 2**24
 
 
 def token_checksums(run: RunFolder) -> dict[str, str]:
@@ -20,14 +23,31 @@ def token_checksums(run: RunFolder) -> dict[str, str]:
 
 
 def damaged_tokens(run: RunFolder) -> str | None:
-    """Says what is wrong with `data/` or `tokenizer/`. Until checksums are recorded, only sizes are compared."""
+    """Says what is wrong with `data/` or `tokenizer/`. Until checksums are recorded, only sizes are compared.
+
+    Large files are left to be checked as they are read, until a reader has met damage.
+    """
     if expected := run.record().token_checksums:
-        return first_difference(run.path, expected)
+        later = _checked_as_read(run)
+        damage = first_difference(run.path, {name: known for name, known in expected.items() if name not in later})
+        if not damage and not later:
+            with suppress(OSError):  # What that reader met has been mended, or was an error of reading.
+                (run.data / DAMAGE_MARK).unlink()
+        return damage
     try:
         read_manifest(run.data)
     except Refusal:
         return "data/ is incomplete"
     return None if run.tokenizer.exists() else "tokenizer/ is missing"
+
+
+def _checked_as_read(run: RunFolder) -> set[str]:
+    """Names the large files whose blocks have checksums, provided that all files have their sizes."""
+    with suppress(Refusal):
+        sizes = read_manifest(run.data)["sizes"]
+        if SUMS in sizes and not (run.data / DAMAGE_MARK).exists():
+            return {f"{run.data.name}/{name}" for name, size in sizes.items() if size > CHECKED_WHOLE_BYTES}
+    return set()
 
 
 def require_whole_tokens(run: RunFolder) -> None:

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ftlaunch.common.files import atomic_directory, cache_root
+from ftlaunch.common.files import atomic_directory, cache_root, link_or_copy
 from ftlaunch.config.schema import Config
+from ftlaunch.data.checked_files import CheckedArray, CheckedFile
 from ftlaunch.data.prompts import MARK, encode_prompt
-from ftlaunch.data.row_keys import Keys, KnownRows, text_key
+from ftlaunch.data.row_keys import HELD_OUT_FILE, TRAINED_FILE, Keys, KnownRows, text_key
 from ftlaunch.data.store import IGNORE_INDEX, Examples, read_manifest
 from ftlaunch.findings import Finding, Refusal, note
 from ftlaunch.model.source import ModelFiles
@@ -24,7 +25,11 @@ from ftlaunch.run.result import Result, read_result
 
 def rows_known_to_run(run: RunFolder) -> KnownRows:
     """The rows of this run and of the stages before it."""
-    return KnownRows.read(run.data) or _from_tokens(run)
+    manifest = read_manifest(run.data)
+    if TRAINED_FILE not in manifest["sizes"]:
+        return _from_tokens(run)
+    files = (CheckedFile.listed_in(manifest, run.data / name) for name in (TRAINED_FILE, HELD_OUT_FILE))
+    return KnownRows(*(np.concatenate(list(CheckedArray(file, "<u8").parts())) for file in files))
 
 
 def rows_known_to_model(files: ModelFiles) -> tuple[KnownRows, list[Finding]]:
@@ -47,7 +52,11 @@ def rows_known_to_model(files: ModelFiles) -> tuple[KnownRows, list[Finding]]:
 def remember_rows(run: RunFolder, result: Result) -> None:
     """Notes a result's rows under its weights' checksum, by which a copy or an export finds them on this machine."""
     with suppress(OSError), atomic_directory(_cache_entry(result)) as staging:
-        rows_known_to_run(run).write(staging)
+        if (run.data / TRAINED_FILE).exists():  # They may be too many for a worker's memory.
+            for name in (TRAINED_FILE, HELD_OUT_FILE):
+                link_or_copy(run.data / name, staging / name)
+        else:
+            _from_tokens(run).write(staging)
 
 
 def _cache_entry(result: Result) -> Path:

@@ -130,7 +130,8 @@ class WorkerSupervisor(Supervisor[Plan]):
 
     def _rows_of(self, step: int) -> list[str]:
         examples = Examples(self.run.data, "train")
-        return [examples.origin(row) for row in rows_of_step(self.inputs.config, len(examples), step)]
+        rows = rows_of_step(self.inputs.config, len(examples), step, self.run.record().data.order)
+        return list(map(examples.origin, rows))
 
     def _last_step(self, status: str) -> int:
         return self._history.step if status == "failed" else checkpoints.last_step(self.run.checkpoints)

@@ -9,6 +9,7 @@ from typing import Any, Final, TypeVar
 import torch
 from transformers import AutoTokenizer
 
+from ftlaunch.data.batches import rows_of_step
 from ftlaunch.data.store import Examples
 from ftlaunch.findings import Finding
 from ftlaunch.parallel.mesh import mesh_type
@@ -61,6 +62,10 @@ class Context:
             gpu = torch.cuda.get_device_properties(self.device)
             name = f"{gpu.name}, GPU-{gpu.uuid},"
         return f"rank {self.rank} ({name} of {socket.gethostname()})"
+
+    def rows_of_step(self, step: int) -> list[int]:
+        """Returns the training examples of a step, on all ranks together."""
+        return rows_of_step(self.config, len(self.train_rows), step, self.record.data.order)
 
     def local_rows(self, examples: Examples, rows: Iterable[int]) -> list[int]:
         """Returns this rank's share of `rows`. They are dealt out by length, so that ranks finish together."""

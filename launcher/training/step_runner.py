@@ -15,7 +15,7 @@ import torch
 from transformers import set_seed
 
 from ftlaunch.compute.rounded_adamw import RoundedAdamW
-from ftlaunch.data.batches import rows_of_step, seed_of, steps_per_epoch
+from ftlaunch.data.batches import seed_of, steps_per_epoch
 from ftlaunch.data.store import Examples
 from ftlaunch.failures.causes import CAUSES, NonFiniteError
 from ftlaunch.failures.diagnosis import diagnose_exception
@@ -108,7 +108,7 @@ class StepRunner:
             model.train()
         self._allocate_gradients()
         recipe.step_result = StepResult()
-        items = recipe.local_batch(step, rows_of_step(context.config, len(context.train_rows), step))
+        items = recipe.local_batch(step, context.rows_of_step(step))
         recompute = partial(self._recompute_gradient, step, items, recipe.plan, random_state(context))
         totals = self._forward_backward(model, items, step)
         return StepResult(int(totals["tokens"]), recipe.step_result.values | _means(totals)), recompute

@@ -97,14 +97,21 @@ def _added_tokens(recipe: Recipe) -> int:
 
 def _largest_micro_batches(recipe: Recipe, plan: Plan) -> Iterator[list[int]]:
     """Yields as many of the longest examples as a pass takes; and one example more, each as long as it then can be."""
-    workload = recipe.context.config.workload
-    lengths = recipe.context.train_rows.lengths + _added_tokens(recipe)
-    order = np.argsort(-lengths, kind="stable").repeat(workload.group_size)
-    count = max(1, min(plan.micro_batch_size, plan.token_budget // int(lengths[order[0]])))
-    yield order[:count].tolist()
-    shorter = order[lengths[order] <= plan.token_budget // (count + 1)][: count + 1]
-    if count < plan.micro_batch_size and lengths[shorter].sum() > lengths[order[:count]].sum():
-        yield shorter.tolist()
+    examples = recipe.context.train_rows
+    added = _added_tokens(recipe)
+
+    def longest(count: int, at_most: float = np.inf) -> list[int]:
+        rows = examples.longest(count, at_most - added)
+        return [row for row in rows for _ in range(recipe.context.config.workload.group_size)][:count]
+
+    def tokens_of(rows: list[int]) -> int:
+        return int(examples.lengths[rows].sum()) + added * len(rows)
+
+    count = max(1, min(plan.micro_batch_size, plan.token_budget // tokens_of(longest(1))))
+    yield longest(count)
+    shorter = longest(count + 1, plan.token_budget // (count + 1))
+    if count < plan.micro_batch_size and tokens_of(shorter) > tokens_of(longest(count)):
+        yield shorter
 
 
 def _peak_gib(recipe: Recipe, plan: Plan, can_retry: bool) -> float:

@@ -4,6 +4,8 @@ import logging
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
+
 from ftlaunch.common.serialization import write_json
 from ftlaunch.data.images.files import thumbnails
 from ftlaunch.data.store import Examples, Row
@@ -49,7 +51,7 @@ def write_samples(context: Context, model: Any, *, trained: bool) -> None:
 
 def _some_rows(examples: Examples) -> list[Row]:
     """Returns rows with a good answer from all over the split, since the file may be sorted."""
-    good = examples.chosen_lengths.nonzero()[0].tolist()
+    good = np.flatnonzero(examples.chosen_lengths).tolist()
     spread = good[:: max(1, len(good) // SAMPLES)][:SAMPLES]
     rows = [examples.row(number) for number in spread]
     return [row for row in rows if row.prompt_ids]

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 
-from ftlaunch.data.batches import rows_of_step
 from ftlaunch.planning.forecast import Times
 from ftlaunch.processes.heartbeat import Phase
 from ftlaunch.training.step_runner import StepRunner
@@ -22,12 +21,13 @@ def time_the_run(runner: StepRunner) -> None:
     """Leaves a `timing` event. Its `start` is only what the first step took beyond a usual one."""
     context = runner.context
     config = context.config
-    lengths = context.train_rows.lengths + config.workload.generated_tokens
-    usual_tokens = float(lengths.sum()) / math.ceil(len(lengths) / config.rows_per_batch)
+    lengths = context.train_rows.lengths
+    generated = config.workload.generated_tokens
+    usual_tokens = (lengths.sum() + generated * len(lengths)) / math.ceil(len(lengths) / config.rows_per_batch)
 
     def share_of(step: int) -> float:
         """Returns a step's work, in steps of typical examples."""
-        return float(lengths[rows_of_step(config, len(lengths), step)].sum()) / usual_tokens
+        return float((lengths[context.rows_of_step(step)] + generated).sum()) / usual_tokens
 
     began = time.time()
     first = _timed(partial(runner.step, 1))

@@ -61,7 +61,7 @@ def test_preference_shapes(tmp_path, row):
     assert prepared.texts() == [PLAIN]
     assert example.rejected_ids[:-2] == example.input_ids[:-2]
     assert prepared.tokenizer.decode([label for label in example.rejected_labels if label >= 0]) == "b<|im_end|>"
-    assert Examples(prepared.summary.folder, "train").lengths.tolist() == [2 * len(example.input_ids)]
+    assert Examples(prepared.summary.folder, "train").lengths[:].tolist() == [2 * len(example.input_ids)]
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ class Conversation:
     margin: float | None = None
     """By how much a reward model should score the chosen answer above the rejected one."""
     tokens: tuple[list[int], list[int]] | None = None
-    """Beside `text`, the ids and labels of a row that is tokenized already."""
+    """Beside an empty `text`, the ids and labels of a row that is tokenized already."""
     segments: list[tuple[str, bool]] | None = None
     """The parts of `text`, and whether each is learned."""
 

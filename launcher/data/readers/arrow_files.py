@@ -1,7 +1,7 @@
 """Reads Parquet and Arrow files, and the rows of `datasets`."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -40,11 +40,23 @@ def records_of_batches(batches: Iterator[Any]) -> Iterator[Record]:
     described = json.loads((first.schema.metadata or {}).get(b"huggingface", b"{}"))
     rows = (row for batch in chain([first], batches) for row in batch.to_pylist())
     singles = {column.name: {"dtype": "float32"} for column in first.schema if column.type == "float"}
-    yield from typed_records(rows, described.get("info", {}).get("features", {}) | singles)
+    flat = {column.name for column in first.schema if _is_list_of_numbers(column.type)}
+    yield from typed_records(rows, described.get("info", {}).get("features", {}) | singles, flat)
 
 
-def typed_records(rows: Iterable[dict[str, Any]], features: dict[str, Any]) -> Iterator[Record]:
-    """Numbers the rows, and gives class labels their names, which are what a model should learn."""
+def _is_list_of_numbers(kind: Any) -> bool:
+    import pyarrow.types
+
+    return pyarrow.types.is_nested(kind) and hasattr(kind, "value_type") and pyarrow.types.is_integer(kind.value_type)
+
+
+def typed_records(
+    rows: Iterable[dict[str, Any]], features: dict[str, Any], flat: Collection[str] = ()
+) -> Iterator[Record]:
+    """Numbers the rows, and gives class labels their names, which are what a model should learn.
+
+    The `flat` columns are known to hold no objects, and so are spared a look at each of their values.
+    """
     classes = {name: each["names"] for name, each in features.items() if isinstance(each, dict) and "names" in each}
     singles = [name for name, each in features.items() if isinstance(each, dict) and each.get("dtype") == "float32"]
     for number, row in enumerate(rows, 1):
@@ -54,7 +66,7 @@ def typed_records(rows: Iterable[dict[str, Any]], features: dict[str, Any]) -> I
         for column, names in classes.items():
             if isinstance(row.get(column), int):
                 row[column] = names[row[column]] if 0 <= row[column] < len(names) else None
-        yield Record(number, {column: _without_nulls(value) for column, value in row.items()})
+        yield Record(number, {name: value if name in flat else _without_nulls(value) for name, value in row.items()})
 
 
 def _without_nulls(value: Any) -> Any:

@@ -133,6 +133,8 @@ def _unwrapped(value: Any) -> list[Any]:
     """The rows of a file whose only value is `value`."""
     if not isinstance(value, dict) or not value or any(isinstance(value.get(key), str) for key in _PROMPT_KEYS):
         return [value]
+    if isinstance(ids := value.get("input_ids"), list) and ids and isinstance(ids[0], int):
+        return [value]  # One row of tokens, and not a column.
     lists = [item for item in value.values() if isinstance(item, list) and item]
     tables = [item for item in lists if isinstance(item[0], dict)]
     if len(tables) == 1 and not _is_turns(tables[0]):

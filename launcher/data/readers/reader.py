@@ -16,6 +16,7 @@ import xxhash
 from ftlaunch.common.files import checksum
 from ftlaunch.data.readers.arrow_files import BATCH_ROWS, file_batches
 from ftlaunch.data.readers.formats import DATASET, Format, format_of
+from ftlaunch.data.readers.remote import RemoteFile
 from ftlaunch.data.readers.tables import HeaderScore, Table
 from ftlaunch.data.readers.text_files import file_encoding, open_bytes
 from ftlaunch.data.readers.unpacking import check_compressed, check_workbook
@@ -43,17 +44,21 @@ class Reader:
     table: Table | None = None
     """Known once a CSV file or a workbook has been read."""
     copy: Path | None = None
+    remote: RemoteFile | None = None
+    """What `path` is a copy of."""
 
     def read_from_copy(self, folder: Path) -> None:
         """Copies the file into `folder`, so that every later pass sees the same rows, whatever becomes of it."""
         if self.path:
             folder.mkdir(parents=True)
-            self.copy = Path(shutil.copyfile(self.path, folder / self.path.name))
+            self.copy = Path(shutil.copyfile(self.file, folder / self.path.name))
 
     @property
     def file(self) -> Path:
         """The file that is opened."""
         assert self.path
+        if self.remote and not self.copy:
+            self.copy = self.remote.fetch()
         return self.copy or self.path
 
     @property
@@ -67,6 +72,15 @@ class Reader:
                 yield from table.to_batches()
         else:
             yield from file_batches(self.file, self.name, self.format.name)
+
+    def stamp(self) -> object:
+        """Returns what stays the same for as long as the rows do. Unlike `content_hash`, it reads no file."""
+        if self.remote:
+            return [self.remote.url, self.remote.version]
+        paths = [self.path] if self.path else [Path(each["filename"]) for each in self.dataset.cache_files]
+        if not paths:
+            return self.content_hash
+        return [(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(Path.stat, paths)]
 
     @cached_property
     def content_hash(self) -> str:

@@ -1,4 +1,4 @@
-"""Finds what a `data.path` stands for: a file, a glob, a folder, a saved data set or a hub id."""
+"""Finds what a `data.path` stands for: a file, a glob, a folder, a saved data set, a URL or a hub id."""
 
 import codecs
 import glob
@@ -13,9 +13,11 @@ from typing import Any
 from fsspec.utils import glob_translate
 
 from ftlaunch.common.terminal import one_line
+from ftlaunch.common.urls import is_url
 from ftlaunch.config.schema import SHARED_SOURCE_KEYS, Config, SourceConfig
 from ftlaunch.data.readers.formats import format_by_name
 from ftlaunch.data.readers.reader import Reader
+from ftlaunch.data.readers.remote import list_files
 from ftlaunch.data.readers.slices import Slice, parse_split
 from ftlaunch.findings import Finding, Refusal, did_you_mean, note, refuse, warning
 from ftlaunch.model.hub_retries import is_unreachable
@@ -66,6 +68,8 @@ def find_source(settings: SourceConfig, config: Config, *, held_out: bool = Fals
         return source
     _check_encoding(settings.encoding)
     splits = _splits(source.split, held_out)
+    if is_url(settings.path):
+        return _remote_source(source, splits, settings.path)
     path = Path(settings.path).expanduser()
     if settings.files and path.exists():
         message = f"data.files chooses files of a hub data set, and {path} is on this machine"
@@ -81,13 +85,12 @@ def find_source(settings: SourceConfig, config: Config, *, held_out: bool = Fals
         raise refuse("data_missing", message, "write the rows to a file first")
     elif re.search(r"[*?\[]", settings.path):
         paths = _matches(path)
-    elif _HUB_ID.fullmatch(settings.path) and not format_by_name(path) and not _in_local_folder(path):
+    elif is_hub_id(settings.path):
         return _hub_source(source, splits, None if held_out or source.slice else config.data.limit, config.train.seed)
     else:
         raise _missing(path)
     if not paths:
-        fix = "point it at JSONL, JSON, CSV, TSV, Parquet, Arrow, xlsx or text files"
-        raise refuse("data_missing", f"{settings.path} holds or matches no data files", fix)
+        raise _no_data_files(settings.path)
     distinct = len({each.name for each in paths}) == len(paths)
     source.readers = [
         Reader(each.name if distinct else str(each), each, encoding=settings.encoding, sheet=settings.subset)
@@ -96,9 +99,44 @@ def find_source(settings: SourceConfig, config: Config, *, held_out: bool = Fals
     return source
 
 
+def is_hub_id(text: str) -> bool:
+    """Whether a name that matches nothing on this machine is looked for on the hub."""
+    return bool(_HUB_ID.fullmatch(text)) and not format_by_name(Path(text)) and not _in_local_folder(Path(text))
+
+
+def _no_data_files(path: str) -> Refusal:
+    fix = "point it at JSONL, JSON, CSV, TSV, Parquet, Arrow, xlsx or text files"
+    return refuse("data_missing", f"{path} holds or matches no data files", fix)
+
+
+def _remote_source(source: Source, splits: tuple[str, ...], url: str) -> Source:
+    """Chooses among a store's files as among those of a disk."""
+    settings = source.settings
+    if settings.files:
+        message = f"data.files chooses files of a hub data set, and {url} is a URL"
+        raise refuse("data_missing", message, "name the files in data.path, with a glob")
+    found, folder = list_files(url)
+    by_path = {Path(each.key): each for each in found}
+    paths = sorted(by_path)
+    if folder is not None:
+        if any(path.name == "state.json" for path in paths):  # A saved data set has only these rows.
+            paths = [path for path in paths if path.match("data-*.arrow")] or paths
+        paths = _folder_files(source, Path(folder), splits, paths)
+    if not paths:
+        raise _no_data_files(url)
+    distinct = len({path.name for path in paths}) == len(paths)
+    for path in paths:
+        remote = by_path[path]
+        name = path.name if distinct else remote.url
+        source.readers.append(
+            Reader(name, remote.local, encoding=settings.encoding, sheet=settings.subset, remote=remote)
+        )
+    return source
+
+
 def would_read(settings: SourceConfig, file: Path, *, held_out: bool = False) -> bool:
     """Returns whether `file` is among a source's files, or would be once it is written."""
-    if not settings.path:
+    if not settings.path or is_url(settings.path):
         return False
     path = Path(settings.path).expanduser()
     file = file.resolve()

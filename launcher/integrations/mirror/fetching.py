@@ -8,6 +8,7 @@ from ftlaunch.common.files import free_name
 from ftlaunch.common.outputs import set_aside_if_users
 from ftlaunch.common.system import rename
 from ftlaunch.common.terminal import install_extra, reason_of
+from ftlaunch.common.urls import EXTRAS
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import Finding, Refusal, note, refuse, warning
 from ftlaunch.integrations.mirror.claim import OWN_MIRROR, Claim, Writer
@@ -22,7 +23,6 @@ STAGING = ".fetching"
 REPORT = "report.html"
 LAST = (EVENTS, "run.json", "command.json")
 """A folder is a run, and as far on as the mirror, only once it has these."""
-EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 
 
 def _open(url: str) -> Store:

@@ -6,11 +6,9 @@ from pathlib import Path
 
 import xxhash
 
+from ftlaunch.common.urls import CREDENTIAL, CREDENTIAL_FIX
 from ftlaunch.config.schema import Config
 from ftlaunch.findings import refuse
-
-# A password, a signed query, or a key in place of a bucket. A plain user name, as in sftp://me@host, is none.
-CREDENTIAL = re.compile(r"://(?:[^/@]*:[^@]*@|.*\?)|\b(?:s3a?|gs|gcs|https?)://[^/]*@", re.IGNORECASE)
 
 
 def checked_location(text: str) -> str:
@@ -22,11 +20,9 @@ def checked_location(text: str) -> str:
     if "://" not in text:
         return str(Path(text).expanduser().absolute())
     if CREDENTIAL.search(text):
-        fix = (
-            "leave it out of the URL, and give it as the store's own tools take it: AWS_ACCESS_KEY_ID and "
-            "AWS_SECRET_ACCESS_KEY (the server in AWS_ENDPOINT_URL), GOOGLE_APPLICATION_CREDENTIALS, or an SSH key"
+        raise refuse(
+            "mirror", "checkpoint.mirror holds a credential or a query, which the run would store", CREDENTIAL_FIX
         )
-        raise refuse("mirror", "checkpoint.mirror holds a credential or a query, which the run would store", fix)
     if text.startswith("memory://"):
         raise refuse("mirror", "a mirror in memory would be lost with the run", "name a folder, or s3://bucket/job")
     return text.rstrip("/")
