@@ -1,5 +1,6 @@
 """The machine is lost, with a real S3 server on loopback as its mirror."""
 
+import os
 import shutil
 import signal
 import socket
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from ftlaunch.common.system import kill_tree
+from ftlaunch.integrations.mirror.store import PIECE_BYTES, Store, content_of
 from tests.driving import assert_same_weights, events, finish, ftlaunch, ftlaunch_json, is_gone, started, wait_for
 
 SECRET = "not-a-real-secret"
@@ -136,3 +138,28 @@ def test_a_name_like_a_glob_and_a_bucket_that_denies_deleting_or_writing(on_cpu,
     ftlaunch("resume", fetched, "train.max_steps=13", variables=s3.variables)
     status = ftlaunch_json("status", fetched)
     assert status["step"] == 13 and "is behind" in status["warnings"][-1]["message"]
+
+
+@pytest.mark.release
+def test_a_large_file_goes_in_several_parts_at_once(s3, tmp_path, monkeypatch):
+    for name, value in s3.variables.items():
+        monkeypatch.setenv(name, value)
+    pytest.importorskip("s3fs").S3FileSystem.clear_instance_cache()
+    (file := tmp_path / "weights").write_bytes(os.urandom(3 * PIECE_BYTES))
+    together = threading.Barrier(3, timeout=30)
+    answer = s3._app
+
+    def meeting(request, respond):
+        if "partNumber" in request["QUERY_STRING"]:
+            together.wait()
+        return answer(request, respond)
+
+    s3._app = meeting
+    store = Store("s3://bucket/job")
+    content = content_of(file)
+    store.put("weights", content, file, replaces=False)
+    assert store.get("weights", content, tmp_path / "back")
+    file.write_bytes(bytes(content.size))
+    with pytest.raises(ValueError, match="damaged"):
+        store.put("other", content, file, replaces=False)
+    assert store.names_in("") == ["weights"]

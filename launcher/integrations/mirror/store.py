@@ -15,6 +15,7 @@ from pathlib import Path, PureWindowsPath
 from typing import IO, Any
 
 import xxhash
+from fsspec.callbacks import Callback
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
@@ -26,6 +27,8 @@ FORMAT = 1
 INDEX = ".mirror.json"
 INCOMING = ".incoming"
 PIECE_BYTES = 2**23
+MOST_PARTS = 10_000
+"""Of an object in S3."""
 
 
 @dataclass(frozen=True)
@@ -159,9 +162,21 @@ class Store:
         return files
 
     def put(self, name: str, content: Content, source: Path, *, replaces: bool) -> None:
-        with source.open("rb") as file, self._writing(_incoming(name, content) if replaces else name) as target:
-            if read_content(file, content.size, target) != content:
-                raise ValueError(f"{name} is damaged in the run folder, or changed while it was sent")
+        place = _incoming(name, content) if replaces else name
+        if "s3" in self._files.protocol and content.size > 2 * PIECE_BYTES:
+            self._put_in_parts(place, content, source)
+        else:
+            with source.open("rb") as file, self._writing(place) as target:
+                if read_content(file, content.size, target) != content:
+                    raise _damaged(name)
+
+    def _put_in_parts(self, name: str, content: Content, source: Path) -> None:
+        """Sends several parts at once, where an open file would send one at a time. Large files never change."""
+        if content_of(source) != content:
+            raise _damaged(name)
+        part_bytes = max(PIECE_BYTES, -(-content.size // MOST_PARTS))
+        alive = Callback(hooks={"alive": lambda *_: print("..", end="", file=sys.stderr)})
+        self._files.put_file(str(source), self._path(name), callback=alive, chunksize=part_bytes)
 
     def get(self, name: str, content: Content, target: Path) -> bool:
         """Says whether the file came whole."""
@@ -190,3 +205,7 @@ class Store:
 
 def _incoming(name: str, content: Content) -> str:
     return f"{INCOMING}/{xxhash.xxh3_128_hexdigest(f'{name} {content.xxh3_128}'.encode())}"
+
+
+def _damaged(name: str) -> ValueError:
+    return ValueError(f"{name} is damaged in the run folder, or changed while it was sent")
