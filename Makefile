@@ -9,12 +9,12 @@ SIM_READY := $(SIM)/.installed
 SIMULATE := $(SIM)/bin/python -m tests.simulator
 CUDA_HEADERS := "nvidia-cuda-crt==13.0.*" "nvidia-cuda-cccl==13.0.*"
 # Three workers keep two cores busy, since tests also wait for signals and time limits.
-ON_CPU := -n 3 --dist loadfile --no-loadscope-reorder -m "not (gpu or simulator or slurm or windows)"
+ON_CPU := -n 3 --dist loadfile --no-loadscope-reorder -m "not (gpu or simulator or slurm or kubernetes or windows)"
 # Exit status 77 means that this machine lacks what the command needs, and the command has said what.
 OR_SKIP = || { status=$$?; [ $$status -eq 77 ] && echo "skipped" || exit $$status; }
 
 .PHONY: install demo test lint typecheck pytest test-release test-lowest test-gpu test-sim test-slurm test-windows
-.PHONY: test-architectures gpu-report model-step bench gauntlet gauntlet-rl docs
+.PHONY: test-kubernetes test-architectures gpu-report model-step bench gauntlet gauntlet-rl docs
 
 install: $(READY)
 
@@ -34,7 +34,7 @@ pytest: $(READY)
 test-release: $(READY) $(SIM_READY)
 	$(BIN)/pytest $(ON_CPU) --tier=release $(ARGS)
 	$(SIMULATE) 2xa100 pytest -n 2 -m "(gpu or simulator) and not slurm" --tier=release $(ARGS)
-	@$(MAKE) --no-print-directory test-architectures test-lowest test-slurm test-windows
+	@$(MAKE) --no-print-directory test-architectures test-lowest test-slurm test-kubernetes test-windows
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -71,6 +71,9 @@ sim-%: $(SIM_READY)
 test-slurm: $(READY) $(SIM_READY)
 	@{ scripts/slurm_cluster.sh $(BIN)/pytest -m "slurm and not simulator" tests/cluster && \
 	  scripts/slurm_cluster.sh $(SIMULATE) 2xa100 pytest -m "slurm and simulator" tests/cluster; } $(OR_SKIP)
+
+test-kubernetes: $(READY)
+	@scripts/kubernetes_cluster.sh $(BIN)/pytest -m kubernetes tests/cluster $(ARGS) $(OR_SKIP)
 
 test-windows:
 	@scripts/wine.sh -m pytest -p no:cacheprovider tests/windows $(ARGS) </dev/null $(OR_SKIP)

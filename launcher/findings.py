@@ -14,6 +14,8 @@ class Exit(IntEnum):
     DONE = 0
     FAILED = 1
     REFUSED = 2
+    NODE_LOST = 69
+    """Only in a pod of a Kubernetes Job, which must tell this from a failure that a new pod would repeat."""
     STOPPED = 75
 
 

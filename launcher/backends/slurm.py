@@ -2,12 +2,11 @@
 
 import shutil
 import subprocess
-from collections.abc import Sequence
 from pathlib import Path
 
-from ftlaunch.backends.backend import Backend
+from ftlaunch.backends.backend import Backend, Job
 from ftlaunch.backends.sbatch import batch_script, check_signal, check_slurm
-from ftlaunch.common.secrets import remember_secrets
+from ftlaunch.common.secrets import concealed_words, redacted, remember_secrets
 from ftlaunch.findings import Finding, refuse
 
 
@@ -37,14 +36,18 @@ class Slurm(Backend):
     def check_stopping(self, save_seconds: float) -> list[Finding]:
         return list(check_signal(self.config.slurm, save_seconds))
 
-    def render(self, words: Sequence[str], save_seconds: float) -> str:
-        remember_secrets(self.config.slurm.setup)
-        return batch_script(self.config, words, save_seconds)
+    def render(self, job: Job) -> str:
+        return batch_script(self.config, job.words, job.save_seconds or 0)
 
-    def submit(self, job: str, file: Path | None) -> str:
+    def render_for_reading(self, job: Job) -> str:
+        remember_secrets(self.config.slurm.setup)
+        # Once a word is quoted, its secret may no longer be recognized.
+        return redacted(batch_script(self.config, concealed_words(job.words), job.save_seconds or 0))
+
+    def submit(self, text: str, file: Path | None) -> str:
         # SLURM keeps its own copy of the script, so one with secrets need not lie in a file.
         command = ["sbatch", "--parsable", *([str(file)] if file else [])]
-        queued = subprocess.run(command, input=job, capture_output=True, text=True)
+        queued = subprocess.run(command, input=text, capture_output=True, text=True)
         if queued.returncode:
             fix = "correct the slurm.* settings; `sinfo` lists what exists"
             raise refuse("slurm", " ".join(queued.stderr.split()), fix)

@@ -4,8 +4,12 @@ from pathlib import Path
 
 from ftlaunch.cluster.placement import Placement
 
-TORCHRUN_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"
-"""SLURM warns every process of a job with SIGUSR1, of which torchrun would die before its workers had saved."""
+TORCHRUN_STOPPING = {
+    # SLURM warns every process of a job with SIGUSR1, of which torchrun would die before its workers had saved.
+    "PET_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",
+    # By itself it kills them 30 s after a signal, which a large checkpoint outlasts.
+    "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "1800",
+}
 
 
 def node_variables(place: Placement, port: int) -> dict[str, str]:

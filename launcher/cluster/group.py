@@ -26,6 +26,11 @@ class Group:
         """Waits for every supervisor, and returns the value of each."""
         return [from_json(kind, json.loads(text)) for text in self._exchange(to_json(value))]
 
+    def finish_together(self) -> None:
+        """A Job does not replace a pod that has succeeded, so none may succeed while another can still be evicted."""
+        if self.placement.is_in_job:
+            self.all_gather(bool, True)
+
     def run_collectively(self, kind: type[T], work: Callable[[], T], *, here: bool) -> list[T]:
         """Does `work` on the supervisors where `here` holds, and returns their results. When one refuses, all do.
 

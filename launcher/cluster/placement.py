@@ -32,6 +32,8 @@ class Placement:
     """Names the SLURM job through its requeues, for the default run folder."""
     is_restart: bool = False
     """torchrun has started its ranks again, after one of them died."""
+    is_in_job: bool = False
+    """This is a pod of a Kubernetes Job, which replaces it or not by its exit status."""
 
     @property
     def is_ended_soon(self) -> bool:
@@ -58,7 +60,8 @@ def detect_placement(environment: Mapping[str, str] = os.environ) -> Placement:
     place = foreign_place(environment)
     if not place:
         return Placement(job=_slurm_job(environment))
-    return Placement(**asdict(place), adopted=place.local_size > 1, job=_slurm_job(environment))
+    is_in_job = "JOB_COMPLETION_INDEX" in environment
+    return Placement(**asdict(place), adopted=place.local_size > 1, job=_slurm_job(environment), is_in_job=is_in_job)
 
 
 def needs_srun(environment: Mapping[str, str] = os.environ) -> bool:

@@ -20,6 +20,8 @@ from ftlaunch.cluster.placement import Placement
 POLL_SECONDS = 0.02
 PULSE_SECONDS = 0.5
 SHORT_TIMEOUT_SECONDS = 5
+GOODBYE = ""
+"""The last that a supervisor says. No JSON is empty."""
 
 
 @cache  # A sweep's runs share one store: a new one on the same port would race with the end of the old.
@@ -98,7 +100,10 @@ class StoreGroup(Group):
                 while not self._store.check([key]):
                     self._check_alive(index)
                     time.sleep(POLL_SECONDS)
-            return [self._store.get(key).decode() for key in keys]
+            texts = [self._store.get(key).decode() for key in keys]
+        if text != GOODBYE and GOODBYE in texts:
+            raise NodeLost(f"{self._names[texts.index(GOODBYE)]} has left the run")
+        return texts
 
     def begin_round(self, number: int) -> None:
         self._round = number
@@ -125,7 +130,7 @@ class StoreGroup(Group):
         """Waits until the leader has had its say: launchers end every rank when one exits with an error."""
         with suppress(NodeLost):
             self.shorten_timeout()
-            self._exchange("")
+            self._exchange(GOODBYE)
             if self.is_leader:
                 time.sleep(10 * POLL_SECONDS)  # It may host the store, which the others are still reading.
         self._closed.set()

@@ -19,6 +19,6 @@ COMMANDS = {
     "export": "write one merged model",
     "report": "write a run's report.html",
     "clean": "free the disk that finished runs no longer need",
-    "submit": "submit the run to SLURM",
+    "submit": "submit the run to SLURM or Kubernetes",
     "completion": "print a shell's completion script",
 }

@@ -9,7 +9,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 from ftlaunch.config.schema import Config
 
 COMMAND_KEYS = (
-    *("run.", "slurm.", "notify.", "checkpoint.every_steps", "checkpoint.keep", "checkpoint.mirror"),
+    *("run.", "slurm.", "kubernetes.", "notify.", "checkpoint.every_steps", "checkpoint.keep", "checkpoint.mirror"),
     *("hardware.device", "hardware.host_memory_gib"),
     *("recovery.max_restarts", "recovery.hang_seconds", "recovery.restart_command", "recovery.node_wait_seconds"),
 )

@@ -12,11 +12,19 @@ Source = TypeVar("Source", bound=SourceConfig)
 
 def as_absolute(text: str | None) -> str | None:
     """Makes a local path or glob absolute, and leaves anything else, such as a hub id, as it is."""
-    if not text or "\n" in text or len(text) > 1000:
-        return text
-    path = Path(text).expanduser() if text.startswith("~/") else Path(text)
-    is_local = glob.glob(glob.escape(str(path))) or glob.glob(str(path), recursive=True)  # noqa: PTH207
-    return str(path.absolute()) if is_local else text
+    return str(_expanded(text).absolute()) if text and is_local(text) else text
+
+
+def is_local(text: str) -> bool:
+    """Whether a text names or matches something on this machine."""
+    if "\n" in text or len(text) > 1000:
+        return False
+    path = str(_expanded(text))
+    return bool(glob.glob(glob.escape(path)) or glob.glob(path, recursive=True))  # noqa: PTH207
+
+
+def _expanded(text: str) -> Path:
+    return Path(text).expanduser() if text.startswith("~/") else Path(text)
 
 
 def with_absolute_paths(config: Config) -> Config:

@@ -64,7 +64,7 @@ class TokenizerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class SourceConfig:
-    path: str | None = setting(None, "file, glob, folder or hub id; unset: the packaged example", verbatim=True)
+    path: str | None = setting(None, "file, glob, folder, URL or hub id; unset: the packaged example", verbatim=True)
     prompt: str | None = setting(None, "a column, or a template with `{column}` fields; unset: detected", verbatim=True)
     response: str | None = setting(
         None, "like `prompt`, for the text to learn; or a list of columns, as one JSON object", verbatim=True
@@ -281,6 +281,24 @@ class SlurmConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class KubernetesConfig:
+    image: str | None = setting(None, "container image that has `ftlaunch` on its PATH")
+    nodes: int = setting(1, "pods, each of which supervises its own GPUs", min=1)
+    gpus: int = setting(1, "GPUs per pod; 0 for none", min=0)
+    volume: str | None = setting(None, "PersistentVolumeClaim that holds the run folder and the caches")
+    mount: str | None = setting(None, "where pods mount it; unset: an absolute `run.dir`'s top folder, or `/workspace`")
+    namespace: str | None = setting(None, "namespace; unset: kubectl's")
+    env_from: str | None = setting(None, "a Secret whose keys become variables, such as `HF_TOKEN`")
+    env: dict[str, Any] = setting({}, "more variables, none of them secret", verbatim=True)
+    resources: dict[str, Any] = setting({}, "more resources per pod, such as `memory`; `cpu` is 4 for each GPU")
+    shared_memory: str = setting("16Gi", "the most that `/dev/shm` may hold")
+    labels: dict[str, Any] = setting({}, "more labels of the Job and its pods, such as Kueue's queue")
+    pod: dict[str, Any] = setting({}, "more fields of the pods' spec, such as `nodeSelector`", verbatim=True)
+    grace_seconds: int | Auto = setting("auto", "how long an evicted pod may take; auto: time to save", min=1)
+    max_failures: int = setting(20, "how many pods may die or lose the others; evictions do not count", min=0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrackConfig:
     to: list[Literal["tensorboard", "wandb", "mlflow", "trackio"]] = setting([], "trackers to log to")
     project: str = setting("ftlaunch", "wandb's or trackio's project, or MLflow's experiment")
@@ -327,6 +345,7 @@ class Config:
     recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
     run: RunConfig = field(default_factory=RunConfig)
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
+    kubernetes: KubernetesConfig = field(default_factory=KubernetesConfig)
     track: TrackConfig = field(default_factory=TrackConfig)
     notify: NotifyConfig = field(default_factory=NotifyConfig)
     hub: HubConfig = field(default_factory=HubConfig)

@@ -11,7 +11,7 @@ from ftlaunch.config.schema import Config, NotifyConfig
 
 LEARNED_TEXT = ("tokenizer", "prompt", "prompt_with_input", "response", "rejected", "system", "own_template")
 """Settings that become tokens. They stay as they are, whatever they look like."""
-NEEDS_NO_SECRET = ("data.", "tokenizer.", "slurm.")
+NEEDS_NO_SECRET = ("data.", "tokenizer.", "slurm.", "kubernetes.")
 
 
 def without_secrets(config: Config) -> Config:

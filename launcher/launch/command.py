@@ -63,8 +63,9 @@ def launch_command(config: Config, words: list[str], folder: Path, *, is_resume:
     if findings := list(check_command(config, words, folder)):
         raise Refusal(*findings)
     config = with_checked_mirror(config)
+    placement = _placement()
     try:
-        with closing(join(_placement(), config)) as group:
+        with closing(join(placement, config)) as group:
             start = partial(_launch, config, words, folder, is_resume, group)
             try:
                 return in_run_folder(config, start, command=words, group=group)
@@ -75,7 +76,8 @@ def launch_command(config: Config, words: list[str], folder: Path, *, is_resume:
                     print_findings(refusal.findings)
                 return Exit.REFUSED
     except NodeLost as lost:
-        raise refuse("communication", str(lost), lost.fix) from None
+        print_findings([error("communication", str(lost), lost.fix)])
+        return Exit.NODE_LOST if placement.is_in_job else Exit.REFUSED
 
 
 def _placement() -> Placement:
@@ -106,6 +108,8 @@ def _launch(config: Config, words: list[str], folder: Path, is_resume: bool, gro
                 group.run_on_leader(type(None), partial(_store, run, config, command))
         status = _supervise(run, config, command, children, group) if command else Exit.DONE
         mirror.finish(has_trained=bool(command), must_requeue=status == Exit.STOPPED and "SLURM_JOB_ID" in os.environ)
+        if status == Exit.DONE:
+            group.finish_together()
         return status
 
 

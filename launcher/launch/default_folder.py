@@ -20,7 +20,7 @@ from ftlaunch.common.secrets import anonymous_words
 from ftlaunch.common.serialization import to_json
 from ftlaunch.common.terminal import say_labelled
 from ftlaunch.config.paths import with_absolute_paths
-from ftlaunch.config.schema import Config, SlurmConfig
+from ftlaunch.config.schema import Config, KubernetesConfig, SlurmConfig
 from ftlaunch.config.storing import comparable
 from ftlaunch.findings import Refusal
 from ftlaunch.integrations.mirror.location import folder_name
@@ -91,7 +91,7 @@ class _Folders:
     def __init__(self, config: Config, command: Sequence[str], placement: Placement) -> None:
         self._config = replace(config, recipe=COMMAND_RECIPE) if command else config
         self._placement = placement
-        settings = comparable(with_absolute_paths(replace(config, slurm=SlurmConfig())))
+        settings = comparable(with_absolute_paths(replace(config, slurm=SlurmConfig(), kubernetes=KubernetesConfig())))
         self._mark = MARK + digest_of([asdict(settings), anonymous_words(command)])
         self._job_mark = f"{self._mark}-{placement.job}"
 

@@ -70,7 +70,7 @@ def launch(config: Config, original: RunFolder | None = None) -> Exit:
                 return Exit.REFUSED
     except NodeLost as lost:
         print_findings([error("communication", str(lost), lost.fix)])
-        return Exit.REFUSED
+        return Exit.NODE_LOST if placement.is_in_job else Exit.REFUSED
     except _StoppedEarly:
         say_labelled("stopped", "on request; the same command goes on from here")
         return Exit.STOPPED
@@ -103,6 +103,8 @@ def _launch(config: Config, original: RunFolder | None, children: Children, grou
             push(children, run, config)
         must_requeue = status == Exit.STOPPED and group.placement.is_ended_soon
         mirror.finish(has_trained=bool(prepared), must_requeue=must_requeue)
+        if status == Exit.DONE:
+            group.finish_together()
         return status
 
 

@@ -27,6 +27,7 @@ from ftlaunch.run.folder import RUNS, RunFolder
 from ftlaunch.run.outcome import result_of
 
 OUTCOMES = {Exit.DONE: "finished", Exit.FAILED: "failed", Exit.REFUSED: "refused", Exit.STOPPED: "stopped"}
+OUTCOMES[Exit.NODE_LOST] = "failed"
 Compose = Callable[[Sequence[str]], Config]
 COMPARE = ChildTask[[list[Path], list[str], str | None], dict[str, Any]](
     "ftlaunch.evaluation.comparison:compare_runs", "comparing the runs", seconds=6 * 3600, idle_seconds=600

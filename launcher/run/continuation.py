@@ -28,7 +28,7 @@ PLANNING_KEYS = (
 )
 EXECUTION_KEYS = (
     *PLANNING_KEYS,
-    *("checkpoint.", "recovery.", "run.", "slurm.", "track.", "notify.", "hub.", "eval."),
+    *("checkpoint.", "recovery.", "run.", "slurm.", "kubernetes.", "track.", "notify.", "hub.", "eval."),
     *("train.max_steps", "train.epochs", "train.eval_every", "train.keep_best", "train.patience"),
     *("train.deterministic", "model.trust_remote_code", "generation."),
     *("grpo.reward_seconds", "grpo.tool_seconds", "grpo.outage_seconds", "grpo.parallel_episodes"),

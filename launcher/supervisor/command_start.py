@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ftlaunch import attach
-from ftlaunch.cluster.command_nodes import TORCHRUN_SIGNALS, node_command, node_variables
+from ftlaunch.cluster.command_nodes import TORCHRUN_STOPPING, node_command, node_variables
 from ftlaunch.cluster.placement import Placement
 from ftlaunch.processes.keeper import KEEP
 from ftlaunch.processes.task import Call
@@ -32,7 +32,7 @@ class Start:
 def keeper_call(command: Command, start: Start, place: Placement, heartbeats: Path, launch_blocking: bool) -> Call[int]:
     """Returns the call that runs the command, with the variables that attach ftlaunch and place it among the nodes."""
     paths = [str(Path(attach.__file__).parent), *filter(None, [os.getenv("PYTHONPATH")])]
-    environment = {"PYTHONUNBUFFERED": "1", "PET_SIGNALS_TO_HANDLE": TORCHRUN_SIGNALS} | dict(os.environ)
+    environment = {"PYTHONUNBUFFERED": "1"} | TORCHRUN_STOPPING | dict(os.environ)
     environment |= command.environment
     environment["PYTHONPATH"] = os.pathsep.join(paths)
     environment["FTLAUNCH_ATTACH"] = str(start.link)

@@ -78,6 +78,7 @@ class Supervisor(ABC, Generic[P]):
             self._reserve.write_bytes(bytes(RESERVE_BYTES))  # Given up at the end, so a full disk can be recorded.
             self._history.catch_up(self._reader)
             self._attempt = self._history.attempts
+        exit_status = None
         try:
             status = self._attempt_until_over()
         except NodeLost as lost:
@@ -85,12 +86,13 @@ class Supervisor(ABC, Generic[P]):
             if status == "failed":
                 failure = Failure("communication", str(lost), time=time.time(), step=0)
                 self._announce(failure, Decision(action="stop", plan=self.plan, fix=lost.fix), everyone=True)
+                exit_status = Exit.NODE_LOST if self.group.placement.is_in_job else None
         if self.group.is_leader:
             self._reserve.unlink(missing_ok=True)
             checkpoints.remove_unfinished(self.run.checkpoints)
             self._read_events()
             self._log("end", status=status, step=self._last_step(status))
-        return EXITS[status]
+        return exit_status or EXITS[status]
 
     def _on_signal(self, number: int, _frame: object) -> None:
         """Asks the workers to save and stop. A second Ctrl-C ends them at once."""
