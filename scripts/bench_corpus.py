@@ -98,7 +98,7 @@ def first_launch(trial: Trial) -> tuple[float, float, float]:
 
         def has_ended() -> bool:
             training.append(peak_mib(worker))
-            return supervisor.poll() == 0
+            return bool(supervisor.poll() == 0)
 
         trial.wait_until(has_begun, pause=0.5)
         worker = trial.worker()
@@ -106,18 +106,23 @@ def first_launch(trial: Trial) -> tuple[float, float, float]:
     return events(trial.run, "attempt")[0]["time"] - began, max(preparing), max(training)
 
 
-def restarts(trial: Trial) -> tuple[list[float], list[float]]:
+def restart(trial: Trial) -> tuple[float, float]:
     """Returns the seconds to the next step from a new launch, and from a worker's death."""
-    launches = []
-    deaths = []
-    for _ in range(REPEATS):
-        began = time.time()
-        with trial.launched("train.max_steps=100000", "checkpoint.every_steps=2"):
-            launches.append(trial.seconds_to_next_step(began))
-            killed = time.time()
-            psutil.Process(trial.worker()).kill()
-            deaths.append(trial.seconds_to_next_step(killed))
-    return launches, deaths
+    began = time.time()
+    with trial.launched("train.max_steps=100000", "checkpoint.every_steps=2"):
+        after_launch = trial.seconds_to_next_step(began)
+        killed = time.time()
+        psutil.Process(trial.worker()).kill()
+        return after_launch, trial.seconds_to_next_step(killed)
+
+
+def print_restarts(trials: dict[int, Trial]) -> None:
+    """The sizes take turns, so that a busy machine slows them alike."""
+    rounds = [{tokens: restart(trial) for tokens, trial in trials.items()} for _ in range(REPEATS)]
+    for tokens in trials:
+        launches = spread([each[tokens][0] for each in rounds])
+        deaths = spread([each[tokens][1] for each in rounds])
+        print(f"{tokens:,} tokens: to the next step from a launch {launches}, and from a worker's death {deaths}")
 
 
 def spread(seconds: list[float]) -> str:
@@ -127,16 +132,16 @@ def spread(seconds: list[float]) -> str:
 def main(folder: Path, sizes: list[int]) -> None:
     os.environ["FTLAUNCH_CACHE"] = str(folder / "cache")
     model = folder / "tiny" if (folder / "tiny").exists() else build_tiny_model(folder / "tiny")
-    print("| Tokens | Rows | To the first attempt | Its peak | Worker's peak | Death to step | Launch to step |")
+    trials = {}
     for tokens in sizes:
         write_corpus(corpus := folder / f"corpus-{tokens}", tokens)
         shutil.rmtree(run := folder / f"run-{tokens}", ignore_errors=True)
-        trial = Trial(run, [f"model.name={model}", f"data.path={corpus}", "train.batch_size=16", "hardware.device=cpu"])
-        seconds, preparing, training = first_launch(trial)
-        launches, deaths = restarts(trial)
-        cells = [f"{tokens:,}", f"{tokens // MEAN_LENGTH:,}", f"{seconds:,.0f} s", f"{preparing:,.0f} MiB"]
-        cells += [f"{training:,.0f} MiB", spread(deaths), spread(launches)]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        words = [f"model.name={model}", f"data.path={corpus}", "train.batch_size=16", "hardware.device=cpu"]
+        trials[tokens] = Trial(run, words)
+        seconds, preparing, training = first_launch(trials[tokens])
+        figures = f"training began after {seconds:,.0f} s and at most {preparing:,.0f} MiB in one process"
+        print(f"{tokens:,} tokens: {figures}; the worker took at most {training:,.0f} MiB", flush=True)
+    print_restarts(trials)
 
 
 if __name__ == "__main__":

@@ -126,7 +126,7 @@ class CheckedArray:
 
     def __init__(self, file: CheckedFile, dtype: Any) -> None:
         self._file = file
-        self._dtype = np.dtype(dtype)
+        self._dtype: np.dtype[Any] = np.dtype(dtype)
 
     def __len__(self) -> int:
         return self._file.size // self._dtype.itemsize

@@ -100,7 +100,7 @@ class Layout:
 
     def conversation(self, row: dict[str, Any], kind: ExampleKind) -> Conversation:
         if self.premade == "tokens" and self.response:
-            labels = cell(row, self.labels) if self.labels else None
+            labels = (cell(row, self.labels) or []) if self.labels else None  # A row that lacks them is bad.
             attention_mask = cell(row, self.attention_mask) if self.attention_mask else None
             loss_masks = [cell(row, name) for name in self.loss_masks]
             return from_tokens(self.response.value(row), labels, attention_mask, loss_masks)

@@ -140,10 +140,10 @@ def test_ids_beside_text_are_taken_only_if_asked_for(tmp_path):
 
 
 def test_every_row_of_ids_is_checked(tmp_path):
-    rows = [{"input_ids": ids} for ids in ([1, 2], [1, 99999], [1, -1], [1, 2.5], [True, 2], [], None)]
-    rows += [{"input_ids": [1, 2], "labels": [2, 3]}, {"input_ids": [1, 2], "attention_mask": [1]}]
+    rows = [{"input_ids": ids, "labels": ids} for ids in ([1, 2], [1, 99999], [1, -1], [1, 2.5], [True, 2], [], None)]
+    rows += [{"input_ids": [1, 2]}, {"input_ids": [1, 2], "labels": [1, 2], "attention_mask": [1]}]
     said = refusal(write_jsonl(tmp_path / "a.jsonl", rows), limit=1)
-    for text in ("(line 2: 99,999)", "from 0 on (lines 3, 4, 5, 6, 7)", "unshifted", "each token (line 9)"):
+    for text in ("(line 2: 99,999)", "from 0 on (lines 3, 4, 5, 6, 7)", "of tokens (line 8)", "each token (line 9)"):
         assert text in said
 
 

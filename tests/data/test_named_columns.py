@@ -41,7 +41,7 @@ def test_rows_that_are_left_out_for_their_length_are_counted(file):
         ({"input_ids": [5, 6, 7], "labels": [6, 7, -100]}, "give the labels unshifted"),
         ({"input_ids": [5, 6, 7], "labels": [5, 6]}, "another number of labels"),
         ({"input_ids": [5, -6], "labels": [5, -6]}, "whole numbers"),
-        ({"input_ids": [5, 99999], "labels": [5, 99999]}, "token id 99,999"),
+        ({"input_ids": [5, 99999], "labels": [5, 99999]}, "the first: 99,999"),
     ],
 )
 def test_tokenized_rows_are_checked(file, row, problem):

@@ -194,7 +194,7 @@ def test_tokens_that_the_first_release_prepared_get_their_template_too(chats, tm
     prepared = prepare(chats([user("q"), calling(1), result("2"), assistant("a")], tools=TOOLS))
     folder = Path(shutil.copytree(prepared.summary.folder, tmp_path / "data"))
     manifest = json.loads((folder / "manifest.json").read_text())
-    del manifest["sizes"]["template_rows.json"]
+    del manifest["sizes"]["template_rows.json"], manifest["sizes"]["blocks.sums"]
     (folder / "manifest.json").write_text(json.dumps(manifest))
     (folder / "template_rows.json").unlink()
     prepared.tokenizer.save_pretrained(tmp_path / "model")

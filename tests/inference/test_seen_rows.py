@@ -100,7 +100,7 @@ def test_the_rows_of_a_run_that_stored_no_keys_are_recovered_from_its_tokens(fir
     for file in (run / "data").glob("*.keys"):
         file.unlink()
     manifest = json.loads((run / "data" / "manifest.json").read_text())
-    manifest["sizes"] = {name: size for name, size in manifest["sizes"].items() if not name.endswith(".keys")}
+    manifest["sizes"] = {name: size for name, size in manifest["sizes"].items() if name.startswith(("train.", "eval."))}
     (run / "data" / "manifest.json").write_text(json.dumps(manifest))
     recovered = rows_known_to_run(RunFolder(run))
     assert len(recovered.trained) == len(Examples(run / "data", "train"))
