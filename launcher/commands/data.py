@@ -16,6 +16,7 @@ from rich.text import Text
 from ftlaunch.commands.options import Parser, config_from
 from ftlaunch.common import terminal
 from ftlaunch.common.outputs import Output
+from ftlaunch.config.paths import with_absolute_paths
 from ftlaunch.config.schema import Config
 from ftlaunch.data.store import IGNORE_INDEX, SPLITS, Examples
 from ftlaunch.data.summary import SEE_THE_DATA, DataSummary
@@ -42,7 +43,8 @@ def main(argv: list[str]) -> int:
     config = config_from(arguments)
     dump_to = _checked_dump(arguments.dump, config) if arguments.dump else None
     terminal.say_waiting("preparing the data")
-    tokenizer, summary, findings, encoder_decoder = _prepare(config)
+    # With the paths that a launch has, so that one finds the result in the cache.
+    tokenizer, summary, findings, encoder_decoder = _prepare(with_absolute_paths(config))
 
     if dump_to:
         with dump_to as file:

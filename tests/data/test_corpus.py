@@ -21,7 +21,9 @@ import torch
 import xxhash
 from safetensors.torch import load_file
 
+from ftlaunch.cli import main
 from ftlaunch.config.compose import load_config
+from ftlaunch.config.paths import with_absolute_paths
 from ftlaunch.config.schema import WeightedSource
 from ftlaunch.data import build, order, progress, scan, workers
 from ftlaunch.data.batches import rows_of_step
@@ -31,6 +33,7 @@ from ftlaunch.data.prepare import stamps_if_unchanged
 from ftlaunch.data.readers import reader
 from ftlaunch.data.store import Examples
 from ftlaunch.findings import Refusal
+from ftlaunch.launch.preflight import inspect
 from ftlaunch.run import integrity
 from ftlaunch.run.folder import RunFolder
 from tests.data.helpers import assistant, calling, numbered, prepare, refusal, result, user, write_jsonl
@@ -368,3 +371,12 @@ def test_a_file_on_a_web_server_is_read_as_it_is_now(tmp_path):
 )
 def test_a_url_that_cannot_be_used_is_refused(url, said):
     assert said in refusal(url) and "hunter22" not in refusal(url)
+
+
+def test_a_launch_finds_what_the_data_command_has_prepared(job, rows, cache, tmp_path, monkeypatch):
+    monkeypatch.chdir(rows.parent)
+    words = [*job, f"data.path={rows.name}"]
+    assert main(["data", *words]) == 0
+    (entry,) = filter(Path.is_dir, (cache / "data").iterdir())
+    launched = with_absolute_paths(load_config(words))
+    assert inspect(launched, tmp_path / "tokenizer", None).data.folder == str(entry)
