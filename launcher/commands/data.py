@@ -16,6 +16,7 @@ from rich.text import Text
 from ftlaunch.commands.options import Parser, config_from
 from ftlaunch.common import terminal
 from ftlaunch.common.outputs import Output
+from ftlaunch.config.paths import with_absolute_paths
 from ftlaunch.config.schema import Config
 from ftlaunch.data.store import IGNORE_INDEX, SPLITS, Examples
 from ftlaunch.data.summary import SEE_THE_DATA, DataSummary
@@ -42,14 +43,17 @@ def main(argv: list[str]) -> int:
     config = config_from(arguments)
     dump_to = _checked_dump(arguments.dump, config) if arguments.dump else None
     terminal.say_waiting("preparing the data")
-    tokenizer, summary, findings, encoder_decoder = _prepare(config)
+    # With the paths that a launch has, so that one finds the result in the cache.
+    tokenizer, summary, findings, encoder_decoder = _prepare(with_absolute_paths(config))
 
     if dump_to:
         with dump_to as file:
             _dump(summary, file)
     train = Examples(summary.folder, "train")
     if arguments.json:
-        bins = [{"from": low, "to": high, "examples": count} for low, high, count in histogram(train.lengths)]
+        bins = [
+            {"from": low, "to": high, "examples": count} for low, high, count in histogram(np.asarray(train.lengths))
+        ]
         terminal.print_json(terminal.findings_json(findings) | asdict(summary) | {"histogram": bins})
         return Exit.DONE
     if arguments.dump != "-":
@@ -124,7 +128,7 @@ def _print_summary(summary: DataSummary, train: Examples) -> None:
     counts = f"{summary.train:,} to train on, {summary.held_out}, {summary.skipped:,} skipped, {summary.cut:,} cut"
     terminal.say_labelled("examples", counts)
     terminal.say_labelled("tokens", f"{int(train.lengths.sum()):,} in an epoch, {summary.mean_length:,.0f} per example")
-    bins = histogram(train.lengths)
+    bins = histogram(np.asarray(train.lengths))
     most = max(count for _, _, count in bins)
     block = "█" if terminal.out.encoding.startswith("utf") else "#"
     rows = [[f"{low:,}-{high:,}", f"{count:,}", block * -(-count * BAR_WIDTH // most)] for low, high, count in bins]

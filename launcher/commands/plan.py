@@ -32,10 +32,11 @@ def main(argv: list[str]) -> int:
     with standby_for(config) as children:
         inspector = Inspector(children, config)
         machine, checked = examine_machine(children, config)
+        job_nodes = max(config.slurm.nodes, config.kubernetes.nodes)
         if config.hardware.profile:
-            machine = on_nodes(machine, config.slurm.nodes)
-        elif config.slurm.nodes > 1:
-            message = f"this is a plan for this machine, and not for the job's {config.slurm.nodes} nodes"
+            machine = on_nodes(machine, job_nodes)
+        elif job_nodes > 1:
+            message = f"this is a plan for this machine, and not for the job's {job_nodes} nodes"
             checked.append(note("profile", message, "name one of those in hardware.profile, as in 8xh100"))
         inspection = inspector.finish(None if config.hardware.profile else machine)
         checked += inspection.findings

@@ -20,6 +20,7 @@ from ftlaunch.config.paths import with_absolute_paths
 from ftlaunch.config.schema import Config, DataConfig, LoraSettings, ModelConfig, TokenizerConfig
 from ftlaunch.config.storing import without_secrets
 from ftlaunch.data import cache
+from ftlaunch.data.checked_files import SUMS
 from ftlaunch.data.images.processor import copy_settings
 from ftlaunch.data.raw_text import prepare_tokenizer_and_data
 from ftlaunch.data.store import MANIFEST, read_manifest, write_manifest
@@ -185,7 +186,7 @@ def _own_prompts(
 def _rewrite_tokens_folder(folder: Path, prompts: dict[str, Any], files: ModelFiles) -> None:
     """Gives a copy of prepared data these prompts, and the rows that the model itself was trained on."""
     manifest = read_manifest(folder)
-    for linked in (folder / MANIFEST, *folder.glob("*.keys")):  # They are shared with the cache of data.
+    for linked in (folder / MANIFEST, folder / SUMS, *folder.glob("*.keys")):  # They are shared with the cache of data.
         linked.unlink()
     rows_known_to_model(files)[0].write(folder)
     kept = {key: value for key, value in manifest.items() if key not in ("sizes", "xxh3_128")}

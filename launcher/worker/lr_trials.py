@@ -7,7 +7,7 @@ import math
 import statistics
 from dataclasses import replace
 
-from ftlaunch.data.batches import rows_of_step, steps_per_epoch
+from ftlaunch.data.batches import steps_per_epoch
 from ftlaunch.failures.causes import NonFiniteError
 from ftlaunch.findings import refuse
 from ftlaunch.planning.lr_search import MOST_SCORED_ROWS, Search, Trial, choose_rate, next_rate, trial_steps
@@ -75,7 +75,7 @@ def _unseen_rows(context: Context, steps: int) -> list[int]:
     last = min(2 * steps, steps_per_epoch(context.config, examples))
     rows: list[int] = []
     for step in range(steps + 1, last + 1):
-        rows += rows_of_step(context.config, examples, step)
+        rows += context.rows_of_step(step)
     return rows[:MOST_SCORED_ROWS]
 
 
