@@ -69,6 +69,9 @@ CODES = {
         "allocation": "The scheduler's or the launcher's processes do not suit the run.",
         "node_mismatch": "The nodes differ, or do not share the run's folder.",
         "slurm": "SLURM cannot take the job as it is.",
+        "kubernetes": "Kubernetes cannot take the job as it is.",
+        "context_parallel": "The model or the job cannot share an example among ranks.",
+        "idle_ranks": "Some ranks get no example of a step.",
         "straggler": "One rank is much slower than the others.",
     },
     "Training": {
