@@ -60,6 +60,8 @@ def _rows(table: Any) -> list[dict[str, Any]]:
     if table.columns.has_duplicates:
         name = table.columns[table.columns.duplicated()][0]
         raise refuse("data_columns", f"the table has two columns named {name!r}", "rename or drop one")
+    narrow = [name for name in table.columns if str(table[name].dtype) in ("float16", "float32")]
+    table = table.astype(dict.fromkeys(narrow, str)).astype(dict.fromkeys(narrow, float))  # So that 0.7 stays 0.7.
     # pandas turns whole numbers into floats where one is missing, and 3.0 is not the label 3.
     has_gaps = [name for name in table.columns if table[name].dtype.kind == "f" and table[name].hasnans]
     cells = table.astype({name: table[name].convert_dtypes().dtype for name in has_gaps}).astype(object)
@@ -97,6 +99,7 @@ def write_code(code: Any, file: Path) -> str:
     path = [str(Path(folder).absolute()) for folder in sys.path]
     file.parent.mkdir(parents=True, exist_ok=True)
     atomic_write(file, CODE.format(name=file.stem, path=path, sources=sources, pickled=base64.b64encode(pickled)))
+    file.chmod(0o600)  # The code may use a key.
     return f"{file}:{file.stem}"
 
 

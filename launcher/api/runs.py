@@ -84,6 +84,7 @@ class Run:
         file, which is returned. `overwrite` replaces a file of your own.
         """
         with tempfile.TemporaryDirectory() as folder:
+            data = _as_rows(data, with_index=bool(out))
             file = write_table(data, Path(folder)) if is_table(data) else data
             if not isinstance(file, str | Path):
                 raise refuse("usage", "there are no rows to predict", "give a DataFrame, a Dataset, rows or a file")
@@ -106,6 +107,18 @@ class Run:
         run = RunFolder(self.path)
         page = report_page(run, reloads=False)
         return f'<iframe sandbox srcdoc="{html.escape(page)}" style="width:100%;height:40em;border:0"></iframe>'
+
+
+def _as_rows(data: Any, with_index: bool) -> Any:
+    """Turns a list or a Series of prompts into a table. `with_index` makes a DataFrame's named index a column."""
+    if isinstance(data, list | tuple) and all(isinstance(each, str) for each in data):
+        return [{"prompt": each} for each in data]
+    if hasattr(data, "to_frame"):
+        data = data.to_frame("prompt" if data.name is None else data.name)
+    if with_index and hasattr(data, "reset_index"):
+        named = [name for name in data.index.names if name is not None and name not in data.columns]
+        return data.reset_index(named) if named else data
+    return data
 
 
 def _json_file(value: Any, folder: str, name: str) -> Path | None:

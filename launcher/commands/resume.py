@@ -29,4 +29,4 @@ def main(argv: list[str]) -> int:
         print_findings([warning("access", message, f"give {key} again, or set the variable that held the secret")])
     if "checkpoint.mirror" in lost:
         config = replace(config, checkpoint=replace(config.checkpoint, mirror=None))
-    return on_all_nodes(["resume", *argv], lambda: launch(config))
+    return on_all_nodes(["resume", *argv], lambda: launch(config, is_resume=True))

@@ -22,7 +22,7 @@ OF_TEXT = {
 QUALIFIERS = {"base", "read", "write", "admin", "prod", "production", "staging", "dev", "test", "old", "new", "backup"}
 """Words that tell one secret of a kind from another, as in `HF_TOKEN_WRITE`."""
 ADDRESSES_THAT_GIVE_ACCESS = re.compile(
-    r"\b(connection string|webhook|webhook url|dsn|notify to|(notify|apprise) urls?)$"
+    r"\b(connection string|webhook|webhook url|dsn|otlp( \w+)? headers|notify to|(notify|apprise) urls?)$"
 )
 NO_SECRET_VALUE = re.compile(r"(?i:true|false|none|null|value)|<.*>|\[.*\]|\$([({].*|[A-Z_]+)|`.*|--.*|\*+|", re.DOTALL)
 """A switch, a tokenizer's special token, a reference to a secret, the next option, or a mask."""

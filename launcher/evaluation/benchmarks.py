@@ -56,7 +56,9 @@ class Benchmarks:
             metrics = [key for key, value in figures.items() if _is_score(key, value)]
             for key in metrics:
                 suffix = "" if key == metrics[0] else "/" + key.removesuffix(",none")
-                measures[f"benchmarks/{task}{suffix}"] = _by_row(key, figures[key], found["samples"].get(task, []))
+                values = _by_row(key, figures[key], found["samples"].get(task, []))
+                higher_is_better = found["higher_is_better"].get(task, {}).get(key.partition(",")[0])
+                measures[f"benchmarks/{task}{suffix}"] = Measure(values, lower_is_better=higher_is_better is False)
         return measures
 
 
@@ -65,11 +67,11 @@ def _is_score(key: str, value: Any) -> bool:
     return "," in key and "_stderr," not in key and isinstance(value, float | int)
 
 
-def _by_row(key: str, score: float, samples: list[dict[str, Any]]) -> Measure:
+def _by_row(key: str, score: float, samples: list[dict[str, Any]]) -> list[float]:
     """Returns the rows' values, which give an interval, if the score is their mean."""
     metric, _, answer_filter = key.partition(",")
     rows = sorted((each for each in samples if each["filter"] == answer_filter), key=lambda each: each["doc_id"])
     values = [each.get(metric) for each in rows]
     numbers = [float(value) for value in values if isinstance(value, float | int)]
     is_mean = numbers and len(numbers) == len(values) and math.isclose(statistics.fmean(numbers), score, abs_tol=1e-9)
-    return Measure(numbers if is_mean else [score])
+    return numbers if is_mean else [score]

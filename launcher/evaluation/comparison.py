@@ -35,9 +35,7 @@ def compare_runs(paths: list[Path], overrides: list[str], by: str | None) -> dic
     by = by or _deciding(names)
 
     def merit(place: int) -> list[float]:
-        return [
-            scores[place][name].mean * (-1 if name in LOWER_IS_BETTER else 1) for name in (by, "loss") if name in names
-        ]
+        return [_merit(name, scores[place][name]) for name in (by, "loss") if name in names]
 
     best = max(range(len(runs)), key=merit)
     described = []
@@ -62,6 +60,10 @@ def compare_runs(paths: list[Path], overrides: list[str], by: str | None) -> dic
         "rows": len(shared[0].rows),
         "data": (len(paths_of_data) == 1 and paths_of_data.pop()) or HELD_OUT_ROWS,
     }
+
+
+def _merit(name: str, measure: Measure) -> float:
+    return -measure.mean if name in LOWER_IS_BETTER or measure.lower_is_better else measure.mean
 
 
 def _shared_rows(each_run: list[EvalRows], findings: list[Finding]) -> list[EvalRows]:

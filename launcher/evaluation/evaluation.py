@@ -94,7 +94,8 @@ class Evaluation:
         if tuned.answers:
             fields |= {"original": original.answers[place], "tuned": tuned.answers[place]}
         if tuned.answers and self._scoring.expects_json and parsed(tuned.answers[place]) is not None:
-            fields["differing_fields"] = differing_fields(tuned.answers[place], turn.reference or "")
+            of_text = self._scoring.text_fields
+            fields["differing_fields"] = differing_fields(tuned.answers[place], turn.reference or "", of_text)
         if tuned.episodes:
             fields["episode"] = tuned.episodes[place]
             fields["prompt"] = tuned.episodes[place]["prompt"][-1]["content"]

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import Any
@@ -22,14 +22,15 @@ LEAST_USES_OF_A_CHOICE = 3
 MISSING = "(missing)"
 
 
-def parsed(text: str) -> Any:
-    """Returns the JSON object that is all of `text`, or None."""
+def parsed(text: str, *, as_spelled: bool = False) -> Any:
+    """Returns the JSON object that is all of `text`, or None. `as_spelled` gives its numbers as their text."""
 
     def refuse_constant(name: str) -> None:
         raise ValueError(name)
 
     try:
-        value = json.loads(text, parse_constant=refuse_constant)
+        number = str if as_spelled else None
+        value = json.loads(text, parse_constant=refuse_constant, parse_float=number, parse_int=number)
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
@@ -100,7 +101,8 @@ def are_objects(references: Sequence[str]) -> bool:
 def json_measures(answers: Sequence[str], references: Sequence[str]) -> dict[str, Measure]:
     """Scores validity, the whole object, and each field. The order of keys, case and white space do not count."""
     given = [parsed(each) for each in answers]
-    differing = [differing_fields(answer, reference) for answer, reference in zip(answers, references, strict=True)]
+    of_text = text_fields(references)
+    differing = [differing_fields(*pair, of_text) for pair in zip(answers, references, strict=True)]
     names = list(dict.fromkeys(name for each in references for name, _ in _fields(parsed(each))))[:MOST_KEYS]
     pairs = list(zip(given, differing, strict=True))
     measures = {
@@ -112,9 +114,20 @@ def json_measures(answers: Sequence[str], references: Sequence[str]) -> dict[str
     return measures
 
 
-def differing_fields(answer: str, reference: str) -> dict[str, dict[str, str]]:
+def text_fields(references: Sequence[str]) -> set[str]:
+    """Returns the fields that hold text in any row. A number there, such as version 1.10, counts by its spelling."""
+    return {name for each in references for name, value in _fields(parsed(each)) if isinstance(value, str)}
+
+
+def differing_fields(answer: str, reference: str, of_text: Collection[str] = ()) -> dict[str, dict[str, str]]:
     """Returns what was expected and what was answered, for each field in which the two differ."""
-    given, expected = (dict(_fields(parsed(text) or {})) for text in (answer, reference))
+
+    def read(text: str) -> dict[str, Any]:
+        spelled = dict(_fields(parsed(text, as_spelled=True) or {}))
+        return {name: spelled[name] if name in of_text else value for name, value in _fields(parsed(text) or {})}
+
+    given = read(answer)
+    expected = read(reference)
 
     def shown(fields: dict[str, Any], name: str) -> str:
         return json.dumps(fields[name], ensure_ascii=False) if name in fields else MISSING

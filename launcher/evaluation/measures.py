@@ -30,6 +30,8 @@ class Measure:
     values: Sequence[float]
     weights: Sequence[float] | None = None
     """0 for a row to which the measure does not apply."""
+    lower_is_better: bool = False
+    """Set by a benchmark. Other measures are known by their names."""
 
     @property
     def mean(self) -> float:

@@ -12,7 +12,7 @@ from ftlaunch.evaluation.benchmarks import Benchmarks
 from ftlaunch.evaluation.classes import macro_f1
 from ftlaunch.evaluation.episodes import HeldOutEpisodes
 from ftlaunch.evaluation.eval_rows import EvalRows, rows_of_file
-from ftlaunch.evaluation.json_answers import are_objects, json_measures
+from ftlaunch.evaluation.json_answers import are_objects, json_measures, text_fields
 from ftlaunch.evaluation.labels import Choice, label_set
 from ftlaunch.evaluation.likelihood import Labelled, Likelihood
 from ftlaunch.evaluation.measures import Measure, own_measure, plain, text_measures
@@ -81,6 +81,7 @@ class Scoring:
         self.turns = [] if only_scores else turns_of(trained, rows.examples, rows.numbers, rows.rows)
         self.references = [turn.reference or "" for turn in self.turns]
         self.expects_json = are_objects(self.references)
+        self.text_fields = text_fields(self.references) if self.expects_json else set()
         self.labels = label_set(trained)
         if self.labels and not _are_labels(self.references, self.labels.names):
             self.labels = None  # This file is of another task.

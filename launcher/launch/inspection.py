@@ -50,7 +50,7 @@ class Inspection:
     teacher: Teacher | None = None
 
 
-INSPECT = ChildTask[[Config, Path, RunFolder | None], Inspection](
+INSPECT = ChildTask[[Config, Path, RunFolder | None, bool], Inspection](
     "ftlaunch.launch.preflight:inspect", "checking the model and the data", seconds=24 * 3600, idle_seconds=600
 )
 FETCH = ChildTask[[Config, ModelFiles], str](
@@ -76,9 +76,11 @@ class Inspector:
     A reward model or a user's own code may want a GPU. Then the child waits until the GPUs are measured and proven.
     """
 
-    def __init__(self, children: Children, config: Config, run: RunFolder | None = None) -> None:
+    def __init__(
+        self, children: Children, config: Config, run: RunFolder | None = None, keeps_tokens: bool = False
+    ) -> None:
         self._children = children
-        call = INSPECT(config, children.scratch / "tokenizer", run if run and run.exists() else None)
+        call = INSPECT(config, children.scratch / "tokenizer", run if run and run.exists() else None, keeps_tokens)
         idle = INSPECT.idle_seconds if config.recovery.hang_seconds == "auto" else max(60, config.recovery.hang_seconds)
         idle += (
             3 * config.grpo.reward_seconds * len(config.grpo.rewards)

@@ -32,6 +32,15 @@ from ftlaunch.supervisor.workers import PreparedRun, WorkerSupervisor
 
 
 @dataclass(frozen=True)
+class _Asked:
+    """What `launch` was given."""
+
+    config: Config
+    original: RunFolder | None
+    keeps_tokens: bool
+
+
+@dataclass(frozen=True)
 class _Planned:
     """What the leader tells the other supervisors. Both are None for a run that has finished."""
 
@@ -47,10 +56,11 @@ def _stop_early(*_: object) -> None:
     raise _StoppedEarly
 
 
-def launch(config: Config, original: RunFolder | None = None) -> Exit:
+def launch(config: Config, original: RunFolder | None = None, *, is_resume: bool = False) -> Exit:
     """Runs or continues the run that `config` describes. Raises `Refusal`, unless the leader of several prints it.
 
-    `original` is the run whose stored `config.yaml` this launch was given.
+    `original` is the run whose stored `config.yaml` this launch was given. With `is_resume`, and in a Kubernetes Job,
+    a run goes on with its own tokens even if the data's files have changed.
     """
     if config.hardware.profile:
         raise refuse("config", "hardware.profile plans for another machine", "use it with `ftlaunch plan`")
@@ -61,12 +71,15 @@ def launch(config: Config, original: RunFolder | None = None) -> Exit:
         with standby_for(config) as children, closing(join(placement, config)) as group:
             try:
                 config = with_checked_mirror(with_absolute_paths(config))
-                return in_run_folder(config, lambda run: _launch(config, original, children, group, run), group=group)
+                asked = _Asked(config, original, keeps_tokens=is_resume or placement.is_in_job)
+                return in_run_folder(config, lambda run: _launch(asked, children, group, run), group=group)
             except Refusal as refusal:
                 if group.size == 1:
                     raise
                 if group.is_leader:  # Before the group closes: a launcher kills the rest when the first rank exits.
                     print_findings(refusal.findings)
+                elif placement.is_in_job:
+                    say_labelled("refused", "the first pod's log says why")
                 return Exit.REFUSED
     except NodeLost as lost:
         print_findings([error("communication", str(lost), lost.fix)])
@@ -76,8 +89,9 @@ def launch(config: Config, original: RunFolder | None = None) -> Exit:
         return Exit.STOPPED
 
 
-def _launch(config: Config, original: RunFolder | None, children: Children, group: Group, run: RunFolder) -> Exit:
+def _launch(asked: _Asked, children: Children, group: Group, run: RunFolder) -> Exit:
     """Claims the run folder, prepares and trains the run, and sends it to the trackers, the hub and the mirror."""
+    config = asked.config
     with ExitStack() as stack:
         stack.enter_context(notifying(children, run, config if group.is_leader else None))
 
@@ -91,7 +105,7 @@ def _launch(config: Config, original: RunFolder | None, children: Children, grou
         mirror = Mirror(children, run, config.checkpoint.mirror if group.is_leader else None)
         group.run_on_leader(type(None), lambda: mirror.catch_up(config))  # It fetches what the folder lacks.
         with mirror.checking():  # It begins to send once these checks have passed.
-            prepared = _prepare(run, config, original, children, group)
+            prepared = _prepare(run, asked, children, group)
 
         status = Exit.DONE
         # A finished run comes through here too, to send what a tracker, the hub or the mirror missed.
@@ -119,15 +133,14 @@ def _train(run: RunFolder, prepared: PreparedRun, children: Children, group: Gro
     return status
 
 
-def _prepare(
-    run: RunFolder, config: Config, original: RunFolder | None, children: Children, group: Group
-) -> PreparedRun | None:
+def _prepare(run: RunFolder, asked: _Asked, children: Children, group: Group) -> PreparedRun | None:
     """Checks every node, and lets the leader check the rest and plan. Returns None if the run has finished."""
+    config = asked.config
     place = group.placement
     # Where torchrun or SLURM has started the ranks, the plan must take their number.
     given_processes = place.local_size if place.adopted else None
     # The leader checks the model and the data in the background, while every node proves its hardware.
-    inspector = Inspector(children, config, run) if group.is_leader else None
+    inspector = Inspector(children, config, run, asked.keeps_tokens) if group.is_leader else None
     nodes, hardware_findings = examine_nodes(group, children, config, run)
 
     def check_and_store() -> _Planned:
@@ -142,8 +155,8 @@ def _prepare(
             return _Planned()
         record, plan, findings = stored
         print_findings(findings)
-        if original:
-            print_findings(continuation.changes_since(original, config, record))
+        if asked.original:
+            print_findings(continuation.changes_since(asked.original, config, record))
         inputs = record.planner_inputs(config, given_processes)
         show_plan(inputs.config, record.shape, record.data, plan)
         if not last_step(run.checkpoints):

@@ -62,8 +62,11 @@ class _Collector:
             return None
 
 
-def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None) -> Inspection:
-    """Checks recipe, model and data, and saves the prepared tokenizer. `run` is the one that is being continued."""
+def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None, keeps_tokens: bool = False) -> Inspection:
+    """Checks recipe, model and data, and saves the prepared tokenizer.
+
+    `run` is the one that is being continued. With `keeps_tokens`, changes in its data's files do not stop it.
+    """
     checks = _Collector()
     if run:
         sys.path.append(run.record().working_directory)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ftlaunch.config.schema import Config
 from ftlaunch.data.batches import steps_per_epoch
+from ftlaunch.planning.rules import highest_safe_lr
 
 FACTOR = 3.0
 """Between neighbouring rates."""
@@ -69,7 +70,9 @@ def next_rate(config: Config, search: Search) -> float | None:
     if not search.best:
         return min(rates) / FACTOR**2
     neighbours = (search.best.lr * FACTOR, search.best.lr / FACTOR)
-    return next((rate for rate in neighbours if not any(math.isclose(rate, each) for each in rates)), None)
+    untried = (rate for rate in neighbours if not any(math.isclose(rate, each) for each in rates))
+    # A few steps can favour a rate that a whole run does not survive.
+    return next((rate for rate in untried if rate <= highest_safe_lr(config)), None)
 
 
 def choose_rate(search: Search, total_steps: int) -> float:

@@ -77,8 +77,12 @@ def usual_lr(config: Config) -> float:
     return 4e-4 if config.lora.enabled else 2e-5
 
 
+def highest_safe_lr(config: Config) -> float:
+    return 1e-2 if config.lora.enabled else 1e-3
+
+
 def _likely_mistakes(config: Config) -> Iterator[Finding]:
-    if config.train.lr != "auto" and config.train.lr > (1e-2 if config.lora.enabled else 1e-3):
+    if config.train.lr != "auto" and config.train.lr > highest_safe_lr(config):
         message = f"train.lr={config.train.lr:g} is so high that training usually ruins the model"
         yield warning("config", message, f"start from train.lr={usual_lr(config):g}")
     if not config.lora.enabled and config.lora != LoraSettings(enabled=False):

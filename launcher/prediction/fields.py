@@ -30,6 +30,9 @@ class FieldColumns:
 
     def cells(self, answer: str | None) -> dict[str, Any]:
         found = (self._names and parsed(answer or "")) or {}
+        for field, name in self._names.items():
+            if self.types[name] is str and isinstance(found.get(field), float):  # Version 1.10 is not 1.1.
+                found[field] = parsed(answer or "", as_spelled=True)[field]
         return {name: _cell(found.get(field), self.types[name]) for field, name in self._names.items()}
 
 

@@ -49,7 +49,7 @@ def _verdict(comparison: Comparison) -> str:
     name = comparison["measure"]
     others = [run for run in comparison["runs"] if run["run"] != comparison["best"]]
     close = [run["run"] for run in others if not run["differences"].get(name, {}).get("is_real")]
-    basis = f"by {name} on {comparison['rows']:,} rows"
+    basis = f"by {name}" if name.startswith("benchmarks/") else f"by {name} on {comparison['rows']:,} rows"
     if any(run["seen"] for run in comparison["runs"]):
         basis += ", some of which were trained on"
     best = next(run for run in comparison["runs"] if run["run"] == comparison["best"])

@@ -20,6 +20,8 @@ def percent(value: Any) -> str:
 def figure(name: str, value: Any, sign: str = "") -> str:
     if not is_number(value):
         return "-"
+    if abs(value) >= 1e6:  # A perplexity can be.
+        return f"{value:{sign}.3g}"
     is_share = name.endswith(SHARES) or name.startswith("fields/")
     return f"{value:{sign}.1%}" if is_share else f"{value:{sign}.3f}"
 

@@ -136,4 +136,5 @@ def _scores(run: RunFolder, result: Result) -> Iterator[Row]:
             rows += f", {card['seen']:,} of them trained on"
         for name, before in card["original"].items():
             if name != hidden and is_number(before):
-                yield f"{_literal(name)} on {rows}", f"{before:.4f}", f"{card['tuned'][name]:.4f}"
+                label = _literal(name) if name.startswith("benchmarks/") else f"{_literal(name)} on {rows}"
+                yield label, f"{before:.4f}", f"{card['tuned'][name]:.4f}"

@@ -1,5 +1,6 @@
 """Finds and removes what a finished run holds only in order to be trained on."""
 
+import re
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
@@ -8,6 +9,9 @@ from pathlib import Path
 from ftlaunch.run import checkpoints
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.run.result import damage_of
+
+OWN_NAME = re.compile(r"step-\d+|damaged-\d+(-\d+)?")
+"""A user's copy, such as `step-000100-backup`, has the same files."""
 
 
 def bytes_of(files: Iterable[Path]) -> int:
@@ -20,9 +24,9 @@ def bytes_of(files: Iterable[Path]) -> int:
 
 def spare_files(run: RunFolder) -> list[Path]:
     """Lists the checkpoints' own files and the stored episodes. No result and no other run reads those."""
-    folders = [*run.checkpoints.glob("step-[0-9]*"), *run.checkpoints.glob("damaged-[0-9]*")]
+    folders = [folder for folder in run.checkpoints.glob("*") if OWN_NAME.fullmatch(folder.name)]
     saved = [file for folder in folders if folder.is_dir() for file in checkpoints.own_files(folder)]
-    return saved + sorted(run.episodes.glob("step-[0-9]*.json"))
+    return saved + sorted(file for file in run.episodes.glob("*.json") if OWN_NAME.fullmatch(file.stem))
 
 
 def why_needed(run: RunFolder) -> str | None:

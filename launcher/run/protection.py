@@ -1,5 +1,6 @@
 """Keeps a command's output out of every run, and off the data and the model that a run was made from."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,8 @@ FIX = "choose another name; --overwrite does not reach a run or what it was made
 
 def check_outside_runs(output: Path, used: Sequence[RunFolder] = ()) -> None:
     """Refuses a file or folder that belongs to any run, or that one of `used` or of their neighbours was made from."""
+    if re.match(r"[a-z][a-z0-9+]+:[/\\]", str(output)):  # A path has lost one slash of its `://`.
+        raise refuse("usage", "the output is a URL, and only files are written", "name a file, and upload that")
     target = output.resolve()
     for path in (target, *target.parents):
         if path == target and _is_run(path):

@@ -4,11 +4,13 @@ import csv
 import json
 import shutil
 
+import pandas as pd
 import pytest
 import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from ftlaunch import Run
 from tests.driving import ftlaunch, ftlaunch_json, train
 
 WORDING = ["data.prompt=Sort this: {text}", "data.response=kind", "data.system=Be brief."]
@@ -159,3 +161,26 @@ def test_benchmarks_have_the_scores_of_lm_eval_itself(tiny, run, task):
     alone = ftlaunch_json("eval", tiny(), f"eval.benchmarks=[{task}]")
     assert (alone["rows"], alone["tuned"]["benchmarks/parity"]) == (0, found["original"]["benchmarks/parity"])
     assert "did you mean hellaswag" in ftlaunch("eval", run, "eval.benchmarks=[helaswag]", expect=2).stderr
+
+
+@pytest.mark.release
+def test_compare_knows_that_a_lower_perplexity_is_better(tiny, run, task, tmp_path):
+    pytest.importorskip("lm_eval")
+    settings = yaml.safe_load(task.read_text()) | {"output_type": "loglikelihood", "doc_to_target": " odd"}
+    del settings["doc_to_choice"]
+    task.write_text(yaml.safe_dump(settings | {"metric_list": [{"metric": "perplexity"}]}))
+    words = [f"eval.benchmarks=[{task}]", "--by=benchmarks/parity", "-o", tmp_path / "page.html"]
+    found = ftlaunch_json("compare", tiny(), run, *words)
+    assert found["best"] == min(found["runs"], key=lambda each: each["scores"]["benchmarks/parity"])["run"]
+
+
+@pytest.mark.release
+def test_python_predicts_plain_prompts_and_keeps_a_named_index(run, tmp_path):
+    opened = Run(run)
+    texts = pd.Series(["number 1 it is", "number 2 it is"], pd.Index([7, 9], name="id"), name="text")
+    try:
+        written = pd.read_csv(opened.predict(texts, tmp_path / "out.csv"))
+        assert list(written["id"]) == [7, 9]
+        assert list(opened.predict(list(texts))["prediction"]) == list(written["prediction"])
+    finally:
+        opened.close()

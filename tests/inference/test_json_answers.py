@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from jsonschema import validate
 
 from ftlaunch.evaluation.json_answers import json_measures, schema_of
+from ftlaunch.prediction.fields import FieldColumns
 from tests.driving import ftlaunch, ftlaunch_json, train
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.sampled_from("abc")
@@ -65,3 +66,11 @@ def test_columns_are_learned_as_an_object_scored_by_field_and_predicted_into_col
             "is large": row["is large"],
         }
         assert row["predicted_who"] in ("Al", "Bo") and (type(row["sum"]), type(row["is large"])) == (int, bool)
+
+
+def test_a_number_among_text_keeps_its_spelling():
+    references = ['{"version": 1.10, "price": 1.10}', '{"version": "2.0.1", "price": 3}']
+    measures = json_measures(['{"version": 1.1, "price": 1.1}', references[1]], references)
+    assert (measures["fields/version"].values, measures["fields/price"].values) == ([0, 1], [1, 1])
+    columns = FieldColumns(schema_of(list(map(json.loads, references))), [])
+    assert columns.cells(references[0]) == {"version": "1.10", "price": 1.1}

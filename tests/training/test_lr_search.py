@@ -30,12 +30,16 @@ def searched(loss_of):
     return search
 
 
-@pytest.mark.parametrize("best", [2e-4, 7e-4, 1e-3, 5e-3, 2e-2])
+@pytest.mark.parametrize("best", [2e-4, 7e-4, 1e-3, 4e-3])
 def test_the_search_finds_the_bottom_of_a_parabola_and_lowers_it_for_a_longer_run(best):
     search = searched(lambda rate: 1 + math.log(rate / best) ** 2)
     assert len(search.trials) <= MOST_TRIALS
     assert choose_rate(search, total_steps=10) == pytest.approx(best, rel=0.05)
     assert best / 3 < choose_rate(search, total_steps=70) < best * 0.9
+
+
+def test_no_rate_is_tried_that_would_be_warned_of_if_it_were_typed():
+    assert max(trial.lr for trial in searched(lambda rate: 1 / rate).trials) == pytest.approx(9e-3)
 
 
 def test_no_rate_is_chosen_above_the_best_one_where_the_next_diverged():

@@ -1,6 +1,7 @@
 """Finds what a `data.path` stands for: a file, a glob, a folder, a saved data set, a URL or a hub id."""
 
 import codecs
+import fnmatch
 import glob
 import re
 from collections.abc import Iterable, Sequence
@@ -122,6 +123,9 @@ def _remote_source(source: Source, splits: tuple[str, ...], url: str) -> Source:
         if any(path.name == "state.json" for path in paths):  # A saved data set has only these rows.
             paths = [path for path in paths if path.match("data-*.arrow")] or paths
         paths = _folder_files(source, Path(folder), splits, paths)
+    else:  # As on a disk, a glob takes nothing hidden that it does not name.
+        named = [part for part in url.split("/") if part.startswith(".")]
+        paths = [path for path in paths if not any(_is_hidden(part, named) for part in path.parts)]
     if not paths:
         raise _no_data_files(url)
     distinct = len({path.name for path in paths}) == len(paths)
@@ -132,6 +136,10 @@ def _remote_source(source: Source, splits: tuple[str, ...], url: str) -> Source:
             Reader(name, remote.local, encoding=settings.encoding, sheet=settings.subset, remote=remote)
         )
     return source
+
+
+def _is_hidden(part: str, named: list[str]) -> bool:
+    return part.startswith(".") and not any(fnmatch.fnmatch(part, pattern) for pattern in named)
 
 
 def would_read(settings: SourceConfig, file: Path, *, held_out: bool = False) -> bool:
@@ -197,7 +205,7 @@ def _folder_files(source: Source, folder: Path, splits: tuple[str, ...], content
         return re.findall(r"[a-z]+", str(path.relative_to(folder)).lower())
 
     def is_data(path: Path) -> bool:
-        hidden = any(part.startswith((".", "~$", "__")) for part in path.relative_to(folder).parts)
+        hidden = any(part.startswith((".", "~$", "__", "_temporary")) for part in path.relative_to(folder).parts)
         is_named_as_data = bool(format_by_name(path)) and not _NOT_DATA.match(path.name)
         return is_named_as_data and not hidden and not path.is_dir()
 

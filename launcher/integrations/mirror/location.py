@@ -31,7 +31,12 @@ def checked_location(text: str) -> str:
 def with_checked_mirror(config: Config) -> Config:
     if not config.checkpoint.mirror:
         return config
-    return replace(config, checkpoint=replace(config.checkpoint, mirror=checked_location(config.checkpoint.mirror)))
+    location = checked_location(config.checkpoint.mirror)
+    for path in filter(None, (config.data.path, *(source.path for source in config.data.sources))):
+        if location.startswith(path.rstrip("/") + "/"):
+            message = f"the mirror {location} lies in {path}, so its files would be read as data"
+            raise refuse("mirror", message, "choose a place beside the data, or name the data's files with a glob")
+    return replace(config, checkpoint=replace(config.checkpoint, mirror=location))
 
 
 def check_apart(location: str, run: Path) -> None:
