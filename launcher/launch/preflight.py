@@ -81,7 +81,7 @@ def inspect(config: Config, tokenizer_folder: Path, run: RunFolder | None, keeps
         return Inspection(findings=checks.findings)
 
     vocabulary = None
-    data = _own_tokens(run, config, checks) if run else None
+    data = _own_tokens(run, config, checks, despite_changes=keeps_tokens) if run else None
     described = shape
     if run and data:
         vocabulary = run.record().vocabulary
@@ -241,7 +241,7 @@ def _check_experts(config: Config, shape: ModelShape, model: Any) -> Iterator[Fi
         yield warning("experts", f"8 bits leave {experts} unquantized", "model.quantization=4bit quantizes them too")
 
 
-def _own_tokens(run: RunFolder, config: Config, checks: _Collector) -> DataSummary | None:
+def _own_tokens(run: RunFolder, config: Config, checks: _Collector, despite_changes: bool) -> DataSummary | None:
     """The run's data, if its inputs are unchanged. Prepared again after an upgrade, they might give other tokens."""
     kept = replace(run.record().data, folder=str(run.data))
     if damage := damaged_tokens(run):
@@ -249,7 +249,13 @@ def _own_tokens(run: RunFolder, config: Config, checks: _Collector) -> DataSumma
         return None
     try:
         stamps = stamps_if_unchanged(config, kept)
-        return replace(kept, stamps=stamps) if stamps and not has_other_images(config, run.data) else None
+        if stamps and not has_other_images(config, run.data):
+            return replace(kept, stamps=stamps)
+        if despite_changes and config.data == run.settings().data and config.tokenizer == run.settings().tokenizer:
+            message = "the data's files have changed, and the run goes on with the tokens that it holds"
+            checks.findings.append(warning("data_changed", message, "to learn the new rows, start a new run"))
+            return kept
+        return None
     except Refusal as refusal:
         is_gone = config.data == run.settings().data and all(each.code == "data_missing" for each in refusal.findings)
         if is_gone:

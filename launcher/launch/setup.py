@@ -124,7 +124,7 @@ def set_up(
         if run.is_finished() and not continuation.asks_for_more(run, config, record.total_steps):
             damage = damage_of(run.model)
             if not damage:
-                print_findings(each for each in findings if each.code in ("data_store", "run_changed"))
+                print_findings(each for each in findings if each.code in ("data_store", "data_changed", "run_changed"))
                 return None
             findings.append(warning("result_damaged", f"{run.model} is damaged ({damage}), so it is written again"))
         findings += lost_steps(run)

@@ -144,6 +144,7 @@ def test_a_dry_run_prints_the_script_and_leaves_nothing(job, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.release
 def test_one_failure_does_not_stop_a_sweep(job, tmp_path):
     done = ftlaunch(
         "--multirun",

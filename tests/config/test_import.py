@@ -341,6 +341,7 @@ def test_the_written_file_is_the_config_and_text_stays_text(written, tmp_path):
     assert (config.tokenizer.chat_template, config.run.dir, config.lora.r) == (template, "out/${HOME}", 8)
 
 
+@pytest.mark.release
 def test_standard_output_is_utf8_whatever_the_terminal_takes(written):
     words = [sys.executable, "-m", "ftlaunch", "import", written(AXOLOTL | {"tokens": ["你好"]})]
     done = subprocess.run(words, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
@@ -357,6 +358,7 @@ def test_only_an_unedited_import_is_replaced(written, tmp_path):
     assert (out.read_text(), yaml.safe_load(source.read_text())) == (edited, AXOLOTL)
 
 
+@pytest.mark.release
 def test_a_stopped_import_writes_nothing_and_none_needs_torch(written, tmp_path):
     script = "import sys; sys.modules['torch'] = None; from ftlaunch.cli import main; sys.exit(main())"
     words = ["import", written(AXOLOTL | {"qat": {"weight_dtype": "int4"}}), "-o", "mine.yaml", "--json"]
@@ -393,6 +395,7 @@ def test_launching_a_peers_file_says_to_import_it(written):
         assert said.count("error:") == 1 and "ftlaunch import" in said
 
 
+@pytest.mark.release
 def test_an_imported_job_trains_as_its_settings_typed_out_do(written, tiny, tmp_path):
     alpaca = [{"instruction": f"Name pier {number}.", "input": "", "output": f"Pier {number}."} for number in range(12)]
     rows = write_jsonl(tmp_path / "alpaca.jsonl", alpaca)

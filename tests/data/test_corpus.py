@@ -88,6 +88,7 @@ def test_a_step_of_a_billion_examples_takes_no_memory():
 
 
 @pytest.mark.parametrize("is_prepared_again", [False, True])
+@pytest.mark.release(but_first=1)
 def test_a_stored_run_keeps_its_order_however_many_rows_it_has(tmp_path, monkeypatch, is_prepared_again):
     monkeypatch.setattr(order, "LARGEST_TABLE", 2)
     stored = Path(shutil.copytree(ROOT / "tests/run/format_2", tmp_path / "stored"))
@@ -175,6 +176,7 @@ def contents(prepared):
 @pytest.mark.parametrize(
     ("owner", "name", "calls"), [(scan, "survey", 2), (scan.Scan, "_check", 9), (build, "_encode", 7)]
 )
+@pytest.mark.release(but_first=1)
 def test_preparation_goes_on_where_it_was_killed(shards, cache, monkeypatch, owner, name, calls):
     monkeypatch.setattr(progress, "SHARD_SECONDS", 0)
     monkeypatch.setattr(workers, "BATCH_BYTES", 4000)

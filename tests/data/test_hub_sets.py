@@ -106,12 +106,14 @@ def test_a_run_keeps_its_commit_when_the_set_moves_on(hub, job, tmp_path):
     assert RunFolder(run).record().data.commits == {"us/reviews": commit}
 
 
+@pytest.mark.release
 def test_files_choose_the_rows_of_a_hub_set(hub):
     chosen, whole = read(hub, ["data.files=[en/train-1.jsonl]"], [])
     assert {row[0].split()[1] for row in chosen["rows"]} == {"train-1"}
     assert len(whole["rows"]) == 16
 
 
+@pytest.mark.release
 def test_an_import_reads_llama_factorys_description_from_the_hub(hub, tmp_path):
     hub.commit("us/info", {"dataset_info.json": json.dumps({"reviews": {"hf_hub_url": "us/reviews"}}).encode()})
     job = {"model_name_or_path": "org/model", "dataset": "reviews", "dataset_dir": "REMOTE:us/info"}

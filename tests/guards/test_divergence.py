@@ -61,6 +61,7 @@ def test_harder_rows_are_no_divergence(job, tmp_path):
 
 
 @pytest.mark.parametrize("held_out", [4, 0])
+@pytest.mark.release(but_first=1)
 def test_a_loss_that_never_moves_is_a_warning(job, tmp_path, held_out):
     assert codes(train(tmp_path / "run", *job, "train.lr=1e-12", f"data.eval_size={held_out}")) == ["not_learning"]
 

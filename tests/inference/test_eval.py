@@ -65,6 +65,7 @@ def test_calls_are_scored_by_form_function_and_arguments(answer, expected):
     assert [each.mean for each in measures.values()] == expected
 
 
+@pytest.mark.release
 def test_every_learned_turn_is_scored_with_its_reasoning_marks(learner, tiny, tmp_path):
     from transformers import AutoTokenizer
 

@@ -107,7 +107,7 @@ def test_a_second_stage_in_bf16_starts_from_the_first_one_s_tuning(adapter_run, 
 
 @pytest.mark.parametrize("bits", ["4bit", "8bit"])
 @torch.no_grad()
-@pytest.mark.release(but_first=1)
+@pytest.mark.release
 def test_a_qlora_export_is_the_model_as_it_was_trained(job, tiny, tmp_path, bits):
     run = train(tmp_path / "run", *job, "recipe=sft_qlora", f"model.quantization={bits}", "train.max_steps=3")
     ftlaunch("export", run, tmp_path / "merged")

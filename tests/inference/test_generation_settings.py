@@ -42,7 +42,7 @@ def save_summarizer(folder):
 
 
 @pytest.mark.parametrize("labels_have_it", [True, False])
-@pytest.mark.release(but_first=1)
+@pytest.mark.release
 def test_a_summarizer_answers_as_it_was_taught(tmp_path, capsys, labels_have_it):
     """The forced first token is `!`. The labels of 0.1.0 lack such a token, and later ones start with it."""
     model, run, data = tmp_path / "model", RunFolder(tmp_path / "run"), tmp_path / "rows.jsonl"

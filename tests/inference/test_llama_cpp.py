@@ -93,6 +93,7 @@ def test_a_file_that_answers_otherwise_or_does_not_load_is_refused(run, exported
         check_gguf(trained, other, reference, SERVER, cut, is_quantized=False)
 
 
+@pytest.mark.release
 def test_a_reason_that_llama_cpp_failed_to_log_is_still_given(exported, tmp_path):
     (cut := tmp_path / "cut.gguf").write_bytes(exported.read_bytes()[:50_000])
     (loses_first_log := tmp_path / "llama-server").write_text(

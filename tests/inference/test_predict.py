@@ -146,6 +146,7 @@ def test_a_key_counts_also_where_it_has_the_value_of_training(job, tmp_path):
     assert [row["question"] for row in read_lines(tmp_path / "out.jsonl")] == ["жди", "шлюз"]
 
 
+@pytest.mark.release
 def test_a_renamed_column_fills_the_template_of_training(job, tiny, tmp_path):
     texts = [f"What is {n} and the {n} dog" for n in range(6)]
     data = write_lines(tmp_path / "rows.jsonl", [{"text": text, "c": text.upper()} for text in texts])

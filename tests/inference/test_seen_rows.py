@@ -37,7 +37,7 @@ def held_out(run):
 
 
 @pytest.mark.parametrize("through", ["model", "export", "copy"])
-@pytest.mark.release(but_first=1)
+@pytest.mark.release
 def test_a_later_stage_holds_out_no_row_of_an_earlier_one(first, stage, tmp_path, through):
     start = tmp_path / "start"
     if through == "export":
@@ -89,6 +89,7 @@ def test_a_held_out_file_with_training_rows_is_said_with_the_result(job, rows, t
 
 
 @pytest.mark.parametrize("kind", ["template", "chat", "text"])
+@pytest.mark.release(but_first=1)
 def test_the_rows_of_a_run_that_stored_no_keys_are_recovered_from_its_tokens(first, job, tmp_path, kind):
     if kind == "template":
         run = shutil.copytree(first, tmp_path / "run")

@@ -44,6 +44,7 @@ def test_the_original_really_is_the_original(run, tiny):
     assert answers == {"prompt": "Say 77", "tuned": "<sure> yes", "original": plain_answer(tiny(**DECISIVE), "Say 77")}
 
 
+@pytest.mark.release(but_first=1)
 def test_an_unfinished_run_is_used_from_its_checkpoint(run, tmp_path):
     shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("model"))
     done = ftlaunch("generate", tmp_path / "run", "--chat", input="Say 1\n/new\nSay 2\n")
@@ -90,6 +91,7 @@ def test_a_quantized_run_answers_each_line_of_a_file(job, tmp_path):
     assert [answer["prompt"] for answer in answers] == ["One", "Two"]
 
 
+@pytest.mark.release(but_first=1)
 def test_gguf_goes_through_the_users_converter_and_gets_a_modelfile(run, tmp_path):
     converter, folder = tmp_path / "convert_hf_to_gguf.py", tmp_path / "merged"
     words = ["export", run, folder, "--gguf", "--gguf-type=q8_0", "--llama-cpp", tmp_path]

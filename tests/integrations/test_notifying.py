@@ -40,6 +40,7 @@ def assert_no_leak(done, folder):
     assert not [file for file in folder.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
 
 
+@pytest.mark.release
 def test_trouble_a_failure_and_the_end_are_told_and_the_url_is_stored_nowhere(job, hook, tmp_path):
     words = [*job, "train.max_steps=4", "checkpoint.every_steps=1", f"run.dir={tmp_path / 'mine'}", hook.setting]
     assert_no_leak(ftlaunch(*words, "recovery.drill=crash@2,disk_full@3", expect=1), tmp_path)

@@ -42,6 +42,7 @@ def test_a_hub_that_stays_busy_is_named(hub):
     assert "is not on this machine, and the hub keeps answering 429" in fetch(hub, expect=1).stderr
 
 
+@pytest.mark.release
 def test_offline_a_snapshot_may_lack_only_files_that_change_nothing(hub):
     folder, offline = Path(fetch(hub).stdout.strip()), {"HF_HUB_OFFLINE": "1"}
     (folder / "LICENSE.txt").unlink()

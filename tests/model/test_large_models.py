@@ -45,6 +45,7 @@ def test_a_pass_keeps_no_copy_of_the_experts(tiny, quantization, adapted):
     assert all(weight.grad.any() for name, weight in model.named_parameters() if "lora_B" in name)
 
 
+@pytest.mark.release
 def test_adapted_experts_give_what_peft_gives(job, tiny, tmp_path):
     run = train(tmp_path / "run", *job, f"model.name={tiny('mixtral')}", "lora.experts=true", "train.max_steps=4")
     assert (
@@ -57,6 +58,7 @@ def test_adapted_experts_give_what_peft_gives(job, tiny, tmp_path):
     ftlaunch("export", run, tmp_path / "merged")
 
 
+@pytest.mark.release
 def test_the_load_balancing_loss_is_that_of_the_whole_batch(job, tiny, tmp_path):
     sgd = ["trainer_args.optim=sgd", "trainer_args.max_grad_norm=0", "train.lr=1", "train.max_steps=1"]
     words = [*job, *sgd, f"model.name={tiny('mixtral')}", "recipe=sft_full", "train.router_aux_loss_coef=0.5"]

@@ -41,6 +41,7 @@ def test_whole_modules_train_in_a_16_bit_model(job, tmp_path):
     assert (run / "samples.json").exists()
 
 
+@pytest.mark.release
 def test_frozen_weights_stay_as_they_were(job, tiny, tmp_path):
     words = [*job, "recipe=sft_full", "train.freeze=[embed_tokens,layers.0]", "train.max_steps=3", "train.lr=1e-3"]
     run, before = train(tmp_path / "run", *words), load_file(tiny() / "model.safetensors")

@@ -20,7 +20,7 @@ YARN = ["model.rope_scaling.rope_type=yarn", "model.rope_scaling.factor=8"]
 
 
 @pytest.mark.parametrize("recipe", ["sft_lora", "sft_full"])
-@pytest.mark.release(but_first=1)
+@pytest.mark.release
 def test_longer_examples_are_learned_and_exported_with_their_scaling(job, tiny, tmp_path, recipe):
     model = tiny(max_position_embeddings=16, initializer_range=0.2)
     data = tmp_path / "row.jsonl"

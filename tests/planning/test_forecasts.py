@@ -137,6 +137,7 @@ def test_a_default_batch_that_starves_the_gpus_gets_the_setting_to_use():
         (("t4", "llama-70b"), "hardware.profile="),
     ],
 )
+@pytest.mark.release(but_first=2)
 def test_when_nothing_fits_all_that_is_named_does(case, named):
     machine, model, *words = case
     with pytest.raises(Refusal) as refusal:

@@ -203,6 +203,7 @@ def test_distillation(job, tiny, tmp_path, monkeypatch, adapter, beta, temperatu
 
 
 @pytest.mark.filterwarnings("ignore:.*rollout_func")
+@pytest.mark.release
 def test_grpo_that_samples_for_several_steps_at_once(job, tmp_path, monkeypatch):
     """trl deals a batch's episodes to its steps at random, so its shuffle is taken out."""
     import trl

@@ -48,6 +48,7 @@ def test_the_loss_is_the_divergence_of_the_models_own_logits_in_any_chunks(words
     assert events(run, "eval")[0]["loss"] == pytest.approx(sum(found) / len(found), rel=1e-3)
 
 
+@pytest.mark.release
 def test_rows_without_answers_are_answered_by_the_student_also_through_a_crash(words, texts, tmp_path):
     calm = train(tmp_path / "calm", *words, texts)
     assert RunFolder(calm).config().distill.on_policy is True

@@ -147,6 +147,7 @@ def test_one_question_for_all_and_an_image_that_changes(job, vision, tmp_path):
     assert "data" in ftlaunch("resume", run, "train.max_steps=2", expect=2).stderr
 
 
+@pytest.mark.release
 def test_predict_answers_no_row_without_its_image_and_none_from_an_image_that_was_replaced(image_job, tmp_path):
     for number in range(2):
         Image.new("RGB", (16, 16), "red").save(tmp_path / f"{number}.png")

@@ -84,6 +84,7 @@ def test_what_would_silently_not_happen_is_said(mine, words, level, fix):
     assert finding.level == level and fix in finding.fix
 
 
+@pytest.mark.release
 def test_a_dpo_subclass_trains_on_pairs_or_not_at_all(job, mine, tmp_path):
     words = [*job, f"trainer={mine}:Doubled", "train.max_steps=1"]
     assert "set task=dpo" in ftlaunch(*words, f"run.dir={tmp_path / 'run'}", expect=2).stderr

@@ -39,6 +39,7 @@ def parts(example):
 
 
 @pytest.mark.parametrize(("adapter", "options"), [(True, {"undesirable_weight": 1.5}), (False, {"beta": 0.5})])
+@pytest.mark.release(but_first=1)
 def test_kto_equals_trl(job, tmp_path, adapter, options):
     import trl
 

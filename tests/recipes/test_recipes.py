@@ -53,7 +53,7 @@ def test_killed_in_the_second_epoch_it_ends_bit_identical_and_evaluations_change
     assert all(value.any() for name, value in weights(calm).items() if "lora_B" in name)
 
 
-@pytest.mark.release(but_first=2)
+@pytest.mark.release(but_first=1)
 def test_it_runs_on_two_processes(recipe, tmp_path):
     words, calm = recipe
     run = train(tmp_path / "run", *words, "hardware.processes=2")

@@ -98,6 +98,7 @@ def test_an_episode_ends_with_its_budget(play, limit, turns):
     assert (episode.turns, episode.is_cut_off, episode.is_sampled[-1]) == (turns, True, True)
 
 
+@pytest.mark.release
 def test_an_environment_is_reset_alike_for_a_group_and_gives_its_own_reward(play):
     words = [f"grpo.environment={OWN}:Counter", f"grpo.rewards=[{OWN}:doubled_total]", "grpo.parallel_episodes=2"]
     script = Script([call("add", amount=2), call("add", amount=3), "Done."])
@@ -136,6 +137,7 @@ def test_a_reward_cannot_miss_what_stayed_in_the_environments_process(play):
         play(Script(["Done."]), f"grpo.environment={OWN}:Counter", f"grpo.rewards=[{OWN}:uses_the_lock]")
 
 
+@pytest.mark.release
 def test_the_tools_of_several_episodes_run_at_once(play):
     script = Script([call("look_up", word="together"), "Done."])
     assert play(script, *LOOK_UP, "grpo.tool_seconds=20", problems=[(seed, 0) for seed in range(4)]).retries == 0

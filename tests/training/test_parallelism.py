@@ -224,7 +224,7 @@ def test_an_adapter_beside_fsdp_is_averaged_where_ranks_trim_their_last_layer_di
 
 
 @pytest.mark.parametrize(("architecture", "options"), [("llama", {"tie_word_embeddings": True}), ("mixtral", {})])
-@pytest.mark.release(but_first=1)
+@pytest.mark.release
 def test_a_large_result_is_gathered_and_written_one_file_at_a_time(trained, tiny, architecture, options):
     words = (*FULL, f"model.name={tiny(architecture, **options)}", "train.max_steps=1", "data.eval_size=0")
     run = trained(*words, f"{OWN}:SmallFilesRecipe", *layout("fsdp", 2))

@@ -45,7 +45,7 @@ def test_two_processes_equal_one(single, job, tmp_path, strategy):
 
 
 @pytest.mark.parametrize(("strategy", "recipe"), [("ddp", ["lora.dropout=0.1"]), ("fsdp", FULL)])
-@pytest.mark.release(but_first=1)
+@pytest.mark.release
 def test_killing_one_rank_ends_bit_identical(job, tmp_path, strategy, recipe):
     words = [*job, *recipe, PACED, f"strategy={strategy}", "hardware.processes=2", "checkpoint.every_steps=3"]
     calm, run = train(tmp_path / "calm", *words), tmp_path / "run"

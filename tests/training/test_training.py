@@ -133,6 +133,7 @@ def test_a_finished_run_is_never_overwritten(finished, job, tmp_path):
     torch.testing.assert_close(weights(run), result, rtol=0, atol=0)
 
 
+@pytest.mark.release
 def test_keep_best_and_early_stopping_survive_a_restart(job, tmp_path):
     options = [
         "train.max_steps=60",
