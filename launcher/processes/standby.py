@@ -13,8 +13,9 @@ import select
 import signal
 import sys
 from contextlib import suppress
+from types import ModuleType
 
-from ftlaunch.common.system import die_with, on_stop_signals
+from ftlaunch.common.system import die_with, has_nvidia_driver, on_stop_signals
 from ftlaunch.common.user_code import load_seeded
 from ftlaunch.processes.task import run_task
 
@@ -26,11 +27,20 @@ def device_is_untouched() -> bool:
     torch = sys.modules.get("torch")
     if torch and (torch.cuda.is_initialized() or torch.version.hip):  # ROCm cannot be asked without touching it.
         return False
+    if torch and torch.version.cuda and has_nvidia_driver() and _torch_refuses_forks(torch):
+        return False
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
     except OSError:
         return True
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == CUDA_ERROR_NOT_INITIALIZED)
+
+
+def _torch_refuses_forks(torch: ModuleType) -> bool:
+    """Asks a fork. torch keeps its own record of having met CUDA, which may be set while the driver is untouched."""
+    if (pid := os.fork()) == 0:
+        os._exit(int(torch.cuda._is_in_bad_fork()))
+    return os.waitpid(pid, 0)[1] != 0
 
 
 def _print_to(pipe: str) -> None:

@@ -38,6 +38,7 @@ def test_emulated_bf16(script, simulated):
     assert "use fp16=True" in done.stderr
 
 
+@pytest.mark.release
 def test_a_launch_failure_long_before_the_scripts_first_checkpoint(script, simulated, tmp_path):
     machine = simulated("2xv100-windows", gpus=1, fault=Fault("launch_failure", launch=9))
     script("first_checkpoint_at_step_500", machine, "checkpoint.every_steps=2", expect=0)

@@ -15,6 +15,7 @@ def wide(gpu_job, tiny):
     return [*gpu_job, f"model.name={model}", *settings, "train.max_steps=2"]
 
 
+@pytest.mark.release
 def test_a_plan_that_only_the_allowances_ruled_out_is_taken_up_and_kept_through_a_crash(wide, simulated, tmp_path):
     run = train(
         tmp_path / "run", *wide, "recovery.drill=crash@2", variables=simulated("t4", mib=4000, taken_mib=(2800,))

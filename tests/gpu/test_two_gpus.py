@@ -41,6 +41,7 @@ def test_each_strategy_learns_the_same(gpu_job, on_cpu, tmp_path, how):
     ],
     ids=["ddp", "fsdp", "grpo"],
 )
+@pytest.mark.release(but_first=1)
 def test_the_crash_of_one_rank_changes_no_bit(gpu_job, tmp_path, how):
     words = [*gpu_job, TWO, *how, "grpo.max_completion_length=4", "train.max_steps=5"]
     run = train(tmp_path / "run", *words, "recovery.drill=crash@5")
@@ -68,7 +69,7 @@ def test_full_training_with_shards_in_host_memory(gpu_job, tmp_path):
     [({"num_hidden_layers": 8}, 2), ({"num_hidden_layers": 1, "vocab_size": 32000}, 1)],
     ids=["spread", "all on one"],
 )
-@pytest.mark.release(but_first=1)
+@pytest.mark.release
 def test_device_map_learns_new_tokens_in_a_tied_embedding(gpu_job, tiny, tmp_path, monkeypatch, sizes, devices):
     words = [*gpu_job, f"model.name={tiny(tie_word_embeddings=True, **sizes)}", WATCHED, "train.precision=fp32"]
     words += ["tokenizer.add_tokens=[Think.]", "train.max_steps=3"]
