@@ -110,7 +110,7 @@ def tools(options: argparse.Namespace) -> None:
             desk = Path(scratch) / "desk.py"
             desk.write_text(SLOW_DESK.format(seconds=seconds))
             words = ["example=agent", f"model.name={options.run}", f"grpo.environment={desk}:Desk", "data.eval_size=0"]
-            words += ["train.batch_size=32", "train.max_steps=4", f"run.dir={scratch}/run"]
+            words += ["hardware.threads=1", "train.batch_size=32", "train.max_steps=3", f"run.dir={scratch}/run"]
             subprocess.run([*FTLAUNCH, *words], check=True, capture_output=True)
             steps = events(Path(scratch) / "run", "step")[1:]
         took, turns = (median(step[name] for step in steps) for name in ("seconds", "turns"))
