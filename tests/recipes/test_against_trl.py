@@ -191,8 +191,8 @@ def test_distillation(job, tiny, tmp_path, monkeypatch, adapter, beta, temperatu
     def examples():
         return [item.value for item in batches[trainer.state.global_step]]
 
-    def prompts(_rows):
-        return [each.input_ids[: each.labels.count(IGNORE_INDEX)] for each in examples()], None, {}
+    def prompts(rows, tokenize=trainer._tokenize_prompts):
+        return [each.input_ids[: each.labels.count(IGNORE_INDEX)] for each in examples()], *tokenize(rows)[1:]
 
     def answers(*_, **__):
         return [each.labels[each.labels.count(IGNORE_INDEX) :] for each in examples()]

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Gemma3Config, Trainer
 from transformers.integrations import moe
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -18,7 +19,6 @@ from trl import DPOTrainer, GRPOTrainer
         (Trainer._prepare_for_training, ["max_steps", "train_dataloader", "resume_from_checkpoint"]),
         (Trainer._clip_grad_norm, ["model"]),
         (Trainer._get_grad_norm, ["model", "grad_norm"]),
-        (GRPOTrainer._generate_single_turn, ["prompt_ids", "images", "multimodal_fields", "num_generations"]),
         (
             GRPOTrainer._get_per_token_logps_and_entropies,
             ["model", "input_ids", "attention_mask", "logits_to_keep", "batch_size"],
@@ -69,3 +69,7 @@ def test_an_unquantized_adapter_does_not_import_bitsandbytes(tiny):
         "assert 'bitsandbytes' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, tiny()], check=True)
+
+
+def test_torch_says_whether_a_fork_may_use_cuda():
+    assert torch.cuda._is_in_bad_fork() is False
