@@ -16,6 +16,7 @@ from ftlaunch.common.files import digest_of
 from ftlaunch.common.secret_names import is_secret
 from ftlaunch.common.secrets import anonymous_words, concealed
 from ftlaunch.config.compose import config_to_yaml
+from ftlaunch.config.keys import flatten
 from ftlaunch.config.paths import is_local
 from ftlaunch.config.schema import Config, KubernetesConfig, SlurmConfig
 from ftlaunch.config.storing import comparable, without_secrets
@@ -172,8 +173,11 @@ class Kubernetes(Backend):
         words = PodWords()
         config_text = None
         if job.config_flags:
-            config_text = config_to_yaml(without_secrets(self._config_for_pods))
-            words.note_secrets(config_to_yaml(self._config_for_pods), config_text)
+            stored = without_secrets(self._config_for_pods)
+            config_text = config_to_yaml(stored)
+            given = flatten(asdict(self._config_for_pods))
+            for key, value in flatten(asdict(stored)).items():
+                words.note_secrets(f"{key}={given[key]}", f"{key}={value}")
             job = replace(job, settings=[str(CONFIG_FILE)], config_flags=[])
         words.add(job.words)
         if words.secret_names and not self.config.kubernetes.env_from:

@@ -64,4 +64,4 @@ def _as_value(value: Any) -> str:
             return json.dumps(json.loads(text), ensure_ascii=False)
         except ValueError:
             pass
-    return json.dumps(structured(as_text(value)), ensure_ascii=False, default=str)
+    return json.dumps(structured(text), ensure_ascii=False, default=str)

@@ -86,6 +86,12 @@ def test_a_secret_goes_only_by_reference(submit, monkeypatch):
     assert arguments_of(objects, JUDGE_TOKEN=SECRET, HOME="/root")[-6:] == command
 
 
+def test_a_secret_in_a_config_file_is_refused_by_its_key(submit, tmp_path):
+    (tmp_path / "job.yaml").write_text("notify:\n  to: ['json://me:hunter2hunter2@localhost/told']\n")
+    said = submit(ELSEWHERE, file=["job.yaml"], expect=2)
+    assert "notify.to=" in said and "hunter2" not in said
+
+
 @pytest.mark.parametrize(
     ("words", "said"),
     [

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import validate
 
+from ftlaunch.data.json_templates import json_texts
 from ftlaunch.evaluation.json_answers import json_measures, schema_of
 from ftlaunch.prediction.fields import FieldColumns
 from tests.driving import ftlaunch, ftlaunch_json, train
@@ -74,3 +75,7 @@ def test_a_number_among_text_keeps_its_spelling():
     assert (measures["fields/version"].values, measures["fields/price"].values) == ([0, 1], [1, 1])
     columns = FieldColumns(schema_of(list(map(json.loads, references))), [])
     assert columns.cells(references[0]) == {"version": "1.10", "price": 1.1}
+
+
+def test_spaces_around_a_cell_are_no_part_of_its_field():
+    assert json_texts([" Sunday ", " 4 "], ["value", "value"]) == ['"Sunday"', "4"]

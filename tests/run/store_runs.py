@@ -22,6 +22,15 @@ KINDS = {
     "kto": [*TEXT, "recipe=kto", f"checkpoint.mirror={HOME}/kto/mirror"],
     "sharded": [*TEXT, "strategy=fsdp", "hardware.processes=2", "lora.modules_to_save=[norm]"],
     "images": [f"model.name={HOME}/vision", f"data.path={HOME}/pictures/rows.jsonl"],
+    "episodes": [
+        *TEXT,
+        "recipe=grpo",
+        "grpo.rewards=[length]",
+        "grpo.max_completion_length=8",
+        "grpo.num_generations=2",
+    ],
+    "searched": [*TEXT, "train.lr=auto"],
+    "distilled": [*TEXT, "recipe=distill", f"distill.teacher={HOME}/teacher"],
 }
 
 
@@ -35,6 +44,8 @@ def ftlaunch(*words, expect=0):
 def store_runs():
     shutil.copytree(FIRST / "model", HOME / "model")
     shutil.copy(FIRST / "pairs.jsonl", HOME)
+    ftlaunch(*SMALL, *TEXT, "run.dir=teacher-run")
+    ftlaunch("export", "teacher-run", "teacher")
     tiny_vision_model(HOME / "vision", "llava")
     (HOME / "pictures").mkdir()
     picture_rows(HOME / "pictures").rename(HOME / "pictures/rows.jsonl")
@@ -55,6 +66,6 @@ if __name__ == "__main__":
     if target.exists() or HOME.exists():
         sys.exit(f"{target} or {HOME} exists. A released fixture is never regenerated.")
     store_runs()
-    left_out = shutil.ignore_patterns("cache", "calm", "*.log", "report.html", ".lock", "README.md")
+    left_out = shutil.ignore_patterns("cache", "calm", "teacher-run", "*.log", "report.html", ".lock", "README.md")
     shutil.copytree(HOME, target, ignore=left_out)
     shutil.rmtree(HOME)

@@ -1,4 +1,4 @@
-"""ftlaunch 0.2.0 wrote `format_2`, with `store_runs.py`. It is never regenerated."""
+"""ftlaunch 0.2.0 wrote `format_2` and 0.3.0 wrote `format_3`, with `store_runs.py`. Neither is ever regenerated."""
 
 import json
 import shutil
@@ -12,10 +12,13 @@ from ftlaunch.hardware.profile import read_profile
 from tests.driving import events, ftlaunch, ftlaunch_json, weights
 from tests.run.store_runs import HOME, KINDS
 
+FIRST_FORMAT = {"episodes": 3, "searched": 3, "distilled": 3}
+"""Of the kinds of run that format 2 lacks."""
 
-@pytest.fixture
-def stored(tmp_path):
-    folder = Path(shutil.copytree(Path(__file__).parent / "format_2", tmp_path / "moved"))
+
+@pytest.fixture(params=[2, 3])
+def stored(request, tmp_path):
+    folder = Path(shutil.copytree(Path(__file__).parent / f"format_{request.param}", tmp_path / "moved"))
     for name in ("*/config.yaml", "*/run/config.yaml", "command/command.json"):
         for file in folder.glob(name):
             file.write_text(file.read_text().replace(str(HOME), str(folder)))
@@ -27,7 +30,11 @@ def assert_ends_undisturbed(run, kind):
     torch.testing.assert_close(weights(run), load_file(kind / "undisturbed.safetensors"), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(
+    ("stored", "name"),
+    [(version, name) for version in (2, 3) for name in KINDS if version >= FIRST_FORMAT.get(name, 2)],
+    indirect=["stored"],
+)
 def test_each_kind_of_run_resumes_to_its_undisturbed_weights(stored, name):
     ftlaunch("resume", stored / name / "run")
     assert_ends_undisturbed(stored / name / "run", stored / name)
