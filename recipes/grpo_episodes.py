@@ -14,13 +14,13 @@ from ftlaunch.common.files import digest_of
 from ftlaunch.common.serialization import write_json
 from ftlaunch.data.batches import seed_of
 from ftlaunch.failures.causes import Interrupted
-from ftlaunch.findings import Finding, Refusal
+from ftlaunch.findings import Finding, Refusal, warning
 from ftlaunch.generation.generator import Sampling
 from ftlaunch.recipes.grpo_gap import add_trainer_log_probs, check_engine_gap
 from ftlaunch.rl import stored
 from ftlaunch.rl.advantages import EPSILON
 from ftlaunch.rl.episodes import Episode, Problem
-from ftlaunch.rl.figures import figures_of, flat_groups, readable
+from ftlaunch.rl.figures import failing_tools, figures_of, flat_groups, readable
 from ftlaunch.rl.patience import Onlooker
 from ftlaunch.rl.rollout import Result, Rollout, Stage
 from ftlaunch.run import checkpoints, history
@@ -41,6 +41,7 @@ class EpisodeSource:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         context = self._context = recipe.context
+        self._failing_tools: set[str] = set()
         record = context.record
         stage = Stage(
             config=context.config,
@@ -82,6 +83,7 @@ class EpisodeSource:
             oldest = min(checkpoints.saved_steps(context.run.checkpoints)[1:2], default=0)
             stored.prune(context.run.episodes, oldest + 1 - oldest % context.config.workload.steps_per_batch)
             self._log(step, batch.episodes)
+            self._warn_of_failing_tools(step, batch.episodes)
         return batch
 
     def likeliest(self, problems: Sequence[Problem]) -> list[Episode]:
@@ -182,6 +184,15 @@ class EpisodeSource:
         args = self._recipe.args
         shaping = {name: getattr(args, name) for name in SAMPLING_FIELDS} | (args.generation_kwargs or {})
         return Sampling(max_new_tokens=args.max_completion_length, log_prob_temperature=args.temperature, **shaping)
+
+    def _warn_of_failing_tools(self, step: int, episodes: list[Episode]) -> None:
+        """A tool's error goes to the model, which would hide a bug in the tool. A single one may be the model's."""
+        for name, errors in failing_tools(episodes).items():
+            if len(errors) > 1 and name not in self._failing_tools:
+                self._failing_tools.add(name)
+                message = f"all {len(errors)} calls of the tool {name} in step {step} failed, as in {errors[0]:.200}"
+                fix = "mend the tool, unless it is the model that calls it wrongly"
+                self._context.warn(step, warning("tool_errors", message, fix))
 
     def _log(self, step: int, episodes: list[Episode]) -> None:
         """Keeps the best and the worst episode for the report, and now and then logs a whole group."""

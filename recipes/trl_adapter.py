@@ -3,12 +3,15 @@
 This reaches below trl's public API: `tests/training/test_internals.py` fails when an upgrade moves any of it.
 """
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from datasets import Dataset
 
-from ftlaunch.common.patching import replaced
+from ftlaunch.common.patching import do_nothing, replaced
 from ftlaunch.training.recipe import Parts
 
 
@@ -24,6 +27,21 @@ class _WithoutCollectives:
         return getattr(self._accelerator, name)
 
 
+@contextmanager
+def _without_reference_adapter(model: Any) -> Iterator[None]:
+    """Keeps trl from making a frozen copy of the adapter, named "ref". The reference is the model without it.
+
+    Each weight that trl wants to copy is copied onto itself.
+    """
+    find = model.get_parameter
+
+    def own_weight(name: str) -> Any:
+        return find(re.sub(r"\.ref\b", ".default", name))
+
+    with replaced(model, "add_adapter", do_nothing), replaced(model, "get_parameter", own_weight):
+        yield
+
+
 class LossOnly:
     """Comes before a trainer of trl among a class's bases. Of that trainer, only the loss is used."""
 
@@ -34,18 +52,15 @@ class LossOnly:
         config = parts.context.config
         has_copy = config.task_spec.needs_reference(config.trainer_args) and not config.lora.enabled
         reference = parts.load_reference() if has_copy else None
-        self._initialize(
-            reference and reference.model,
-            model=parts.model,
-            args=args,
-            processing_class=parts.context.tokenizer,
-            train_dataset=Dataset.from_dict({"prompt": ["a"], "chosen": ["b"], "rejected": ["c"]}),  # never read
-        )
+        with _without_reference_adapter(parts.model):
+            self._initialize(
+                reference and reference.model,
+                model=parts.model,
+                args=args,
+                processing_class=parts.context.tokenizer,
+                train_dataset=Dataset.from_dict({"prompt": ["a"], "chosen": ["b"], "rejected": ["c"]}),  # never read
+            )
         self.ref_model = reference and reference.model
-
-        # A new adapter starts at zero, so the reference is the model without it, and trl's frozen copy is needless.
-        if "ref" in getattr(parts.model, "peft_config", {}):
-            parts.model.delete_adapter("ref")
         for scorer in filter(None, (parts.scorer, reference)):
             scorer.temperature = getattr(args, "temperature", 1.0)
             scorer.install()  # in place of trl's head

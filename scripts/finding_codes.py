@@ -85,6 +85,7 @@ CODES = {
         "harmed": "Training has harmed the model.",
         "never_stops": "No label is an end token, so the model will not learn to stop.",
         "constant_reward": "A reward never varies, so nothing is learned from it.",
+        "tool_errors": "Every call of a tool in a step has raised an error.",
         "no_reward_spread": "All episodes of each group get the same reward.",
         "completions_cut_off": "Completions reach their length limit before they end.",
         "entropy_collapse": "The sampled answers have become all alike.",

@@ -40,7 +40,7 @@ def test_the_commands_of_the_tutorial_and_the_guides_run(page, tiny, tmp_path):
     for program, *words in map(shlex.split, lines):
         if program == "python":
             with (tmp_path / words[-1]).open("w") as output:
-                subprocess.run([sys.executable, *words[:-2]], stdout=output, check=True)
+                subprocess.run([sys.executable, *words[:-2]], stdout=output, cwd=tmp_path, check=True)
         elif program == "ftlaunch" and words[0] != "serve":  # It never ends; tests/inference/test_serving.py has it.
             ftlaunch(*made_tiny(words, tiny()), cwd=tmp_path)
 

@@ -38,14 +38,26 @@ class Parser(argparse.ArgumentParser):
         arguments, unknown = self.parse_known_intermixed_args(argv)
         if unknown:
             flag = unknown[0].partition("=")[0]
-            hint = "settings are KEY=VALUE" if flag.startswith("-") else "put text with spaces in quotes"
-            fix = did_you_mean(flag, self._option_string_actions, f"{hint}; see `{self.prog} --help`")
-            raise refuse("usage", f"`{self.prog}` does not take {flag}", fix)
+            raise refuse("usage", f"`{self.prog}` does not take {flag}", self._fix_for(flag, "overrides" in arguments))
         if "config_name" in arguments and arguments.overrides and _is_config_file(arguments.overrides[0]):
             if arguments.config_name:
                 raise refuse("usage", f"{arguments.overrides[0]} and --config-name are both given", "name one file")
             arguments.config_name = str(Path(arguments.overrides.pop(0)).expanduser().absolute())
         return arguments
+
+    def _fix_for(self, word: str, takes_settings: bool) -> str:
+        """Says what to type in place of a word that the command does not take."""
+        from ftlaunch.config.keys import all_keys
+
+        if word.startswith("-"):
+            name = word.lstrip("-").replace("-", "_")
+            keys = [key for key in all_keys() if name in (key, key.rpartition(".")[2])]
+            if takes_settings and keys:
+                return f"settings have no dashes: write {keys[0]}=VALUE"
+            hint = "settings are KEY=VALUE" if takes_settings else "leave it out"
+        else:
+            hint = "it takes no settings" if word in all_keys() else "put text with spaces in quotes"
+        return did_you_mean(word, self._option_string_actions, f"{hint}; see `{self.prog} --help`")
 
     def error(self, message: str) -> NoReturn:
         raise refuse("usage", message, f"see `{self.prog} --help`")

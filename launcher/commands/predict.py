@@ -40,6 +40,7 @@ def main(argv: list[str]) -> int:
     output.check()
 
     say_waiting("reading the file")
+    from ftlaunch.evaluation.json_answers import closed_fields
     from ftlaunch.generation.grammars import read_schema  # These import torch.
     from ftlaunch.prediction.prediction import open_prediction
 
@@ -57,6 +58,8 @@ def main(argv: list[str]) -> int:
             findings.append(note("labels", f"{message}; --free lifts that"))
         if prediction.grammar and schema is None:
             message = "the data's answers are JSON, so each prediction is held to the schema that they show"
+            if closed := closed_fields(prediction.schema or {}):
+                message += f", with only the known values in {', '.join(closed)}"
             findings.append(note("schema", f"{message}; --schema names another, and --free lifts that"))
         if done := prediction.journal.done:
             findings.append(note("continued", f"{done:,} of {rows:,} rows were answered before"))

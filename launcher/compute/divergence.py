@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ftlaunch.compute.limits import FUSED_HEAD_ELEMENTS
+from ftlaunch.compute.token_rows import head_logits
 from ftlaunch.findings import refuse
 
 PerToken = Callable[[Tensor], Tensor]
@@ -46,7 +47,7 @@ class Head:
     cap: float | None
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.finish(self.layer.forward(states.to(self.layer.weight.device)))
+        return self.finish(head_logits(self.layer, states.to(self.layer.weight.device)))
 
     def finish(self, products: Tensor) -> Tensor:
         logits = products.float() * self.scale

@@ -33,6 +33,13 @@ def rows_of_head(head: Any) -> TokenRows | None:
     return _rows_of(head.token_adapter) if hasattr(head, "token_adapter") else None
 
 
+def head_logits(head: Any, hidden: Tensor) -> Tensor:
+    """Returns a head's logits without its hooks, in the same way inside a pass and in a recomputation after it."""
+    rows = rows_of_head(head)
+    logits: Tensor = _logits(base_of_head(head), rows, hidden) if rows else head.forward(hidden)
+    return logits
+
+
 def _rows_of(layer: Any) -> TokenRows | None:
     if layer.disable_adapters or layer.merged:
         return None

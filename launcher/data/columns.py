@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ftlaunch.data.chat.messages import as_turns
+from ftlaunch.data.json_templates import is_code, is_word
 from ftlaunch.data.rows import MAX_VALUES, BadRow, Record, plain_name, structured
 
 CONVERSATIONS = (("messages", "conversations", "conversation"), ("contents", "chat", "turns", "dialog", "dialogue"))
@@ -31,6 +32,14 @@ class Column:
     """Their characters."""
     values: Counter[str] = field(default_factory=Counter)
     """How often each of its first few short values occurs. A column of verdicts or winners has no others."""
+    words: int = 0
+    """How many cells are text that reads as nothing else."""
+    has_codes: bool = False
+
+    @property
+    def holds_text(self) -> bool:
+        """Whether a cell that reads as a number is text too, as a postal code is. A stray "n/a" does not decide it."""
+        return self.has_codes or 10 * self.words > self.kinds.total()
 
     def mostly(self, *kinds: Kind) -> bool:
         return 2 * sum(self.kinds[kind] for kind in kinds) > self.kinds.total()
@@ -57,6 +66,9 @@ def _count(row: dict[str, Any], prefix: str, columns: dict[str, Column]) -> None
             column.kinds[kind] += 1
             if kind in ("text", "number", "bit", "truth"):
                 _count_value(str(value), column.values)
+            if isinstance(value, str) and is_word(value.strip()):
+                column.words += 1
+                column.has_codes |= is_code(value.strip())
             if len(column.samples) < _SAMPLES and column.sampled < MAX_VALUES:
                 column.samples.append(value)
                 column.sampled += len(str(value))

@@ -1,11 +1,11 @@
 """`data.prompt` and its like: a column's name, or a template with `{column}` fields."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ftlaunch.data.json_templates import json_template, json_texts
+from ftlaunch.data.json_templates import Place, json_template, json_texts
 from ftlaunch.data.rows import BadRow, as_text, plain_name, structured
 from ftlaunch.findings import Refusal, did_you_mean, nearest, refuse
 
@@ -50,6 +50,8 @@ class Field:
     texts: tuple[str, ...]
     """The fixed text around the names: one more than there are names."""
     names: tuple[str, ...]
+    text_names: tuple[str, ...] = ()
+    """Those whose numbers become strings in a template that is JSON."""
 
     @classmethod
     def column(cls, name: str) -> "Field":
@@ -102,8 +104,17 @@ class Field:
             return ""
         if as_json and (template := json_template(self.texts)):
             texts, places = template
-            return Field(texts, self.names).fill(json_texts(values, places))
+            typed: list[Place] = [
+                "text" if place == "value" and name in self.text_names else place
+                for name, place in zip(self.names, places, strict=True)
+            ]
+            return Field(texts, self.names).fill(json_texts(values, typed))
         return self.fill(written)
+
+    def with_text_in(self, columns: Collection[str]) -> "Field":
+        """Returns the same field, which writes these columns as strings if it is a template of JSON."""
+        names = tuple(name for name in self.names if name in columns)
+        return replace(self, text_names=names) if json_template(self.texts) else self
 
     def without_fixed_text(self) -> "Field":
         """The same fields with only spaces around them."""
@@ -129,8 +140,11 @@ def _find(name: str, columns: list[str]) -> str | None:
 
 
 def _unknown(key: str, name: str, columns: list[str], file: str) -> Refusal:
+    fix = did_you_mean(name, columns, "use one of those, alone or as {column} in a template", '"{}"')
+    if key == "response" and all(_find(each.strip(), columns) for each in name.split(",")):
+        fix = f"to learn them as one JSON object, write 'data.response=[{name}]'"
     return refuse(
         "data_columns",
         f'data.{key} names "{name}", which is not a column of {file}; its columns are {listed(columns)}',
-        did_you_mean(name, columns, "use one of those, alone or as {column} in a template", '"{}"'),
+        fix,
     )

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from ftlaunch.data.rows import as_text, structured
 
-Place = Literal["outside", "string", "value"]
-"""Where a field stands: outside the JSON, within one of its strings, or as a value of its own."""
+Place = Literal["outside", "string", "value", "text"]
+"""Where a field stands: outside the JSON, within one of its strings, or as a value: of any type, or always text."""
 
 _FIELD = "\N{OBJECT REPLACEMENT CHARACTER}"
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"', re.DOTALL)
@@ -44,8 +44,23 @@ def json_template(texts: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[Place,
 
 def json_texts(values: Sequence[Any], places: Sequence[Place]) -> list[str]:
     """Writes each cell as its place needs it."""
-    writers = {"outside": as_text, "string": _within_string, "value": _as_value}
+    writers = {"outside": as_text, "string": _within_string, "value": _as_value, "text": _as_text_value}
     return [writers[place](value) for value, place in zip(values, places, strict=True)]
+
+
+def is_code(text: str) -> bool:
+    """Says whether a cell has digits that would lose their leading zero as a number."""
+    return len(text) > 1 and text[0] == "0" and text.isdecimal()
+
+
+def is_word(text: str) -> bool:
+    """Says whether a cell can only be a string in JSON."""
+    return not (_JSON_NUMBER.fullmatch(text) or text.lower() in ("true", "false", "null", "") or text[0] in "[{")
+
+
+def _as_text_value(value: Any) -> str:
+    written = _as_value(value)
+    return f'"{written}"' if _JSON_NUMBER.fullmatch(written) else written
 
 
 def _within_string(value: Any) -> str:

@@ -51,6 +51,12 @@ class Layout:
     loss_masks: tuple[str, ...] = ()
     unused: tuple[str, ...] = ()
 
+    def with_text_in(self, columns: list[str]) -> "Layout":
+        """Returns the same layout, whose answers write these columns as strings where they are JSON."""
+        response = self.response and self.response.with_text_in(columns)
+        rejected = self.rejected and self.rejected.with_text_in(columns)
+        return dataclasses.replace(self, response=response, rejected=rejected)
+
     def __str__(self) -> str:
         if self.is_text:
             return f"{self.premade or 'raw text'} {self.response}"

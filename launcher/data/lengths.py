@@ -28,6 +28,10 @@ def length_limit(config: Config, shape: ModelShape) -> LengthLimit:
     room = shape.max_positions
     reason = f"the model has {shape.max_positions:,} positions"
     otherwise = "choose a model with more positions"
+    if config.model.rope_scaling:
+        otherwise = "raise model.rope_scaling.factor"
+    elif "rotary" in shape.sites:
+        otherwise += ", or stretch this one's with model.rope_scaling"
     completion = config.workload.generated_tokens
     if completion and not shape.encoder_decoder:
         room -= completion

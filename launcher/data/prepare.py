@@ -59,7 +59,8 @@ def prepare_data(
     sources, held_out = _sources_of_run(config)
     job = _Job(config, tokenizer, vocabulary, shape, sources, held_out, earlier or KnownRows(), split)
     if config.with_policy(rows_have_answers=False) != config:  # Read as prompts, the rows show whether they have any.
-        prompts, _ = replace(job, config=config.with_policy(rows_have_answers=False)).result()
+        without_room_for_answers = replace(config.distill, on_policy=True, max_new_tokens=1)
+        prompts, _ = replace(job, config=replace(config, distill=without_room_for_answers)).result()
         examples = Examples(prompts.folder, "train")
         job.config = config.with_policy(any(examples.row(row).reference for row in range(len(examples))))
     return job.result()

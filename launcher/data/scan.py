@@ -184,6 +184,7 @@ class Scan:
             raise Refusal(report("data_empty", f"{name} has no rows", "check that it is the right file"))
         if file.columns:
             layout, findings = self._layout(file)
+            layout = layout.with_text_in([name for name, column in file.columns.items() if column.holds_text])
             if self._config.reference_rewards and not (layout.response or layout.is_conversation):
                 message = f"the reward {self._config.reference_rewards[0]} needs each row's answer, and {name} has none"
                 raise Refusal(error("reward", message, "name its column with data.response"))

@@ -44,37 +44,61 @@ def trained_schema(trained: TrainedRun) -> Schema | None:
     if not learns_answers_alone(trained) or trained.config.task_spec.examples != "responses" or record.data.has_tools:
         return None
     examples = Examples(trained.run.data, "train")
+    prompts = []
     answers = []
     for example in map(examples.__getitem__, distinct_examples(examples)):
         without_images = Example(list(example.input_ids), example.labels)
-        for _, ids in learned_answers(without_images, record.shape.encoder_decoder):
+        for before, ids in learned_answers(without_images, record.shape.encoder_decoder):
             if ids[-1] in record.vocabulary.end_ids:  # Otherwise it was cut.
+                prompts.append(trained.to_text(before))
                 answers.append(parsed(trained.to_text(ids)))
                 if answers[-1] is None:
                     return None
-    return schema_of(answers) if answers else None
+    return schema_of(answers, quoted_texts(answers, prompts)) if answers else None
 
 
-def schema_of(values: Sequence[Any]) -> Schema:
-    """Returns a schema that these values fit, and that leaves room for others of their kind."""
+def quoted_texts(answers: Sequence[Any], prompts: Sequence[str]) -> set[str]:
+    """Returns the texts in these answers that mostly stand in their own prompt, unless every prompt lists them."""
+    lowered = [prompt.lower() for prompt in prompts]
+    balance: Counter[str] = Counter()
+    for answer, prompt in zip(answers, lowered, strict=True):
+        for text in _texts(answer):
+            balance[text] += 1 if text.lower() in prompt else -1
+    return {text for text in +balance if not all(text.lower() in prompt for prompt in lowered)}
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _texts(each)
+
+
+def schema_of(values: Sequence[Any], quoted: Collection[str] = ()) -> Schema:
+    """Returns a schema that these values fit, and that leaves room for others of their kind.
+
+    A field of mostly `quoted` texts is extracted from the prompt, so a new prompt may bring a new one.
+    """
     kinds: list[Schema] = []
     if objects := [each for each in values if isinstance(each, dict)]:
-        kinds.append(_object_schema(objects))
+        kinds.append(_object_schema(objects, quoted))
     if lists := [each for each in values if isinstance(each, list)]:
         items = [item for each in lists for item in each]
-        kinds.append({"type": "array"} | ({"items": schema_of(items)} if items else {}))
+        kinds.append({"type": "array"} | ({"items": schema_of(items, quoted)} if items else {}))
     types = {TYPES[type(each)] for each in values if type(each) in TYPES}
     if "number" in types:
         types.discard("integer")
     uses = Counter(each for each in values if isinstance(each, str))
-    if 2 <= len(uses) <= MOST_CHOICES and min(uses.values()) >= LEAST_USES_OF_A_CHOICE:
+    is_extracted = 2 * sum(text in quoted for text in uses) > len(uses)
+    if 2 <= len(uses) <= MOST_CHOICES and min(uses.values()) >= LEAST_USES_OF_A_CHOICE and not is_extracted:
         types.remove("string")
         kinds.append({"type": "string", "enum": sorted(uses)})
     kinds += [{"type": name} for name in sorted(types)]
     return kinds[0] if len(kinds) == 1 else {"anyOf": kinds}
 
 
-def _object_schema(objects: list[dict[str, Any]]) -> Schema:
+def _object_schema(objects: list[dict[str, Any]], quoted: Collection[str]) -> Schema:
     """A grammar holds the keys to the schema's order, so that must be the order in which the model has learned them."""
     earlier: dict[str, list[str]] = {key: [] for each in objects for key in each}
     for keys in dict.fromkeys(map(tuple, objects)):
@@ -88,10 +112,16 @@ def _object_schema(objects: list[dict[str, Any]]) -> Schema:
         return {"type": "object"}
     return {
         "type": "object",
-        "properties": {key: schema_of([each[key] for each in objects if key in each]) for key in order},
+        "properties": {key: schema_of([each[key] for each in objects if key in each], quoted) for key in order},
         "required": [key for key in order if all(key in each for each in objects)],
         "additionalProperties": False,
     }
+
+
+def closed_fields(schema: Schema) -> list[str]:
+    """Returns the top-level fields that a schema holds to a list of values."""
+    fields = schema.get("properties", {})
+    return [name for name, part in fields.items() if any("enum" in each for each in part.get("anyOf", [part]))]
 
 
 def are_objects(references: Sequence[str]) -> bool:

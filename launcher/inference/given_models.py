@@ -27,13 +27,14 @@ from ftlaunch.data.store import MANIFEST, read_manifest, write_manifest
 from ftlaunch.findings import refuse
 from ftlaunch.hardware.machine import Machine, TorchBuild
 from ftlaunch.inference.models import Side, TrainedRun, quiet_libraries, ready
-from ftlaunch.inference.placement import best_device
+from ftlaunch.inference.placement import best_device, use_threads
 from ftlaunch.inference.renamed_columns import with_templates_of
 from ftlaunch.model.describe import describe_model
 from ftlaunch.model.embeddings import apply_vocabulary
 from ftlaunch.model.files import fetch_weights, locate_tokenizer
 from ftlaunch.model.identity import Identity, fingerprint
 from ftlaunch.model.loading import load_adapter
+from ftlaunch.model.rope_scaling import as_trained
 from ftlaunch.model.score_models import holds_score_model
 from ftlaunch.model.source import ModelFiles
 from ftlaunch.run.folder import RunFolder, RunRecord
@@ -83,6 +84,7 @@ class GivenModel(TrainedRun):
     def _load(self, side: Side, export_as: torch.dtype | None) -> Any:
         files = self.record.model
         fetch_weights(files)
+        use_threads(self.config)
         device = best_device(self.config)
         model = self._load_weights(files.folder, device, export_as)
         apply_vocabulary(model, self.record.vocabulary)
@@ -101,7 +103,7 @@ def folder_for(name: str, overrides: Sequence[str], like: RunFolder | None = Non
     files = locate_as_trained(model)
     own = result_in(Path(files.adapter or files.folder))
     prompting = own.prompting if own else None
-    config = _config(model, files, prompting, overrides, like)
+    config = _config(as_trained(model, files), files, prompting, overrides, like)
     shape = describe_model(config, files.folder)
     if shape.stored_quantization in ("4bit", "8bit"):
         stored = replace(config.model, quantization="4bit" if shape.stored_quantization == "4bit" else "8bit")

@@ -21,7 +21,7 @@ from ftlaunch.findings import note, refuse
 from ftlaunch.generation.built_in import BuiltInGenerator
 from ftlaunch.generation.slots import Speedups
 from ftlaunch.generation.text import to_text
-from ftlaunch.inference.placement import best_device, device_map_on_cuda
+from ftlaunch.inference.placement import best_device, device_map_on_cuda, use_threads
 from ftlaunch.model.embeddings import apply_vocabulary
 from ftlaunch.model.files import fetch_weights, relocate
 from ftlaunch.model.generation import start_like
@@ -180,6 +180,7 @@ class TrainedRun:
 
     def _load(self, side: Side, export_as: torch.dtype | None) -> Any:
         config = self.config
+        use_threads(config)
         device = torch.device("cpu") if export_as else best_device(config)
         is_full_result = side == "tuned" and not config.lora.enabled and self.checkpoint is None
         folder = str(self.run.model) if is_full_result else self._starting_weights()

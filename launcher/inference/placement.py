@@ -23,6 +23,12 @@ def best_device(config: Config) -> torch.device:
     return accelerator if accelerator and config.hardware.device != "cpu" else torch.device("cpu")
 
 
+def use_threads(config: Config) -> None:
+    """Applies `hardware.threads`, where that is a number."""
+    if config.hardware.threads != "auto":
+        torch.set_num_threads(config.hardware.threads)
+
+
 def device_map_on_cuda(weight_bytes: float) -> Any:
     """The freest GPU if the model fits there; otherwise all that have room, once copies between them are proven."""
     use_lean_attention()

@@ -145,7 +145,9 @@ def _identity(run: RunFolder, config: Config, children: Children, model: ModelFi
 def _identified(config: Config, children: Children, teacher: Teacher, stored: RunRecord | None) -> Teacher:
     """Fetches the teacher's weights, and adds their checksums."""
     known = stored.teacher.identity if stored and stored.teacher else None
-    return replace(teacher, identity=children.run(IDENTIFY(teachers_config(config), teacher.files, known)))
+    return replace(
+        teacher, identity=children.run(IDENTIFY(teachers_config(config, teacher.files), teacher.files, known))
+    )
 
 
 def _check_disk(run: RunFolder, inputs: PlannerInputs, plan: Plan, with_base: bool) -> None:

@@ -13,7 +13,7 @@ from ftlaunch.model.describe import describe_model
 from ftlaunch.model.files import locate_model, relocate
 from ftlaunch.model.identity import find_same
 from ftlaunch.model.score_models import holds_score_model
-from ftlaunch.model.teacher import Teacher, teachers_config
+from ftlaunch.model.teacher import Teacher, teachers_config, teachers_model
 from ftlaunch.model.vocabulary import Vocabulary
 from ftlaunch.run.folder import RunFolder
 
@@ -25,14 +25,14 @@ SAMPLE = [{"role": "user", "content": "Hello"}]
 
 def find_teacher(config: Config, run: RunFolder | None) -> Teacher:
     """Returns the teacher that `config` names. A run that is continued keeps to the weights that it began with."""
-    own = teachers_config(config)
+    own = teachers_model(config)
     known = run.record().teacher if run else None
     if run and known and known.identity and run.settings().distill.teacher == config.distill.teacher:
-        named = relocate(known.files, own.model)
+        named = relocate(known.files, own)
         files = find_same(named, known.identity) or named
     else:
-        files = locate_model(own.model, key="distill.teacher")
-    return Teacher(files=files, shape=describe_model(own, files.folder))
+        files = locate_model(own, key="distill.teacher")
+    return Teacher(files=files, shape=describe_model(teachers_config(config, files), files.folder))
 
 
 def check_teacher(

@@ -1,11 +1,13 @@
 """`model.rope_scaling`: stretches a model's rotary positions, so that it can learn longer examples."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ftlaunch.common.serialization import read_json
+from ftlaunch.config.schema import ModelConfig
 from ftlaunch.findings import Refusal, refuse
-from ftlaunch.model.source import ROPE_FILE
+from ftlaunch.model.source import ROPE_FILE, ModelFiles
 
 EXAMPLE = "model.rope_scaling.rope_type=yarn model.rope_scaling.factor=4"
 ORIGINAL = "original_max_position_embeddings"
@@ -45,6 +47,11 @@ def scale_rope(model_config: Any, scaling: dict[str, Any]) -> None:
     parameters.clear()
     parameters.update(kept | wanted)
     text.max_position_embeddings = scaled
+    try:
+        text.validate_rope()  # Saving does that too, which is too late.
+    except Exception as problem:  # Each config raises what it likes.
+        message = f"a {model_config.model_type} model cannot take this model.rope_scaling: {problem}"
+        raise refuse("config", message, "leave it out, and choose a model with more positions") from None
 
 
 def _rope_parameters(model_config: Any) -> dict[str, Any]:
@@ -82,9 +89,19 @@ def _refusal(problem: str) -> Refusal:
     return refuse("config", f"model.rope_scaling {problem}", f"write it as in {EXAMPLE}")
 
 
+def as_trained(model: ModelConfig, files: ModelFiles) -> ModelConfig:
+    """Returns these settings with the scaling that the model's adapter has learned with, unless they name one."""
+    return replace(model, rope_scaling=model.rope_scaling or _scaling_of(files.adapter))
+
+
 def require_scaling_of(adapter: str, scaling: dict[str, Any]) -> None:
     """Refuses to build on an adapter without any scaling, if it has learned with one."""
-    file = Path(adapter) / ROPE_FILE
-    if file.exists() and not scaling:
-        words = " ".join(f"model.rope_scaling.{name}={value}" for name, value in read_json(file).items())
+    if (own := _scaling_of(adapter)) and not scaling:
+        words = " ".join(f"model.rope_scaling.{name}={value}" for name, value in own.items())
         raise refuse("config", f"{adapter} was trained with scaled rotary positions", f"add {words}")
+
+
+def _scaling_of(adapter: str | None) -> dict[str, Any]:
+    if adapter and (file := Path(adapter) / ROPE_FILE).exists():
+        return dict(read_json(file))
+    return {}

@@ -22,7 +22,7 @@ ACTIVITIES = {
     Phase.CONNECTING: "connecting the processes",
     Phase.LOADING: "loading the model",
     Phase.WARMING_UP: "taking the first step",
-    Phase.EVALUATING: "trying the model on the held-out rows",
+    Phase.EVALUATING: "evaluating the model",
     Phase.SAVING: "saving",
 }
 NEXT = {"retry": "trying again", "shrink": "going on with less memory", "stop": "stopping"}

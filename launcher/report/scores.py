@@ -108,14 +108,22 @@ def _print_mistakes(result: dict[str, Any]) -> None:
     mistakes = entries(result, "mistakes")
     is_graded = bool(mistakes) and "score" in mistakes[0]
     wrong = f"Wrong {'free ' * bool(entries(result, 'classes'))}answers: {result.get('wrong')} of {result['turns']}"
-    _section(
-        "The answers with the lowest scores" if is_graded else wrong,
-        ["row", "prompt", "expected", "answered"],
-        [
-            [each["row"], *(one_line(text or "", 36) for text in (each["prompt"], *_contrast(each)))]
-            for each in mistakes
-        ],
-    )
+    columns = {
+        "row": [each["row"] for each in mistakes],
+        "score": [f"{each['score']:.3g}" if "score" in each else "" for each in mistakes],
+        "prompt": [one_line(each["prompt"] or "", 36) for each in mistakes],
+        "called": [one_line(_tools_called(each), 24) for each in mistakes],
+        "expected": [one_line(_contrast(each)[0] or "", 36) for each in mistakes],
+        "answered": [one_line(_contrast(each)[1] or "", 36) for each in mistakes],
+    }
+    shown = {name: cells for name, cells in columns.items() if any(cells) or name == "answered"}
+    title = "The answers with the lowest scores" if is_graded else wrong
+    _section(title, list(shown), [list(row) for row in zip(*shown.values(), strict=True)])
+
+
+def _tools_called(mistake: dict[str, Any]) -> str:
+    messages = mistake.get("episode", {}).get("messages", [])
+    return ", ".join(message["name"] for message in messages if message["role"] == "tool")
 
 
 def _contrast(mistake: dict[str, Any]) -> list[str]:

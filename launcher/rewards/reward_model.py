@@ -14,6 +14,7 @@ from ftlaunch.findings import refuse
 from ftlaunch.model.files import fetch_weights, locate_model
 from ftlaunch.model.loading import load_weights
 from ftlaunch.model.merging import merge_adapter
+from ftlaunch.model.rope_scaling import as_trained
 from ftlaunch.model.score_models import holds_score_model
 from ftlaunch.model.source import ModelFiles
 
@@ -45,7 +46,7 @@ class RewardModel:
             raise refuse("reward", f"the reward model {files.adapter or files.name} has no chat template", fix)
         on_gpu = torch.cuda.is_available()
         is_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        config = Config(task="reward", model=ModelConfig(trust_remote_code=trust_remote_code))
+        config = Config(task="reward", model=as_trained(ModelConfig(trust_remote_code=trust_remote_code), files))
         model = load_weights(files.folder, config, torch.bfloat16 if is_bf16 else torch.float32)
         if files.adapter:
             model = merge_adapter(model, files.adapter)

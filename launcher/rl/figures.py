@@ -1,6 +1,7 @@
 """What a batch of episodes shows: the figures of its step, and the episodes that are worth reading."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -13,6 +14,8 @@ from ftlaunch.rl.episodes import Episode
 
 OWN_FIGURES = ("step", "event", "time", "seconds", "tokens", "lr", "loss", "grad_norm", "memory_gib", "kl", "clipped")
 """Fields of a step's event, besides those made here, that a reward's `log_metric` must not replace."""
+TOOL_ERROR = "{'error': "
+"""How the result of a tool that has raised begins."""
 
 
 def reward_table(episodes: Sequence[Episode], names: Sequence[str]) -> Tensor:
@@ -49,6 +52,16 @@ def figures_of(
     for name, values in metrics.items():
         figures[f"metrics/{name}" if name in figures or name in OWN_FIGURES else name] = fmean(values)
     return figures
+
+
+def failing_tools(episodes: Sequence[Episode]) -> dict[str, list[str]]:
+    """Returns the errors of each tool that has answered all of its calls with one."""
+    results = defaultdict(list)
+    for episode in episodes:
+        for message in episode.messages:
+            if message["role"] == "tool":
+                results[message["name"]].append(message["content"])
+    return {name: own for name, own in results.items() if all(each.startswith(TOOL_ERROR) for each in own)}
 
 
 def readable(episode: Episode) -> dict[str, Any]:

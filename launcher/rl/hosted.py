@@ -69,7 +69,7 @@ class HostedTools:
         except (Exception, SystemExit) as problem:  # argparse exits on a wrong argument.
             if _is_outage(problem):
                 raise
-            result = {"error": str(problem)}
+            result = {"error": str(problem)}  # as in trl
         if isinstance(result, list) and result and all(_is_text_block(each) for each in result):
             result = "".join(each["text"] for each in result)
         return str(result).encode(errors="replace").decode()

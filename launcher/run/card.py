@@ -74,6 +74,8 @@ def model_card(run: RunFolder, result: Result, adapter_for: ModelFiles | None = 
         for number, stage in enumerate(lineage.stages, 1)
     ]
     warnings: list[Row] = [(_literal(each.code), each.message) for each in result.warnings]
+    if adapter_for and config.model.rope_scaling:
+        warnings.append(("RoPE scaling", "peft does not apply it, so use the model that ftlaunch export writes"))
     return (
         f"---\n{yaml.safe_dump(metadata)}---\n"
         + _section("# A model fine-tuned with ftlaunch", ("Setting", "Value"), [f for f in facts.items() if f[1]])

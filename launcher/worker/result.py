@@ -43,8 +43,9 @@ def write_model(context: Context, model: Any) -> None:
         identity = None
         if is_adapter:
             base, identity = _write_adapter(context, model, staging)
-            if context.config.model.rope_scaling:
-                write_json(staging / ROPE_FILE, context.config.model.rope_scaling)
+            if scaling := context.config.model.rope_scaling:
+                for adapter in filter(Path.exists, (staging, staging / LAST_STAGE)):
+                    write_json(adapter / ROPE_FILE, scaling)
         else:
             model.config.use_cache = True
             context.mesh.save_model(model, staging)

@@ -4,9 +4,10 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import validate
+from transformers import AutoTokenizer
 
 from ftlaunch.data.json_templates import json_texts
-from ftlaunch.evaluation.json_answers import json_measures, schema_of
+from ftlaunch.evaluation.json_answers import closed_fields, json_measures, quoted_texts, schema_of
 from ftlaunch.prediction.fields import FieldColumns
 from tests.driving import ftlaunch, ftlaunch_json, train
 
@@ -59,14 +60,14 @@ def test_columns_are_learned_as_an_object_scored_by_field_and_predicted_into_col
     (tmp_path / "new.jsonl").write_text('{"text": "Send 7 to Bo", "who": "mine"}\n{"text": "???", "who": ""}\n')
     ftlaunch("predict", run, tmp_path / "new.jsonl", "-o", tmp_path / "out.jsonl")
     first, second = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
-    assert first["who"] == "mine"
+    assert first["who"] == "mine" and first["predicted_who"] == "Bo"
     for row in (first, second):
         assert json.loads(row["prediction"]) == {
             "who": row["predicted_who"],
             "sum": row["sum"],
             "is large": row["is large"],
         }
-        assert row["predicted_who"] in ("Al", "Bo") and (type(row["sum"]), type(row["is large"])) == (int, bool)
+        assert (type(row["sum"]), type(row["is large"])) == (int, bool)
 
 
 def test_a_number_among_text_keeps_its_spelling():
@@ -79,3 +80,18 @@ def test_a_number_among_text_keeps_its_spelling():
 
 def test_spaces_around_a_cell_are_no_part_of_its_field():
     assert json_texts([" Sunday ", " 4 "], ["value", "value"]) == ['"Sunday"', "4"]
+
+
+def test_a_field_that_is_copied_from_the_prompt_stays_open():
+    answers = [{"item": item, "mood": mood} for item in ("chair", "desk") for mood in ("glad", "sad")] * 3
+    prompts = [f"Are they glad or sad? I got my {each['item'].upper()}." for each in answers]
+    assert closed_fields(schema_of(answers, quoted_texts(answers, prompts))) == ["mood"]
+
+
+def test_a_column_has_one_type(job, tiny, tmp_path):
+    rows = "".join(f"Row {n},{94100 + n if n else '02134'},{n if n != 1 else 'n/a'}\n" for n in range(20))
+    (tmp_path / "rows.csv").write_text(f"text,zip,count\n{rows}")
+    words = [f"data.path={tmp_path / 'rows.csv'}", "data.prompt=text", "data.response=[zip,count]", "data.eval_size=0"]
+    ftlaunch("data", *job, *words, "--dump", tmp_path / "dump.jsonl")
+    seventh = json.loads((tmp_path / "dump.jsonl").read_text().splitlines()[7])
+    assert '{"zip": "94107", "count": 7}' in AutoTokenizer.from_pretrained(tiny()).decode(seventh["input_ids"])

@@ -1,5 +1,7 @@
 """What large models need: 4-bit experts, their adapters and balance, and frozen weights in shards."""
 
+import math
+
 import pytest
 import torch
 from peft import PeftModel
@@ -13,6 +15,7 @@ from ftlaunch.data.store import Examples
 from ftlaunch.model.loading import add_adapter, load_weights
 from ftlaunch.run.folder import RunFolder
 from tests.driving import assert_same_to_rounding, events, ftlaunch, losses, train, weights
+from tests.in_process import train_here
 
 FSDP = ["strategy=fsdp", "hardware.processes=2"]
 
@@ -92,3 +95,9 @@ def test_sharded_qlora_equals_one_process(job, tiny, tmp_path, architecture, wor
     moved = train(tmp_path / "moved", *words, "strategy=fsdp", "hardware.processes=3")
     assert events(moved, "attempt")[-1]["from_step"] == 2
     assert_same_to_rounding(moved, plain)
+
+
+def test_dpo_trains_an_adapter_on_quantized_experts(job, tiny, tmp_path):
+    words = ["recipe=dpo", f"model.name={tiny('mixtral')}", "model.quantization=4bit", "lora.experts=true"]
+    first, last = losses(train_here(tmp_path / "run", *job, *words, "train.max_steps=2"))
+    assert first == pytest.approx(math.log(2)) and last != first

@@ -1,19 +1,22 @@
 """`model.rope_scaling`, against transformers' own loading of a config that has it."""
 
 import json
+import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Phi3Config
 
 from ftlaunch.config.compose import load_config
 from ftlaunch.data.store import Examples
 from ftlaunch.export.export import export
 from ftlaunch.findings import Refusal
+from ftlaunch.inference.given_models import folder_for
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.model.describe import describe_model
+from ftlaunch.model.rope_scaling import scale_rope
 from ftlaunch.run.folder import RunFolder
-from tests.driving import losses
+from tests.driving import events, losses
 from tests.in_process import train_here
 
 YARN = ["model.rope_scaling.rope_type=yarn", "model.rope_scaling.factor=8"]
@@ -48,6 +51,22 @@ def test_longer_examples_are_learned_and_exported_with_their_scaling(job, tiny, 
     if recipe == "sft_lora":
         with pytest.raises(Refusal, match="was trained with scaled rotary positions"):
             train_here(tmp_path / "next", *words, f"model.name={run.model}")
+
+
+def test_an_adapter_keeps_its_scaling_as_a_teacher_and_as_a_model_of_its_own(job, tiny, tmp_path):
+    words = [*job, f"model.name={tiny(max_position_embeddings=16, initializer_range=0.2)}", *YARN, "train.max_steps=1"]
+    first = RunFolder(train_here(tmp_path / "first", *words))
+    assert "peft does not apply it" in (first.model / "README.md").read_text()
+    copy = shutil.copytree(first.model, tmp_path / "elsewhere/adapter")
+    assert folder_for(str(copy), []).record().shape.max_positions == 128
+    export(TrainedRun.open(first, first.config()), tmp_path / "export", None, None, "")
+    words += [f"model.name={tmp_path / 'export'}", "recipe=distill", f"distill.teacher={copy}"]
+    assert events(train_here(tmp_path / "second", *words), "eval")[0]["loss"] == pytest.approx(0, abs=1e-5)
+
+
+def test_a_scaling_that_the_model_could_not_be_saved_with_is_refused():
+    with pytest.raises(Refusal, match="cannot take this"):
+        scale_rope(Phi3Config(), {"rope_type": "yarn", "factor": 4})
 
 
 def test_only_the_layers_of_full_attention_are_scaled(tiny):

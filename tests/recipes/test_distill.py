@@ -9,7 +9,16 @@ from ftlaunch.compute import divergence
 from ftlaunch.config.compose import load_config
 from ftlaunch.data.store import IGNORE_INDEX, Examples
 from ftlaunch.run.folder import RunFolder
-from tests.driving import assert_same_to_rounding, assert_same_weights, events, ftlaunch, ftlaunch_json, losses, train
+from tests.driving import (
+    assert_same_to_rounding,
+    assert_same_weights,
+    events,
+    ftlaunch,
+    ftlaunch_json,
+    losses,
+    train,
+    weights,
+)
 from tests.in_process import train_here
 from tests.tiny import tiny_model
 
@@ -94,3 +103,12 @@ def test_tokenizers_that_disagree_are_refused(words, tiny, tmp_path):
 def test_distillation_needs_a_teacher():
     with pytest.raises(Exception, match="needs a teacher"):
         load_config(["recipe=distill"])
+
+
+def test_a_student_whose_adapter_trains_token_rows_learns(job, tmp_path):
+    words = [*job, "tokenizer.add_tokens=[Think]", "train.max_steps=4"]
+    first = train_here(tmp_path / "first", *words)
+    run = train_here(tmp_path / "run", *words, "recipe=distill", f"distill.teacher={first}")
+    assert any("trainable_tokens" in name for name in weights(run))
+    before, after = (each["loss"] for each in events(run, "eval"))
+    assert after < before

@@ -12,6 +12,7 @@ from ftlaunch.data.store import Row
 from ftlaunch.findings import Refusal
 from ftlaunch.generation.generator import Answer, Completion, Sampling
 from ftlaunch.rl.episodes import Problem
+from ftlaunch.rl.figures import failing_tools
 from ftlaunch.rl.patience import Onlooker
 from ftlaunch.rl.rollout import Rollout, Stage
 from tests.data.helpers import model
@@ -146,3 +147,10 @@ def test_the_tools_of_several_episodes_run_at_once(play):
 def test_a_tool_without_a_description_is_refused(play):
     with pytest.raises(Refusal, match="undocumented cannot be described"):
         play(Script([]), f"grpo.tools=[{OWN}:undocumented]")
+
+
+def test_a_tool_that_only_fails_is_noticed(play):
+    failing = play(Script([call("look_up", wrong=1), "Done."]), *LOOK_UP).episodes
+    assert "wrong" in failing_tools(failing)["look_up"][0]
+    working = play(Script([call("look_up", word="a"), "Done."]), *LOOK_UP).episodes
+    assert failing_tools(failing + working) == {}
