@@ -128,15 +128,16 @@ def test_an_image_tag_is_an_image_and_html_stays_text(file):
 TEMPLATE = '{"who": "{who}", "amount": {amount}, "urgent": {urgent}}'
 
 
-def test_a_json_template_teaches_valid_json(tmp_path):
-    rows = [['Bob "the builder"', "5.0", "True"], ["Al\\\nB", "", "false"], ["Zoë", "007", "['a', 1]"]]
+@pytest.mark.parametrize(("cell", "amounts"), [("7", [5.0, 7]), ("007", ["5.0", "007"])], ids=["numbers", "codes"])
+def test_a_json_template_teaches_valid_json(tmp_path, cell, amounts):
+    rows = [['Bob "the builder"', "5.0", "True"], ["Al\\\nB", "", "false"], ["Zoë", cell, "['a', 1]"]]
     with (tmp_path / "a.csv").open("w", newline="", encoding="utf-8") as table:
         csv.writer(table).writerows([["text", "who", "amount", "urgent"], *([f"q{n}", *r] for n, r in enumerate(rows))])
     learned = prepare(tmp_path / "a.csv", prompt="text", response=TEMPLATE).learned()
     assert [json.loads(answer.removesuffix("<|im_end|>")) for (answer,) in learned] == [
-        {"who": 'Bob "the builder"', "amount": 5.0, "urgent": True},
+        {"who": 'Bob "the builder"', "amount": amounts[0], "urgent": True},
         {"who": "Al\\\nB", "amount": None, "urgent": False},
-        {"who": "Zoë", "amount": "007", "urgent": ["a", 1]},
+        {"who": "Zoë", "amount": amounts[1], "urgent": ["a", 1]},
     ]
 
 
