@@ -99,7 +99,7 @@ def gathered(model: Any) -> Iterator[None]:
                 ("_forward_pre_hooks", state._pre_forward_hook_handle),
                 ("_forward_hooks", state._post_forward_hook_handle),
             ):
-                own = {each.id for each in getattr(hook, "_handles", [hook])}  # A group of modules has several.
+                own = {each.id for each in getattr(hook, "handles", [hook])}  # A group of modules has several.
                 others = OrderedDict((key, each) for key, each in getattr(module, name).items() if key not in own)
                 stack.enter_context(replaced(module, name, others))
         yield

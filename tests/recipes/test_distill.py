@@ -67,9 +67,9 @@ def test_rows_without_answers_are_answered_by_the_student_also_through_a_crash(w
     assert "nothing was changed" in ftlaunch(*words, texts, f"run.dir={calm}").stdout
 
 
-@pytest.mark.release
+@pytest.mark.release(but_first=1)
 @pytest.mark.parametrize("on_policy", [True, False])
-@pytest.mark.parametrize("adapter", [True, False])
+@pytest.mark.parametrize("adapter", [False, True])
 def test_sharded_ranks_learn_what_one_does(words, tmp_path, on_policy, adapter):
     words = [*words, f"distill.on_policy={on_policy}", f"lora.enabled={adapter}", "train.lr=1e-4"]
     sharded = train(tmp_path / "two", *words, "hardware.processes=2", "strategy=fsdp")
