@@ -87,6 +87,15 @@ def test_a_later_system_message_is_neither_lost_nor_makes_the_user_learned(chats
     assert "later system messages" in prepared.message("chat_template")
 
 
+def test_the_system_message_stays_in_the_last_question_after_a_result(chats):
+    turns = [system("Be brief."), user("q"), assistant("a"), user("r"), calling(1), result("2"), assistant("b")]
+    prepared = prepare(
+        chats(turns), parts=imitated(source=(SHIPPED / "mistral_nemo.jinja").read_text(encoding="utf-8"))
+    )
+    assert "[INST]q[/INST]" in prepared.texts()[0]
+    assert "[INST]Be brief.\n\nr[/INST]" in prepared.texts()[0]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [

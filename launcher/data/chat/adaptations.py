@@ -65,6 +65,15 @@ _TOOLS = r"""{%- if tools %}
 {%- set messages = [{'role': 'system', 'content': adapted.text}] + adapted.turns %}{%- set tools = none %}
 {%- endif %}
 """
+_SYSTEM_IN_LAST_QUESTION = r"""{%- if messages[0].role == 'system' and messages[-1].role == 'tool' %}
+{%- set adapted = namespace(at=0) %}
+{%- for turn in messages %}{%- if turn.role == 'user' %}{%- set adapted.at = loop.index0 %}{%- endif %}{%- endfor %}
+{%- if adapted.at %}
+{%- set question = {'role': 'user', 'content': messages[0].content + '\n\n' + messages[adapted.at].content} %}
+{%- set messages = messages[1:adapted.at] + [question] + messages[adapted.at + 1:] %}
+{%- endif %}
+{%- endif %}
+"""
 _JSON_ARGUMENTS = """{%- set adapted.calls = [] %}
 {%- for call in turn.tool_calls %}{%- set given = call.function.arguments %}
 {%- set adapted.calls = adapted.calls + [{'id': call.id, 'type': 'function',
@@ -90,6 +99,7 @@ STEPS = {
         "turn.content",
     ),
     "system messages": _moved("turn.role == 'system'", "'user'", "turn.content"),
+    "system message before results": _SYSTEM_IN_LAST_QUESTION,
     "JSON arguments": _rewritten("turn.tool_calls", _JSON_ARGUMENTS, _WITH_JSON_ARGUMENTS),
     "parts": _rewritten(
         "turn.content is string", "", "{'role': turn.role, 'content': [{'type': 'text', 'text': turn.content}]}"

@@ -193,6 +193,9 @@ class ChatTemplate:
             steps for steps in ([], ["JSON arguments"]) if self._shows(_exchange(), *marks, tools=[TOOL], steps=steps)
         )
         self._call_steps = next(ways, ["tool calls"])
+        # Mistral's templates write the system message into the last question, but only if nothing follows that.
+        if self._has_system and "SYSTEMMARK" not in self._trial([_SYSTEM, *_exchange()], [TOOL], self._call_steps):
+            self._call_steps = [*self._call_steps, "system message before results"]
         trial = partial(self._trial, tools=[TOOL], steps=self._call_steps)
         self._takes_any_id = bool(trial(_exchange("call_0000000000000001")) and trial(_exchange("c1")))
         between = trial(_exchange()).rpartition("ARGUMENTMARK")[2].partition("RESULTMARK")[0]
