@@ -1,6 +1,7 @@
 """Training on images, held against each model's own processor and plain forward pass."""
 
 import json
+import shutil
 from functools import partial
 
 import pytest
@@ -143,8 +144,13 @@ def test_one_question_for_all_and_an_image_that_changes(job, vision, tmp_path):
     run = train(tmp_path / "run", *job, *words, "data.eval_size=0", "train.max_steps=1")
     asked = ftlaunch_json("generate", run, "--image", tmp_path / "0.png", "--max-new-tokens=1")
     assert asked["prompt"] == "Which is it?"
+    undisturbed = shutil.copytree(run, tmp_path / "undisturbed")
+    ftlaunch("resume", undisturbed, "train.max_steps=2")
     picture(9).save(tmp_path / "2.png")
-    assert "data" in ftlaunch("resume", run, "train.max_steps=2", expect=2).stderr
+    again = [*job, *words, "data.eval_size=0", "train.max_steps=2", f"run.dir={run}"]
+    assert "data" in ftlaunch(*again, expect=2).stderr
+    assert "the data's files have changed" in ftlaunch("resume", run, "train.max_steps=2").stderr
+    assert losses(run) == losses(undisturbed)
 
 
 @pytest.mark.release
