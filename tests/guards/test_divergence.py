@@ -120,11 +120,12 @@ def test_a_reward_that_throws_dice_throws_the_same_after_a_crash(job, tmp_path):
 
 
 @pytest.mark.release
-def test_the_last_step_is_saved_before_its_evaluation_in_which_a_busy_reward_is_a_hang(job, tmp_path):
+def test_the_last_step_is_saved_before_an_evaluation_whose_reward_never_returns(job, tmp_path):
     words = [*job, *GRPO, f"grpo.rewards=[{OWN_CODE}:spins_at_the_end]", "train.max_steps=2"]
-    ftlaunch(*words, "recovery.hang_seconds=4", "recovery.max_restarts=0", f"run.dir={tmp_path}", expect=1)
-    assert failures(tmp_path) == [("hang", "stop")]
-    assert "while evaluating" in events(tmp_path, "failure")[0]["message"]
+    limits = ["grpo.reward_seconds=2", "grpo.outage_seconds=3"]
+    said = ftlaunch(*words, *limits, f"run.dir={tmp_path}", expect=1).stderr
+    assert "spins_at_the_end hangs" in " ".join(said.split())
+    assert [action for _, action in failures(tmp_path)] == ["stop"]
     assert saved_steps(tmp_path / "checkpoints") == [2]
 
 

@@ -155,7 +155,7 @@ def test_a_large_file_goes_in_several_parts_at_once(s3, tmp_path, monkeypatch):
         return answer(request, respond)
 
     s3._app = meeting
-    store = Store("s3://bucket/job")
+    store = Store("s3://bucket/parts")
     content = content_of(file)
     store.put("weights", content, file, replaces=False)
     assert store.get("weights", content, tmp_path / "back")
