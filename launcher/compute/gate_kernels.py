@@ -179,7 +179,7 @@ class Gate:
     def forward(self) -> tuple[Tensor, Tensor]:
         """Returns `activation(gate) * up`, and that times the down projection's A."""
         tokens, width = self.gate.shape
-        tuning = {"TOKENS": 64 if len(self.down_a) <= LEAST_RANK else 32, "COLUMNS": 64}
+        tuning = {"TOKENS": 64, "COLUMNS": 64 if len(self.down_a) <= LEAST_RANK else 32}
         grid, steps = _grid(triton.cdiv(tokens, tuning["TOKENS"]), triton.cdiv(width, tuning["COLUMNS"]))
         product = torch.empty_like(self.gate)
         parts = self.gate.new_empty(grid[1], tokens, len(self.down_a))
