@@ -83,6 +83,7 @@ def test_silent_death_at_a_different_step_each_time(tiny, simulated, tmp_path, s
 def test_memory_creeps_up_then_unspecified_launch_failure(tiny, simulated, tmp_path):
     words = ["example=grpo_math", f"model.name={tiny(num_hidden_layers=1)}", "grpo.max_completion_length=3"]
     words += ["train.batch_size=10", "train.max_steps=26", "data.eval_size=0", "data.system=Answer."]
+    words += ["model.quantization=8bit"]  # As in the report
     # The cards are nearly full, so that a small leak fills them.
     fault = Fault("launch_failure", launch=3, gpu=1)
     nearly_full = {"taken_mib": (31250, 31250)}
