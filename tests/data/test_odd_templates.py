@@ -88,12 +88,16 @@ def test_a_later_system_message_is_neither_lost_nor_makes_the_user_learned(chats
 
 
 def test_the_system_message_stays_in_the_last_question_after_a_result(chats):
-    turns = [system("Be brief."), user("q"), assistant("a"), user("r"), calling(1), result("2"), assistant("b")]
-    prepared = prepare(
-        chats(turns), parts=imitated(source=(SHIPPED / "mistral_nemo.jinja").read_text(encoding="utf-8"))
+    only_in_a_final_question = (
+        "{% for turn in messages if turn.role != 'system' %}<|im_start|>{{ turn.role }}\n"
+        "{% if loop.last and turn.role == 'user' and messages[0].role == 'system' %}"
+        "{{ messages[0].content }}\n\n{% endif %}{{ turn.content }}"
+        "{% for call in turn.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
-    assert "[INST]q[/INST]" in prepared.texts()[0]
-    assert "[INST]Be brief.\n\nr[/INST]" in prepared.texts()[0]
+    turns = [system("Be brief."), user("q"), assistant("a"), user("r"), calling(1), result("2"), assistant("b")]
+    (text,) = prepare(chats(turns), parts=imitated(source=only_in_a_final_question)).texts()
+    assert text.startswith("user:q|assistant:a|user:Be brief.\n\nr|assistant:")
 
 
 @pytest.mark.parametrize(
