@@ -138,8 +138,11 @@ class Bench:
         if "flash_attn" in self.ours.record().machine.kernels:
             tuning = replace(tuning, attention="flash_attention_2", padding_free=True)
         changes = {"attention": "eager"} | changes if tool.endswith("-eager") else changes
+        model = config.model.name
+        if tool.startswith("llamafactory") and plan.precision == "fp32":
+            model = _fp32_copy(model, scratch / "model")
         return Job(
-            model=config.model.name,
+            model=model,
             data=scratch / "rows.jsonl",
             out=scratch / "out",
             scratch=scratch,
@@ -208,6 +211,13 @@ class Bench:
         tokens = sum(len(each.input_ids) for each in examples)
         labels = sum(label >= 0 for each in examples for label in each.labels)
         return tokens * rate / (4 * (tokens * shape.linear_parameters + labels * shape.vocab_size * shape.hidden))
+
+
+def _fp32_copy(name: str, folder: Path) -> str:
+    """Saves the model in fp32. LLaMA-Factory computes in the stored type, which is very slow where a CPU lacks it."""
+    AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    return str(folder)
 
 
 def _as_pairs(gsm8k: Path, folder: Path) -> Path:
