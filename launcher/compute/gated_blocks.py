@@ -26,7 +26,11 @@ def activation_of(function: Any, device: torch.device) -> str | None:
     if list(function.parameters()):
         return None
     sample = torch.linspace(-6, 6, 97, device=device)
-    return next((kind for kind in ACTIVATIONS if is_close(_activated(sample, kind), function(sample), 1e-6)), None)
+    try:
+        result = function(sample)
+    except TypeError:  # It takes both halves of the block, so it is no plain activation.
+        return None
+    return next((kind for kind in ACTIVATIONS if is_close(_activated(sample, kind), result, 1e-6)), None)
 
 
 @Compilable

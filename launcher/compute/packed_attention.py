@@ -117,10 +117,18 @@ def _side_by_side(module: Any, query: Tensor, key: Tensor, value: Tensor, packin
 
 
 def attention_proves_itself(kind: str, text: Any, like: Tensor) -> bool:
-    """Whether `blocks` or `varlen` gives plain attention's output and gradients, at the sizes of a text config."""
-    heads = getattr(text, "num_attention_heads", 1)
-    key_heads = getattr(text, "num_key_value_heads", None) or heads
-    width = getattr(text, "head_dim", None) or 64
+    """Whether `blocks` or `varlen` gives plain attention's output and gradients, at each size in a text config."""
+    layers = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
+    sizes = set()
+    for layer in layers:
+        heads = getattr(layer, "num_attention_heads", 1)
+        key_heads = getattr(layer, "num_key_value_heads", None) or heads
+        width = getattr(layer, "head_dim", None) or 64
+        sizes.add((heads, key_heads, width))
+    return all(_equals_plain_attention(kind, like, *size) for size in sorted(sizes))
+
+
+def _equals_plain_attention(kind: str, like: Tensor, heads: int, key_heads: int, width: int) -> bool:
     packing = Packing([np.array(row) for row in ([1, 2, 3, 4, 5], [1, 2, 6], [7, 8, 9, 10])], like.device, kind)
     query, key, value = states = [
         sample_like(like, 1, count, len(packing.tokens), width, seed=seed).requires_grad_()
