@@ -22,6 +22,7 @@ from ftlaunch.compute.cuda_attention import lean_sdpa
 from ftlaunch.compute.packing import Packing, Spans
 from ftlaunch.compute.passes import current_pass
 from ftlaunch.compute.proving import agree, rounding_of, sample_like
+from ftlaunch.model.describe import layer_configs
 
 ATTENTION = "ftlaunch_sdpa"
 WIDEST_FLASH_HEAD = 256
@@ -118,9 +119,8 @@ def _side_by_side(module: Any, query: Tensor, key: Tensor, value: Tensor, packin
 
 def attention_proves_itself(kind: str, text: Any, like: Tensor) -> bool:
     """Whether `blocks` or `varlen` gives plain attention's output and gradients, at each size in a text config."""
-    layers = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
     sizes = set()
-    for layer in layers:
+    for layer in layer_configs(text):
         heads = getattr(layer, "num_attention_heads", 1)
         key_heads = getattr(layer, "num_key_value_heads", None) or heads
         width = getattr(layer, "head_dim", None) or 64

@@ -182,7 +182,11 @@ def _first(config: Any, *names: str) -> int:
     return 0
 
 
+def layer_configs(config: Any) -> list[Any]:
+    """Returns each layer's config where the layers differ, and otherwise the one that they share."""
+    return list(config.per_layer_config) if config.is_heterogeneous else [config]
+
+
 def _settings(config: Any, name: str) -> list[Any]:
-    layers = config.per_layer_config if config.is_heterogeneous else [config]
-    values = [getattr(layer, name, None) for layer in layers]
+    values = [getattr(layer, name, None) for layer in layer_configs(config)]
     return [each for value in values for each in (value if isinstance(value, list) else [value])]
