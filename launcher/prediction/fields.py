@@ -13,6 +13,7 @@ KINDS: dict[frozenset[str], type] = {
     frozenset(["boolean"]): bool,
 }
 LARGEST_INTEGER = 2**63 - 1
+LARGEST_EXACT_FLOAT = 2**53
 
 
 class FieldColumns:
@@ -47,8 +48,15 @@ def _types_of(schema: Any) -> frozenset[str]:
 
 
 def _cell(value: Any, kind: type) -> Any:
-    if value is None or (kind is int and abs(value) > LARGEST_INTEGER):  # `prediction` still has it.
+    """Returns a field's value for a column of this type, or None where it does not fit. `prediction` still has it."""
+    if value is None:
         return None
     if kind is str:
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return kind(value)
+    if kind is bool:
+        return value if isinstance(value, bool) else None
+    if type(value) not in (int, float):
+        return None
+    if kind is int:
+        return int(value) if abs(value) <= LARGEST_INTEGER and value == int(value) else None
+    return value if isinstance(value, float) or abs(value) <= LARGEST_EXACT_FLOAT else None

@@ -1,6 +1,7 @@
 import csv
 import json
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import validate
@@ -76,6 +77,20 @@ def test_a_number_among_text_keeps_its_spelling():
     assert (measures["fields/version"].values, measures["fields/price"].values) == ([0, 1], [1, 1])
     columns = FieldColumns(schema_of(list(map(json.loads, references))), [])
     assert columns.cells(references[0]) == {"version": "1.10", "price": 1.1}
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ('{"count": 7.0, "price": 12, "paid": false}', "[7, 12, false]"),
+        ('{"count": "seven", "price": [1], "paid": "false"}', "[null, null, null]"),
+        ('{"count": 7.5, "price": true, "paid": 1}', "[null, null, null]"),
+        ('{"count": 1e999, "price": 9007199254740993}', "[null, null, null]"),
+    ],
+)
+def test_a_column_holds_the_answers_value_or_none(answer, expected):
+    columns = FieldColumns(schema_of([{"count": 1, "price": 0.5, "paid": True}]), [])
+    assert json.dumps(list(columns.cells(answer).values())) == expected
 
 
 def test_spaces_around_a_cell_are_no_part_of_its_field():
