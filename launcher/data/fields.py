@@ -7,7 +7,7 @@ from typing import Any
 
 from ftlaunch.data.json_templates import Place, json_template, json_texts
 from ftlaunch.data.rows import BadRow, as_text, plain_name, structured
-from ftlaunch.findings import Refusal, did_you_mean, nearest, refuse
+from ftlaunch.findings import Finding, Refusal, did_you_mean, error, nearest
 
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}\n]+)\}")
 _NAME = re.compile(r"[^\W\d][\w .\[\]-]*")
@@ -65,6 +65,7 @@ class Field:
             spec = spec.replace("\\n", "\n")  # A shell passes \n on as two characters.
         texts = [""]
         names = []
+        unknown = []
         at = 0
         for match in _BRACES.finditer(spec):
             texts[-1] += spec[at : match.start()]
@@ -75,12 +76,14 @@ class Field:
                 names.append(name)
                 texts.append("")
             elif _NAME.fullmatch(match[1]) and not (may_be_text and not nearest(match[1], columns)):
-                raise _unknown(key, match[1], columns, file)
+                unknown.append(match[1])
             else:
                 texts[-1] += match[0]
         texts[-1] += spec[at:]
-        if not names and not may_be_text:
-            raise _unknown(key, spec, columns, file)
+        if not (names or unknown or may_be_text):
+            unknown.append(spec)
+        if unknown:
+            raise Refusal(*(_unknown(key, name, columns, file) for name in dict.fromkeys(unknown)))
         return cls(tuple(texts), tuple(names))
 
     @property
@@ -139,11 +142,11 @@ def _find(name: str, columns: list[str]) -> str | None:
     return known.get(plain_name(name))
 
 
-def _unknown(key: str, name: str, columns: list[str], file: str) -> Refusal:
+def _unknown(key: str, name: str, columns: list[str], file: str) -> Finding:
     fix = did_you_mean(name, columns, "use one of those, alone or as {column} in a template", '"{}"')
     if key == "response" and all(_find(each.strip(), columns) for each in name.split(",")):
         fix = f"to learn them as one JSON object, write 'data.response=[{name}]'"
-    return refuse(
+    return error(
         "data_columns",
         f'data.{key} names "{name}", which is not a column of {file}; its columns are {listed(columns)}',
         fix,

@@ -171,6 +171,14 @@ def test_a_cell_that_is_a_known_name_does_not_make_its_row_the_header(tmp_path, 
     assert 'its columns are "Ticket", "Type"' in refusal(tmp_path / "a.csv")
 
 
+def test_a_row_of_totals_is_named(tmp_path):
+    file = tmp_path / "a.csv"
+    file.write_text("question,answer\nOne and two?,3\nTwo and two?,4\nTotal,7\n,\n")
+    assert "line 4 looks like a row of totals" in prepare(file).message("data_format")
+    file.write_text("question,answer\nTotal,7\nSum,What adding gives\n")
+    assert not prepare(file).findings
+
+
 def test_a_quote_does_not_swallow_rows_unnoticed(tmp_path):
     text = 'text\tlabel\n"Best box ever\tgood\nIt broke\tbad\nThe lid is 12"\tfair\nFine\tfair\n'
     (tmp_path / "a.tsv").write_text(text)

@@ -150,6 +150,11 @@ def test_any_cells_give_valid_json_also_within_a_fence(who, amount):
     assert json.loads(filled.removeprefix("```json\n").removesuffix("\n```"))[0]["who"] == f"Dear\n{who}"
 
 
+def test_every_unknown_column_of_a_template_is_named(file):
+    said = refusal(file(numbered(1)), prompt="{promt} {context} {promt}", response="completion")
+    assert (said.count('names "promt"'), said.count('names "context"')) == (1, 1)
+
+
 def test_a_template_that_is_no_json_takes_cells_as_they_are(file):
     path = file([numbered(1)[0] | {"completion": 'a "b"'}])
     assert prepare(path, prompt="prompt", response='[{completion}] says "{prompt}"').learned() == [

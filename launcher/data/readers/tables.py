@@ -27,6 +27,7 @@ Cells = tuple[int, list[str] | BadRow]
 DELIMITERS = ",;\t|"
 SAMPLE_ROWS = 50
 _NAME = re.compile(r"[^\W\d][\w./-]*( [\w./()#-]+){0,2}(?<!\.)|#|Unnamed: \d+")
+_TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum):?", re.IGNORECASE)
 _QUOTE_FIX = 'put such cells in quotes, and double the quotes inside them ("")'
 
 
@@ -216,9 +217,11 @@ def table_records(
     if table.repeated and not table.may_repeat_names:
         raise repeated_column(name, table, table.repeated[0])
 
+    last: Cells = (0, [])
     for line, cells in chain(head, rows):
         if line <= header_line or _repeats(header, cells):
             continue
+        last = (line, cells)
         if isinstance(cells, BadRow):
             yield Record(line, cells)
         elif _width(cells[len(names) :]) and not table.sheet:  # Beside a sheet's table, that is a remark.
@@ -226,6 +229,17 @@ def table_records(
         else:
             padded = chain(cells, [""] * len(names))
             yield Record(line, {column: cell for column, cell in zip(names, padded, strict=False) if column})
+    if _is_totals(last[1]):
+        message = f"{name} line {last[0]} looks like a row of totals, and is read like any other row"
+        findings.append(warning("data_format", message, "if it is one, remove it"))
+
+
+def _is_totals(cells: list[str] | BadRow) -> bool:
+    """Says whether a row has a word such as "Total", and otherwise only figures."""
+    if isinstance(cells, BadRow):
+        return False
+    words = [cell.strip() for cell in cells if any(map(str.isalpha, cell))]
+    return len(words) == 1 and _width(cells) > 1 and _TOTAL.fullmatch(words[0]) is not None
 
 
 def _repeats(header: list[str], cells: list[str] | BadRow) -> bool:
