@@ -19,7 +19,7 @@ def main(argv: list[str]) -> int:
     parser.add_run_or_model()
     parser.add_overrides()
     parser.add_argument("--step", type=int, help="use this checkpoint")
-    searched = "search so many training rows for wrong labels; 0 for none; default: those of a million tokens"
+    searched = "search so many training rows for wrong labels; 0 for none; default: a sample"
     parser.add_argument("--suspects", type=int, metavar="ROWS", help=searched)
     arguments = parser.parse(argv)
     if (arguments.suspects or 0) < 0:

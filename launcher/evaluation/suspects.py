@@ -15,12 +15,14 @@ from ftlaunch.evaluation.likelihood import Likelihood
 from ftlaunch.evaluation.turns import learned_answers
 from ftlaunch.generation.built_in import BuiltInGenerator
 from ftlaunch.inference.models import TrainedRun
+from ftlaunch.inference.placement import best_device
 from ftlaunch.inference.progress import progress
 
 LISTED = 100
 LEAST_LOSS = 0.1
 DEFAULT_TOKENS = 1_000_000
 """Unless told otherwise, as many rows are searched as have this many tokens and patches of images."""
+DEFAULT_TOKENS_ON_CPU = 100_000
 ROWS_IN_MEMORY = 4096
 
 
@@ -29,7 +31,8 @@ def rows_to_search(trained: TrainedRun, wanted: int | None) -> list[int]:
         return []
     examples = Examples(trained.run.data, "train")
     numbers = shuffled(np.fromiter(distinct_examples(examples), np.int64), trained.config.train.seed, 0)
-    tokens = DEFAULT_TOKENS / (1 + trained.record.shape.vision.patches_per_token)
+    budget = DEFAULT_TOKENS_ON_CPU if best_device(trained.config).type == "cpu" else DEFAULT_TOKENS
+    tokens = budget / (1 + trained.record.shape.vision.patches_per_token)
     count = wanted or max(1, int((examples.lengths[numbers].cumsum() <= tokens).sum()))
     return sorted(numbers[:count].tolist())
 

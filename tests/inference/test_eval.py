@@ -3,9 +3,13 @@ import shutil
 
 import pytest
 
+from ftlaunch.data.store import Examples
+from ftlaunch.evaluation import suspects
 from ftlaunch.evaluation.classes import class_table, confusions, macro_f1
 from ftlaunch.evaluation.tool_calls import call_measures
 from ftlaunch.generation.responses import _tagged
+from ftlaunch.inference.models import TrainedRun
+from ftlaunch.run.folder import RunFolder
 from tests.driving import ftlaunch, ftlaunch_json, train
 from tests.inference.tasks import INPUTS, SWAPPED, TEAMS, read_lines, write_lines
 
@@ -29,6 +33,15 @@ def test_labels_mistakes_and_suspects_reach_terminal_report_and_card(tickets):
     for text in (printed, (tickets / "report.html").read_text(encoding="utf-8")):
         assert all(each in text for each in ("96.7%", "test.csv line 31", *first))
     assert "macro_f1" in card.read_text() and card.read_text().endswith("A remark.\n")
+
+
+def test_a_cpu_searches_a_smaller_sample_for_wrong_labels(tickets, monkeypatch):
+    run = RunFolder(tickets)
+    trained = TrainedRun.open(run, run.config(["hardware.device=cpu"]))
+    lengths = Examples(run.data, "train").lengths
+    monkeypatch.setattr(suspects, "DEFAULT_TOKENS_ON_CPU", 500)
+    assert 500 - lengths.max() < lengths[suspects.rows_to_search(trained, None)].sum() <= 500
+    assert len(suspects.rows_to_search(trained, 50)) == 50
 
 
 @pytest.mark.release
