@@ -16,9 +16,16 @@ DDP = ["strategy=ddp", "hardware.processes=2"]
 
 
 @pytest.mark.parametrize(
-    ("family", "model_type"), [("causal", "falcon_h1"), ("causal", "falcon_mamba"), ("seq2seq", "blenderbot")]
+    ("family", "model_type"),
+    [
+        ("causal", "falcon_h1"),
+        ("causal", "gemma4_text"),
+        ("causal", "inkling2_text"),
+        ("causal", "falcon_mamba"),
+        ("seq2seq", "blenderbot"),
+    ],
 )
-@pytest.mark.release(but_first=1)
+@pytest.mark.release(but_first=3)
 def test_it_trains_as_the_plain_model_does(tmp_path, family, model_type):
     save_tiny_model(tmp_path / "model", family, model_type)
     try_model(tmp_path / "model", tmp_path)

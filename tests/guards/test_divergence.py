@@ -125,7 +125,7 @@ def test_the_last_step_is_saved_before_an_evaluation_whose_reward_never_returns(
     limits = ["grpo.reward_seconds=2", "grpo.outage_seconds=3"]
     said = ftlaunch(*words, *limits, f"run.dir={tmp_path}", expect=1).stderr
     assert "spins_at_the_end hangs" in " ".join(said.split())
-    assert [action for _, action in failures(tmp_path)] == ["stop"]
+    assert failures(tmp_path) == [("reward", "stop")]
     assert saved_steps(tmp_path / "checkpoints") == [2]
 
 
