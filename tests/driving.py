@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -88,6 +89,11 @@ def events(run, kind=None):
     file = Path(run) / "events.jsonl"
     lines = file.read_text().split("\n")[:-1] if file.exists() else []
     return [event for event in map(json.loads, lines) if kind in (None, event["event"])]
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
 
 
 def wait_for(condition, process=None):

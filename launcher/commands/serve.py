@@ -6,7 +6,7 @@ import socket
 from importlib.util import find_spec
 
 from ftlaunch.commands.options import Parser, open_run_or_model, open_trained, require_generation
-from ftlaunch.common.terminal import install_extra, say_waiting
+from ftlaunch.common.terminal import err, install_extra, say
 from ftlaunch.findings import Exit, refuse
 
 KEY_VARIABLE = "FTLAUNCH_API_KEY"
@@ -31,7 +31,7 @@ def main(argv: list[str]) -> int:
         if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             message = f"on {arguments.host or 'every address'}, other machines could use the model without a key"
             raise refuse("usage", message, f"set {KEY_VARIABLE}, or add --api-key KEY")
-        say_waiting("loading the model")
+        say("loading the model ...", console=err)  # Also into a log, which is where a server's output often goes.
         from ftlaunch.serving.server import Server  # It imports torch.
 
         server = Server(open_trained(run, config, arguments.step), api_key)

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import signal
 
 import pandas as pd
 import pytest
@@ -11,7 +12,8 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ftlaunch import Run
-from tests.driving import ftlaunch, ftlaunch_json, train
+from ftlaunch.common.system import free_port
+from tests.driving import finish, ftlaunch, ftlaunch_json, is_listening, started, train, wait_for
 
 WORDING = ["data.prompt=Sort this: {text}", "data.response=kind", "data.system=Be brief."]
 
@@ -102,6 +104,20 @@ def test_compare_asks_a_model_as_the_run_was_asked(tiny, run, export, scores, tm
     assert [each["run"] for each in found["runs"]] == list(map(str, (tiny(), run, export)))
     expected = [scores[side]["loss"] for side in ("original", "tuned", "tuned")]
     assert [each["scores"]["loss"] for each in found["runs"]] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.release
+def test_a_model_is_served_with_the_answers_of_generate(export):
+    openai = pytest.importorskip("openai", reason="needs OpenAI's client")
+    port = free_port()
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0, timeout=120)
+    with started("serve", export, "--port", port) as process:
+        wait_for(lambda: is_listening(port), process)
+        asked = [{"role": "user", "content": "number 7"}]
+        reply = client.chat.completions.create(model="any", messages=asked, max_tokens=6, temperature=0)
+        process.send_signal(signal.SIGTERM)
+        assert "loading the model" in finish(process)
+    assert reply.choices[0].message.content.strip() == answer(export)
 
 
 @pytest.mark.release

@@ -1,7 +1,6 @@
 import json
 import re
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +13,7 @@ from ftlaunch.generation.responses import response_template
 from ftlaunch.inference.models import TrainedRun
 from ftlaunch.run.folder import RunFolder
 from ftlaunch.serving.pieces import ChatReader, Reasoning, StopFilter, Text
-from tests.driving import finish, ftlaunch, ftlaunch_json, started, wait_for
+from tests.driving import finish, ftlaunch, ftlaunch_json, is_listening, started, wait_for
 from tests.inference.tasks import TOOLS
 
 openai = pytest.importorskip("openai", reason="needs OpenAI's client")
@@ -26,13 +25,8 @@ KEY = "a-key-of-my-own"
 def client(caller):
     port = free_port()
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0, timeout=120)
-
-    def is_listening():
-        with socket.socket() as probe:
-            return not probe.connect_ex(("127.0.0.1", port))
-
     with started("serve", caller, "--port", port, "--api-key", KEY) as process:
-        wait_for(is_listening, process)
+        wait_for(lambda: is_listening(port), process)
         assert [model.id for model in client.models.list()] == [str(caller)]
         yield client
         process.send_signal(signal.SIGTERM)

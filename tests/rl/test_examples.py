@@ -2,14 +2,13 @@
 
 import json
 import random
-import socket
 
 import pytest
 
 from ftlaunch.common.system import free_port
 from ftlaunch.data.store import Examples
 from ftlaunch.examples import orders
-from tests.driving import events, ftlaunch_json, losses, started, train, wait_for
+from tests.driving import events, ftlaunch_json, is_listening, losses, started, train, wait_for
 
 SMALL = ["train.max_steps=2", "grpo.num_generations=2", "grpo.max_completion_length=4", "hardware.device=cpu"]
 
@@ -40,13 +39,8 @@ def test_the_agent_is_paid_for_the_one_right_status(last, reward):
 @pytest.mark.release
 def test_the_judge_asks_a_served_model(tiny, on_cpu, tmp_path):
     port = free_port()
-
-    def is_listening():
-        with socket.socket() as probe:
-            return not probe.connect_ex(("127.0.0.1", port))
-
     with started("serve", on_cpu, "--port", port) as server:
-        wait_for(is_listening, server)
+        wait_for(lambda: is_listening(port), server)
         words = ["example=judge", f"model.name={tiny()}", "data.eval_size=0", *SMALL]
         run = train(tmp_path / "run", *words, variables={"JUDGE_URL": f"http://127.0.0.1:{port}/v1"})
     assert all(0 <= each <= 1 for each in losses(run, "rewards/helpfulness")) and losses(run, "retries") == [0, 0]
