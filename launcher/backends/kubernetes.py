@@ -27,7 +27,7 @@ DEFAULT_MOUNT = "/workspace"
 LEAST_GRACE_SECONDS = 600
 UNKNOWN_SAVE_SECONDS = 1800
 ENDING_SECONDS = 300
-"""The latter is for the step under way and a mirror's last round. A pod that is done sooner leaves sooner."""
+"""Time for the step under way and a mirror's last round. A pod that is done sooner leaves sooner."""
 _NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 _QUANTITY = re.compile(r"\d+(\.\d+)?([KMGT]i|[kMGT])")
 

@@ -3,11 +3,10 @@
 import re
 from dataclasses import dataclass, field
 
-from ftlaunch.common.secrets import MASK, concealed_words
+from ftlaunch.common.secrets import MASK, REFERENCE, concealed_words
 from ftlaunch.config.storing import LEARNED_TEXT
 from ftlaunch.findings import Refusal, refuse
 
-_REFERENCE = re.compile(r"<\$(\w+)>")
 """How a concealed text names the variable that held its secret."""
 _LEARNED = re.compile(rf"\+*(tokenizer\.[\w.]+|data\.({'|'.join(LEARNED_TEXT)}))=")
 
@@ -37,7 +36,7 @@ class PodWords:
         """Returns the variables that concealing has put into a text. Refuses a secret that no variable holds."""
         if hidden.count(MASK) > text.count(MASK):
             raise _secret_as_text(next(line for line in hidden.splitlines() if MASK in line).strip())
-        names = [match[1] for match in _REFERENCE.finditer(hidden) if match[0] not in text]
+        names = [match[1] for match in REFERENCE.finditer(hidden) if match[0] not in text]
         self.secret_names = sorted({*self.secret_names, *names})
         return names
 

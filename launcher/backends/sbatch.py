@@ -14,7 +14,7 @@ from ftlaunch.findings import Exit, Finding, error, warning
 CPUS_PER_GPU = 4
 LEAST_SIGNAL_SECONDS = 180
 ENDING_SECONDS = 120
-"""The latter is for the step under way, a mirror's last round, and the requeue."""
+"""Time for the step under way, a mirror's last round, and the requeue."""
 TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
 

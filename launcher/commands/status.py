@@ -34,7 +34,10 @@ def main(argv: list[str]) -> int:
         is_partial = folder.events_file.exists() or ((folder.path / ".lock").exists() and folder.is_in_use())
         run = folder if is_partial else RunFolder.open(folder.path, or_command=True)
         status = _watch(run, is_shown=not arguments.json) if arguments.watch else run_status(run)
-        print_json(asdict(status)) if arguments.json else print_status(status)
+        if arguments.json:
+            print_json(asdict(status))
+        else:
+            print_status(status)
         return EXITS[status.status] if arguments.exit_status else Exit.DONE
     if arguments.exit_status or arguments.watch:
         raise refuse("usage", "--exit-status and --watch are for one run", "name a run folder")

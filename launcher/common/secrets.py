@@ -18,7 +18,8 @@ MASK = "***"
 SHORTEST_SECRET = 4
 """Masking a shorter value wherever it appears would garble the text, and so give the value away."""
 SERVICES = ("HF_", "HUGGING_FACE_", "WANDB_", "MLFLOW_")
-_REFERENCE = re.compile(r"<\$(\w+)>")
+REFERENCE = re.compile(r"<\$(\w+)>")
+"""Stands for a secret in stored text, and names the variable that holds it."""
 """Stands in a stored config for the value of a variable."""
 _SHAPES = re.compile(
     r"\b(?:hf_|gh[pousr]_|AKIA)[A-Za-z0-9]{16,}|\b(?:wandb_v1_|github_pat_)\w{20,}"
@@ -59,7 +60,7 @@ def remember_secret(value: str) -> None:
 def concealed_whole(value: str) -> str:
     """Conceals a value that is a secret from end to end. It is stored only as the name of a variable that holds it."""
     reference = concealed(value)
-    return reference if _REFERENCE.fullmatch(reference) else MASK
+    return reference if REFERENCE.fullmatch(reference) else MASK
 
 
 def _secrets_among(words: Sequence[str]) -> Iterator[tuple[int, str]]:
@@ -139,12 +140,12 @@ def concealed_words(words: Sequence[str]) -> list[str]:
 def revealed(text: str) -> str:
     """Puts back the secrets that `concealed` has replaced by their variables' names."""
     secrets = dict(_secret_variables())
-    return _REFERENCE.sub(lambda match: secrets.get(match[1], match[0]), text)
+    return REFERENCE.sub(lambda match: secrets.get(match[1], match[0]), text)
 
 
 def anonymous(text: str) -> str:
     """Gives the same for two texts that differ only in their secrets, whether or not these are concealed."""
-    return _without_shapes(_REFERENCE.sub(MASK, concealed(text)))
+    return _without_shapes(REFERENCE.sub(MASK, concealed(text)))
 
 
 def anonymous_words(words: Sequence[str]) -> list[str]:
@@ -154,7 +155,7 @@ def anonymous_words(words: Sequence[str]) -> list[str]:
 
 def lacks_a_secret(text: str) -> bool:
     """Whether something was concealed that could not be put back."""
-    return MASK in text or bool(_REFERENCE.search(text))
+    return MASK in text or bool(REFERENCE.search(text))
 
 
 def redact_output() -> None:

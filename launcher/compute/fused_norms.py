@@ -1,6 +1,5 @@
 """RMS norms that keep their input alone, where the models' own keep fp32 copies and take three times as long."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -11,6 +10,7 @@ from torch import Tensor
 from ftlaunch.compute.compiling import Compilable
 from ftlaunch.compute.proving import agree, rounding_of
 from ftlaunch.model import internals
+from ftlaunch.model.sites import epsilon_of, is_rms_norm
 
 if TYPE_CHECKING:
     from ftlaunch.compute.scoring import Scorer
@@ -61,12 +61,10 @@ def fuse_norms(scorer: "Scorer") -> list[bool]:
 @torch.enable_grad()
 def proven_norm(norm: Any) -> Callable[[Tensor], Any] | Literal[False] | None:
     """Returns a module's fused form; False if none gives its own result, and None if it is no RMS norm."""
-    weight: Any = getattr(norm, "weight", None)
-    epsilon = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
-    is_candidate = type(norm).__name__.endswith("RMSNorm") and len(inspect.signature(norm.forward).parameters) == 1
-    # A weight that is only a buffer may be a placeholder, of any size.
-    if not (is_candidate and isinstance(weight, torch.nn.Parameter) and weight.ndim == 1) or epsilon is None:
+    if not is_rms_norm(norm):
         return None
+    weight = norm.weight
+    epsilon = epsilon_of(norm)
     # The second row is small enough for epsilon to count. Gemma's weights are offsets from 1.
     x = torch.outer(torch.tensor([1, epsilon**0.5]), torch.linspace(-1, 3, len(weight))).to(weight.device, weight.dtype)
     plain = partial(norm.forward, x.requires_grad_())

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from ftlaunch.data.columns import Column
-from ftlaunch.data.rows import as_text, plain_name, structured
+from ftlaunch.data.rows import as_text, snake_name, structured
 
 METADATA = re.compile(r"(^|_)(id|idx|index|url|timestamp|date|source|meta|metadata|title|author|lang|language|path)$")
 _BOOKKEEPING = re.compile(r"(^|_)(ids|uu?id|guid|key|hash|time|at|split|model|version|f(ile)?_?name)$|^unnamed|^__")
@@ -17,10 +17,6 @@ _WORSE = re.compile(
 _JUDGEMENT = re.compile(r"winner|better|prefer|choice|(scores?|ratings?)(_?[ab012])?$|rank|votes?$|reward|^labels$")
 _CODE = re.compile(r"(?=.*\d)[\w:#/.-]+")
 _WRAPPING_KEYS = ("text", "value", "content", "answer", "response", "output", "message", "parts")
-
-
-def _words(name: str) -> str:
-    return plain_name(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
 
 
 def _is_id(column: Column) -> bool:
@@ -35,7 +31,7 @@ def _is_id(column: Column) -> bool:
 
 def is_content(column: Column) -> bool:
     """Whether a column may hold something for a model to read or write."""
-    name = _words(column.name)
+    name = snake_name(column.name)
     return (
         bool(column.samples)
         and not any(each.search(name) for each in (METADATA, _BOOKKEEPING, _WORSE))
@@ -44,7 +40,7 @@ def is_content(column: Column) -> bool:
 
 
 def is_judgement(column: Column) -> bool:
-    return bool(_JUDGEMENT.search(_words(column.name)))
+    return bool(_JUDGEMENT.search(snake_name(column.name)))
 
 
 def suggestions(columns: Iterable[Column]) -> list[str]:
@@ -53,7 +49,7 @@ def suggestions(columns: Iterable[Column]) -> list[str]:
     safe = [column for column in columns if is_content(column) and len(column.name) < 40]
     if any(map(is_judgement, columns)):
         # Of "answer_a" and "answer_b" beside a verdict, either is the worse one in some rows.
-        stems = {column.name: re.sub(r"(_[a-z]|_?\d)$", "", _words(column.name)) for column in safe}
+        stems = {column.name: re.sub(r"(_[a-z]|_?\d)$", "", snake_name(column.name)) for column in safe}
         counts = Counter(stems.values())
         if max(counts.values(), default=0) > 1:
             safe = [each for each in safe if counts[stems[each.name]] == 1 and not is_judgement(each)]

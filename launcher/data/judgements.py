@@ -9,7 +9,7 @@ from typing import Any
 from ftlaunch.data.chat.keys import truth
 from ftlaunch.data.columns import Column
 from ftlaunch.data.fields import cell, listed
-from ftlaunch.data.rows import BadRow, as_text, plain_name
+from ftlaunch.data.rows import BadRow, as_text, plain_name, snake_name
 from ftlaunch.findings import refuse
 
 VERDICT_COLUMNS = ("kto_tag", "label")
@@ -66,19 +66,15 @@ def twin_columns(names: Iterable[str]) -> list[tuple[str, str]]:
     """Finds the pairs of columns that differ only in their side, as `response_a` and `response_b` do."""
     by_stem: dict[str, list[str]] = {}
     for name in names:
-        if match := _NAME_AND_SIDE.fullmatch(_words(name)):
+        if match := _NAME_AND_SIDE.fullmatch(snake_name(name)):
             by_stem.setdefault(match[1], []).append(name)
-    twins = (sorted(group, key=_words) for group in by_stem.values() if len(group) == 2)
+    twins = (sorted(group, key=snake_name) for group in by_stem.values() if len(group) == 2)
     return [(first, second) for first, second in twins]
-
-
-def _words(name: str) -> str:
-    return plain_name(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
 
 
 def _side(text: str) -> str:
     """The end of a name or a value that says which answer is meant: the `a` of `model_a`."""
-    match = _NAME_AND_SIDE.fullmatch(_words(text))
+    match = _NAME_AND_SIDE.fullmatch(snake_name(text))
     return (match[2] or match[3]) if match else text
 
 

@@ -62,6 +62,11 @@ def plain_name(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").split())
 
 
+def snake_name(name: str) -> str:
+    """Like `plain_name`, and with the words of `camelCase` apart."""
+    return plain_name(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
+
+
 def as_text(value: Any) -> str:
     if isinstance(value, str):
         return value

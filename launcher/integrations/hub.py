@@ -8,13 +8,14 @@ from ftlaunch.common.terminal import reason_of
 from ftlaunch.config.schema import HubConfig
 from ftlaunch.findings import Finding, Refusal, refuse, warning
 from ftlaunch.model.hub_retries import with_retries
+from ftlaunch.model.source import ROPE_FILE
 from ftlaunch.run.folder import RunFolder
 
 DENIED = (400, 401, 403, 404)
 MODEL_FILES = [
     *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model-?????-of-?????.bin", "pytorch_model.bin.index.json", "model.gguf"),
-    *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin", "last-stage/*"),
+    *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin", ROPE_FILE, "last-stage/*"),
     *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "merges.txt"),
     *("added_tokens.json", "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*"),

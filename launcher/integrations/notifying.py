@@ -20,7 +20,7 @@ from ftlaunch.failures.causes import CAUSES
 from ftlaunch.findings import Finding, Refusal, error, warning
 from ftlaunch.processes.children import Children
 from ftlaunch.processes.task import ChildTask
-from ftlaunch.report.status import run_status
+from ftlaunch.report.status import held_out_score, run_status
 from ftlaunch.run.events import Event, EventReader
 from ftlaunch.run.folder import RunFolder
 
@@ -138,7 +138,7 @@ class _News:
         status = run_status(self._run, is_running=False)
         lines = [f"{status.step:,} steps in {duration(status.seconds)}"]
         if status.eval_loss is not None:
-            is_reward = status.reward is not None
-            lines.append(f"held-out {'reward' if is_reward else 'loss'} {status.eval_loss * (-1) ** is_reward:.3f}")
+            name = "loss" if status.reward is None else "reward"
+            lines.append(f"held-out {name} {held_out_score(status):.3f}")
         lines += [f"warning: {each.message}" for each in status.warnings]
         return Message("warning" if status.warnings else "success", "has finished", lines)

@@ -73,8 +73,12 @@ def is_rms_norm(module: Any) -> bool:
     if not type(module).__name__.endswith("RMSNorm") or len(inspect.signature(module.forward).parameters) != 1:
         return False
     weight = getattr(module, "weight", None)  # One that is only a buffer may be a placeholder, of any size.
-    has_epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None)) is not None
-    return isinstance(weight, torch.nn.Parameter) and weight.ndim == 1 and has_epsilon
+    return isinstance(weight, torch.nn.Parameter) and weight.ndim == 1 and epsilon_of(module) is not None
+
+
+def epsilon_of(norm: Any) -> Any:
+    """Returns a norm's epsilon, under either of its usual names; None if it has none."""
+    return getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
 
 
 def last_layer_parts(model: Any) -> dict[str, Any]:

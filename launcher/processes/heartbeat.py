@@ -123,6 +123,11 @@ class Watchdog:
             return FIRST_LIMIT_SECONDS
         return max(LEAST_LIMIT_SECONDS, PACE_FACTOR * self._longest_gap)
 
+    def start_over(self, now: float) -> None:
+        """Forgets the silence so far, as after a job was suspended."""
+        self.last_beat = now
+        self.last_progress = now
+
     def is_hung(self, beats: Sequence[Beat], work: float, now: float) -> bool:
         was_training = bool(self._beats) and all(beat.phase == Phase.TRAINING for beat in self._beats)
         if beats != self._beats:

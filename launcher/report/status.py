@@ -183,7 +183,7 @@ def _ago(then: float | None) -> str:
     return f"{seconds // 86400:.0f} days ago" if seconds > 2 * 86400 else f"{duration(seconds)} ago"
 
 
-def _held_out(status: RunStatus) -> float | None:
+def held_out_score(status: RunStatus) -> float | None:
     """Returns the held-out loss, or the held-out reward, which is stored as a loss with its sign turned."""
     if status.eval_loss is None or status.reward is None:
         return status.eval_loss
@@ -200,7 +200,7 @@ def progress_line(status: RunStatus) -> str:
 def print_status(status: RunStatus) -> None:
     meaning = {"dead": ": nothing runs it, and it recorded no end", "damaged": f": {status.problem}"}
     name = "loss" if status.reward is None else "reward"
-    held_out = "" if status.eval_loss is None else f"held-out {name} {_held_out(status):.3f}"
+    held_out = "" if status.eval_loss is None else f"held-out {name} {held_out_score(status):.3f}"
     figures = {"loss": status.loss, "reward": status.reward}
     latest = [f"{name} {value:.3f}" for name, value in figures.items() if value is not None]
     progress = [f"step {_progress(status)} after {duration(status.seconds)}"]
@@ -240,7 +240,7 @@ def print_status_table(runs: list[RunFolder]) -> None:
     has_rewards = any(status.reward is not None for status in statuses)
 
     def row(status: RunStatus) -> list[str]:
-        figures = [status.loss, _held_out(status), *[status.reward] * has_rewards]
+        figures = [status.loss, held_out_score(status), *[status.reward] * has_rewards]
         is_timed = status.status == "running" and status.seconds_left is not None
         return [
             status.run,

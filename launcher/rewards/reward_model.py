@@ -39,12 +39,12 @@ def name_of(spec: str) -> str:
 
 
 class RewardModel:
-    def __init__(self, files: ModelFiles, trust_remote_code: bool) -> None:
+    def __init__(self, files: ModelFiles, trust_remote_code: bool, on_cpu: bool) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(files.tokenizer_folder, trust_remote_code=trust_remote_code)
         if not self._tokenizer.chat_template:
             fix = "wrap it in a function of your own, and name that as file.py:function"
             raise refuse("reward", f"the reward model {files.adapter or files.name} has no chat template", fix)
-        on_gpu = torch.cuda.is_available()
+        on_gpu = not on_cpu and torch.cuda.is_available()
         is_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         config = Config(task="reward", model=as_trained(ModelConfig(trust_remote_code=trust_remote_code), files))
         model = load_weights(files.folder, config, torch.bfloat16 if is_bf16 else torch.float32)
@@ -65,9 +65,9 @@ class RewardModel:
 
 
 @cache
-def load_reward_model(spec: str, trust_remote_code: bool) -> RewardModel:
+def load_reward_model(spec: str, trust_remote_code: bool, on_cpu: bool) -> RewardModel:
     files = locate_model(ModelConfig(name=spec, trust_remote_code=trust_remote_code), key="grpo.rewards")
     if not holds_score_model(files):
         raise refuse("reward", f"{spec} is not a reward model", "train one with recipe=reward, and name its run")
     fetch_weights(files)
-    return RewardModel(files, trust_remote_code)
+    return RewardModel(files, trust_remote_code, on_cpu)

@@ -11,7 +11,7 @@ from ftlaunch.findings import did_you_mean, refuse
 from ftlaunch.processes.hosts import CallFailed, Host, Hosts, Waiting, wait_for
 from ftlaunch.rewards.built_in import BUILT_IN, READ_FINAL_ANSWER
 from ftlaunch.rewards.hosted import Scored
-from ftlaunch.rewards.reward_model import load_reward_model, model_checksums, name_of, names_a_model
+from ftlaunch.rewards.reward_model import RewardModel, load_reward_model, model_checksums, name_of, names_a_model
 from ftlaunch.rl.patience import Onlooker, Patience
 from ftlaunch.rl.playing import Played
 
@@ -73,7 +73,7 @@ class Rewards:
             self.code_checksums |= checksums
             self.wants_environments |= wants_environments and bool(self._config.grpo.environment)
         elif spec not in BUILT_IN and names_a_model(spec):
-            load_reward_model(spec, self._config.model.trust_remote_code)
+            self._reward_model(spec)
         elif spec not in BUILT_IN:
             message = f"there is no reward {spec!r}; the built-in ones are {', '.join(BUILT_IN)}"
             raise refuse("config", message, did_you_mean(spec, BUILT_IN, "name a reward model, or file.py:function"))
@@ -111,11 +111,15 @@ class Rewards:
         waiting = self._host.call(f"the reward {spec}", LOADING_SECONDS, method, *arguments)
         return wait_for(waiting, self._onlooker.on_wait)
 
+    def _reward_model(self, spec: str) -> RewardModel:
+        config = self._config
+        return load_reward_model(spec, config.model.trust_remote_code, on_cpu=config.hardware.device == "cpu")
+
     def _score_here(self, spec: str, played: Played) -> float:
         episode = played.episode
         self._onlooker.on_wait()
         if spec not in BUILT_IN:
-            model = load_reward_model(spec, self._config.model.trust_remote_code)
+            model = self._reward_model(spec)
             return model(episode.prompt + episode.messages, episode.origin)
         text = episode.text
         if spec in READ_FINAL_ANSWER:

@@ -8,6 +8,8 @@ from ftlaunch.config.schema import Config
 from ftlaunch.planning.plan import Plan
 from ftlaunch.run.folder import RunFolder
 
+RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+"""How torch's launchers tell a process its place among the others."""
 ExitReason = Literal["finished", "stopped", "refresh"]
 """How a worker ends in order. With `refresh` it has saved, and wants to be replaced."""
 

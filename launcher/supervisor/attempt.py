@@ -87,7 +87,7 @@ class Attempt:
             if now - checked < CHECK_SECONDS:
                 continue
             if now - checked > SUSPENDED_SECONDS:  # The whole job was suspended, and us with it.
-                watchdog.last_beat = watchdog.last_progress = now
+                watchdog.start_over(now)
             checked = now
 
             beats = [read_beat(job.heartbeat_file) for job, _ in self._workers]

@@ -80,8 +80,8 @@ class CommandAttempt:
                 self._pass_on(stop.signal)
             now = time.monotonic()
             if now - checked > SUSPENDED_SECONDS:
-                for watchdog in (self._in_training, self._outside):
-                    watchdog.last_beat = watchdog.last_progress = now
+                self._in_training.start_over(now)
+                self._outside.start_over(now)
             if now - checked > WATCH_SECONDS:
                 checked = now
                 if group.is_alarmed():  # This node may have the real cause, and be on its way out.

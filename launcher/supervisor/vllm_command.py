@@ -9,11 +9,11 @@ from pathlib import Path
 from ftlaunch.config.schema import Config
 from ftlaunch.model.vocabulary import Vocabulary
 from ftlaunch.planning.plan import Plan
+from ftlaunch.run.job import RANK_VARIABLES
 
 ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """Those that vLLM can allow for."""
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-LAUNCHERS_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 def vllm_program(config: Config) -> list[str]:
@@ -60,7 +60,7 @@ def vllm_environment(config: Config, plan: Plan, gpus: list[str], is_rocm: bool)
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if name not in LAUNCHERS_VARIABLES and not name.startswith("TORCHELASTIC_")
+        if name not in RANK_VARIABLES and not name.startswith("TORCHELASTIC_")
     }
     # The first lets it take new adapters, and the second new weights.
     own = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING" if config.lora.enabled else "VLLM_SERVER_DEV_MODE": "1"}

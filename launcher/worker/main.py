@@ -6,11 +6,10 @@ import time
 
 from ftlaunch.common.system import on_stop_signals, serve_stack_requests
 from ftlaunch.processes.heartbeat import HeartbeatWriter
-from ftlaunch.run.job import ExitReason, Job
+from ftlaunch.run.job import RANK_VARIABLES, ExitReason, Job
 
 # What launchers leave in the environment would make torch and accelerate overrule the plan.
 LAUNCHER_PREFIXES = ("ACCELERATE_", "TORCHELASTIC_", "FSDP_", "PMI_", "OMPI_COMM_", "MV2_COMM_", "MPI_LOCAL")
-RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 def train(job: Job) -> ExitReason:

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ftlaunch.inference.models import TrainedRun
+from ftlaunch.rewards.reward_model import load_reward_model
 from ftlaunch.run.folder import RunFolder
 from tests.driving import (
     OWN_CODE,
@@ -164,6 +165,9 @@ def test_the_plan_leaves_a_reward_model_its_memory(words, calm, tmp_path):
     run = train(tmp_path / "run", *words, *GRPO, f"grpo.rewards=[{judge}]", "train.max_steps=1")
     assert losses(run, "reward_std")[0] > 0
     assert RunFolder(run).record().machine.gpus[0].free_gib < RunFolder(calm).record().machine.gpus[0].free_gib
+    before = torch.cuda.memory_allocated()
+    load_reward_model(str(judge), False, on_cpu=True)
+    assert torch.cuda.memory_allocated() <= before
 
 
 @pytest.mark.release

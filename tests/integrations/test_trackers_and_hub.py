@@ -91,7 +91,8 @@ def hub():
 def test_the_upload_is_private_retried_replaces_the_older_model_and_leaks_no_token(job, hub, tmp_path):
     users_files = {"LICENSE": b"mine", "models/other.safetensors": b"mine"}
     older = ["config.json", "model-00001-of-00002.safetensors", "model.safetensors.index.json", "pytorch_model.bin"]
-    hub.files = users_files | dict.fromkeys([*older, "last-stage/adapter_config.json", "tokenizer.model"], b"old")
+    older += ["last-stage/adapter_config.json", "tokenizer.model", "rope_scaling.json"]
+    hub.files = users_files | dict.fromkeys(older, b"old")
     run = tmp_path / "run"
     done = ftlaunch(*job, "hub.repo=me/tuned", f"run.dir={run}", env=hub.environment)
     assert hub.failures_left == 0

@@ -128,7 +128,7 @@ def test_grpo_takes_a_reward_model_s_run(reward_run, job, tmp_path):
     chat = [{"role": "user", "content": "What is 1 plus 1?"}, {"role": "assistant", "content": "2"}]
     plain = AutoPeftModelForSequenceClassification.from_pretrained(reward_run.model, num_labels=1)
     ids = AutoTokenizer.from_pretrained(reward_run.model).apply_chat_template(chat, return_tensors="pt")
-    assert load_reward_model(str(reward_run.path), False)(chat, "row 1") == pytest.approx(
+    assert load_reward_model(str(reward_run.path), False, on_cpu=True)(chat, "row 1") == pytest.approx(
         plain(**ids).logits.item(), abs=1e-5
     )
 
