@@ -100,4 +100,7 @@ if __name__ == "__main__":
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="the recipe's job")
     chosen = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        recipe(Path(scratch), chosen.overrides) if chosen.what == "recipe" else script(Path(scratch))
+        if chosen.what == "recipe":
+            recipe(Path(scratch), chosen.overrides)
+        else:
+            script(Path(scratch))

@@ -40,7 +40,7 @@ def test_a_cpu_searches_a_smaller_sample_for_wrong_labels(tickets, monkeypatch):
     trained = TrainedRun.open(run, run.config(["hardware.device=cpu"]))
     lengths = Examples(run.data, "train").lengths
     monkeypatch.setattr(suspects, "DEFAULT_TOKENS_ON_CPU", 500)
-    assert 500 - lengths.max() < lengths[suspects.rows_to_search(trained, None)].sum() <= 500
+    assert 500 - lengths[:].max() < lengths[suspects.rows_to_search(trained, None)].sum() <= 500
     assert len(suspects.rows_to_search(trained, 50)) == 50
 
 
