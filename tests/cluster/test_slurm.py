@@ -93,7 +93,6 @@ def test_a_script_on_two_nodes_survives_a_kill_and_the_warning_of_its_time_limit
     wait_for(lambda: events(run, "end"))
     assert events(run, "end")[0]["step"] == events(run, "step")[-1]["step"]
     wait_for(lambda: slurm("squeue", "--noheader", "--format=%T").strip() == "PENDING")
-    slurm("scontrol", "update", f"JobId={number}", "StartTime=now")
     wait_until_queue_is_empty()
     assert [each["status"] for each in events(run, "end")] == ["stopped", "finished"]
     assert failures(run) == [("crash", "retry")]
