@@ -31,7 +31,8 @@ CASES = [
     (200, 200, 1, [GPT2, "train.gradient_checkpointing=true"]),
     (40, 40, 2, ["recipe=sft_qlora", "model.quantization=8bit"]),
 ]
-COMMON = ["hardware.device=cpu", "hardware.threads=1", "data.eval_size=0"]
+# Only the last step is saved, which takes no copy. The estimate leaves that copy out.
+COMMON = ["hardware.device=cpu", "hardware.threads=1", "data.eval_size=0", "checkpoint.every_steps=1000"]
 
 
 def write_rows(path: Path, prompt_words: int, answer_words: int) -> Path:

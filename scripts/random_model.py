@@ -8,6 +8,8 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from ftlaunch.data.chat.formats import PLAIN
+
 FIELDS = (
     "hidden_size",
     "intermediate_size",
@@ -45,7 +47,7 @@ def word_tokenizer(vocabulary: int) -> Any:
     words = [*special.values(), "the", "User:", "Assistant:", *(f"w{number}" for number in range(vocabulary - 6))]
     backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, **special)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=PLAIN, **special)
 
 
 def main(shape: str, folder: Path) -> None:
