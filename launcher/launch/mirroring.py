@@ -88,7 +88,10 @@ class Mirror:
             if not (self._fetched and any(finding.code == "run_changed" for finding in refusal.findings)):
                 raise
             for path in self._fetched:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
             raise another_job(str(self._url), refusal) from None
         if self._sender:
             MirrorState(url=str(self._url)).save(self._run)

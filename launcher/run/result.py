@@ -110,7 +110,10 @@ def visible_damage(folder: Path) -> str | None:
         return "its weights or its config are missing"
     for file in (*configs, *weights):
         try:
-            read_json(file) if file in configs else safe_open(file, "numpy")
+            if file in configs:
+                read_json(file)
+            else:
+                safe_open(file, "numpy")
         except (OSError, ValueError, SafetensorError):
             return f"{file.name} cannot be read"
     return None
