@@ -7,7 +7,6 @@ from ftlaunch.common.secrets import MASK, REFERENCE, concealed_words
 from ftlaunch.config.storing import LEARNED_TEXT
 from ftlaunch.findings import Refusal, refuse
 
-"""How a concealed text names the variable that held its secret."""
 _LEARNED = re.compile(rf"\+*(tokenizer\.[\w.]+|data\.({'|'.join(LEARNED_TEXT)}))=")
 
 

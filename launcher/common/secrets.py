@@ -20,7 +20,6 @@ SHORTEST_SECRET = 4
 SERVICES = ("HF_", "HUGGING_FACE_", "WANDB_", "MLFLOW_")
 REFERENCE = re.compile(r"<\$(\w+)>")
 """Stands for a secret in stored text, and names the variable that holds it."""
-"""Stands in a stored config for the value of a variable."""
 _SHAPES = re.compile(
     r"\b(?:hf_|gh[pousr]_|AKIA)[A-Za-z0-9]{16,}|\b(?:wandb_v1_|github_pat_)\w{20,}"
     r"|\bsk-(?:[a-z0-9]+-){0,2}\w{20}[\w-]*"
